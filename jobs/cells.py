@@ -1,0 +1,53 @@
+"""Reads cells: a media cell to its sources, any other to text."""
+
+from collections.abc import Iterator
+from pathlib import Path
+from typing import Any
+
+import pyarrow as pa
+
+from mmbatch.models.errors import RowError, cause_of
+from mmbatch.pipeline.media.source import Source
+
+
+def cells_of(column: pa.Array) -> list[Any]:
+    """The column's values. One that Python can't hold, such as invalid UTF-8, is a `RowError`."""
+    try:
+        return list(column.to_pylist())
+    except (ValueError, OverflowError) as error:
+        if len(column) == 1:
+            return [RowError(f"the cell can't be read ({cause_of(error)})")]
+    return [cells_of(column.slice(index, 1))[0] for index in range(len(column))]
+
+
+def media_values(cell: Any) -> Iterator[Any]:
+    """The bytes or path of each item in a cell. A null holds none."""
+    if isinstance(cell, list):
+        for element in cell:
+            yield from media_values(element)
+    elif isinstance(cell, dict) and cell.keys() & {"bytes", "path"}:
+        content, path = cell.get("bytes"), cell.get("path")
+        yield from media_values(content if content or not path else path)
+    elif cell is not None:
+        yield cell
+
+
+def source_of(value: Any, root: Path) -> Source:
+    if isinstance(value, bytes):
+        return value
+    if not isinstance(value, str):
+        raise RowError(f"a media cell holds bytes or a path, not {type(value).__name__}")
+    if "://" in value or value.startswith("data:"):
+        raise RowError("the cell holds a URL, and only bytes and local paths are supported")
+    if not value.strip() or "\0" in value:
+        raise RowError("the cell holds no usable path")
+    return root / value
+
+
+def text_of(cell: Any) -> str:
+    if isinstance(cell, bytes):
+        try:
+            return cell.decode()
+        except UnicodeDecodeError:
+            raise RowError("the cell's bytes are not UTF-8 text") from None
+    return "" if cell is None else str(cell)

@@ -1,0 +1,172 @@
+"""The `mmbatch` command. Heavy imports wait until a command needs them."""
+
+import functools
+import inspect
+import signal
+import sys
+from collections.abc import Callable
+from pathlib import Path
+from typing import Annotated, Any
+
+import typer
+
+from mmbatch.jobs.job import Job, default_store
+from mmbatch.jobs.job_file import load_job, parse_assignments
+from mmbatch.jobs.summary import summarise
+from mmbatch.models.errors import JobError, RunError
+
+BROKE_OFF, REFUSED, ROWS_FAILED = 1, 2, 3
+
+app = typer.Typer(
+    help="Run a multimodal model over a whole dataset, doing each piece of work once.",
+    add_completion=False,
+    no_args_is_help=True,
+    pretty_exceptions_enable=False,
+)
+store_app = typer.Typer(help="Look after the embedding store.", no_args_is_help=True)
+StoreOption = Annotated[Path | None, typer.Option(help="The embedding store's folder.")]
+
+
+def _job_from_flags(
+    job_file: Annotated[
+        Path | None, typer.Argument(metavar="[JOB.yaml]", help="A job file.")
+    ] = None,
+    input: Annotated[str | None, typer.Option(help="A Parquet file, folder or glob.")] = None,
+    output: Annotated[str | None, typer.Option(help="The folder for the answers.")] = None,
+    model: Annotated[str | None, typer.Option(help="A hub name or a folder.")] = None,
+    prompt: Annotated[
+        str | None, typer.Option(help="The message, with {column} for cells.")
+    ] = None,
+    store: StoreOption = None,
+    device: Annotated[str | None, typer.Option(help="auto, cpu or cuda.")] = None,
+    precision: Annotated[
+        str | None, typer.Option(help="auto, float32, bfloat16 or float16.")
+    ] = None,
+    scheduler: Annotated[str | None, typer.Option(help="'inline' runs in one process.")] = None,
+    limit: Annotated[int | None, typer.Option(help="Take only this many rows.")] = None,
+    overwrite: Annotated[bool, typer.Option("--overwrite", help="Discard earlier output.")] = False,
+    assignments: Annotated[
+        list[str] | None, typer.Option("--set", metavar="KEY.SUB=VALUE", help="Set any job key.")
+    ] = None,
+) -> Job:
+    flags = {
+        "input": input,
+        "output": output,
+        "model": model,
+        "prompt": prompt,
+        "store": store,
+        "device": device,
+        "precision": precision,
+        "scheduler": scheduler,
+        "limit": limit,
+        "overwrite": overwrite or None,
+    }
+    given = {key: value for key, value in flags.items() if value is not None}
+    return load_job(job_file, parse_assignments(assignments or []) | given)
+
+
+def _job_command(command: Callable[..., None]) -> None:
+    """Register a command whose first parameter is a `Job`, with the flags that build one."""
+    shared = inspect.signature(_job_from_flags).parameters
+    own = list(inspect.signature(command).parameters.values())[1:]
+
+    @functools.wraps(command)
+    def with_flags(**values: Any) -> None:
+        command(_job_from_flags(**{name: values.pop(name) for name in shared}), **values)
+
+    with_flags.__signature__ = inspect.Signature([*shared.values(), *own])  # type: ignore[attr-defined]
+    with_flags.__annotations__ = {}
+    app.command()(with_flags)
+
+
+@_job_command
+def run(job: Job) -> None:
+    """Run a job. Run again, it answers only new, changed and failed rows."""
+    from mmbatch.jobs.runner import run_job
+
+    report = run_job(job)
+    typer.echo(f"{summarise(report)}\nOutput:  {job.output}")
+    _exit_for_failures(job, report)
+
+
+@_job_command
+def encode(job: Job) -> None:
+    """Fill the store with a job's embeddings, so that a later run encodes nothing."""
+    from mmbatch.jobs.runner import run_job
+
+    report = run_job(job, generates=False)
+    typer.echo(f"{summarise(report, 'encoded')}\nStore:   {job.store}")
+    _exit_for_failures(job, report)
+
+
+@_job_command
+def verify(
+    job: Job, rows: Annotated[int, typer.Option(min=1, help="Rows to compare.")] = 8
+) -> None:
+    """Answer a job's first rows with plain transformers too, and print the agreement."""
+    from mmbatch.jobs.verify import verify_job
+
+    verdict = verify_job(job, rows)
+    typer.echo("\n".join(verdict.lines))
+    raise typer.Exit(0 if verdict.passed else ROWS_FAILED)
+
+
+@app.command()
+def demo(folder: Annotated[Path, typer.Argument(metavar="[DIR]")] = Path("mmbatch-demo")) -> None:
+    """Draw a small dataset, answer it with SmolVLM2-256M, and print answers and savings."""
+    from mmbatch.jobs.demo import format_answers, write_demo
+    from mmbatch.jobs.runner import run_job
+
+    job_file = write_demo(folder)
+    job = load_job(job_file, {})
+    report = run_job(job)
+    assert job.output
+    typer.echo(f"{format_answers(job.output)}\n\n{summarise(report)}\nJob:     {job_file}")
+    _exit_for_failures(job, report)
+
+
+app.add_typer(store_app, name="store")
+
+
+@store_app.command()
+def clear(store: StoreOption = None) -> None:
+    """Drop every embedding. Jobs that are running encode again what they miss."""
+    from mmbatch.pipeline.store.store import Store
+
+    folder = store or default_store()
+    if not (folder / "data.mdb").exists():
+        raise JobError(f"There is no store at {folder}.")
+    opened = Store(folder, sys.maxsize)
+    entries, size = opened.usage()
+    opened.clear()
+    opened.close()
+    typer.echo(f"Dropped {entries:,} entries ({size / 1e6:,.1f} MB) from {folder}.")
+
+
+def _exit_for_failures(job: Job, report: dict[str, Any]) -> None:
+    if report["rows_failed"] and report["rows_failed"] / report["rows"] > job.allow_failed:
+        raise typer.Exit(ROWS_FAILED)
+
+
+class _Interrupted(BaseException):
+    """Not KeyboardInterrupt, which typer would turn into an exit code of its own."""
+
+
+def _interrupt(number: int, frame: object) -> None:
+    raise _Interrupted(signal.Signals(number).name)
+
+
+def main() -> None:
+    for number in (signal.SIGINT, signal.SIGTERM):
+        signal.signal(number, _interrupt)
+    try:
+        app()
+    except JobError as error:
+        typer.echo(f"mmbatch: {error}", err=True)
+        sys.exit(REFUSED)
+    except (RunError, _Interrupted) as error:
+        cause = f"Stopped by {error}." if isinstance(error, _Interrupted) else error
+        typer.echo(
+            f"mmbatch: {cause}\nWhat was committed stays; the same command resumes.", err=True
+        )
+        sys.exit(BROKE_OFF)

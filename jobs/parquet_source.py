@@ -1,0 +1,79 @@
+"""Reads Parquet files as one table, a few megabytes at a time."""
+
+from collections.abc import Iterator
+from contextlib import contextmanager
+from pathlib import Path
+from urllib.parse import unquote
+
+import pyarrow as pa
+import pyarrow.parquet as pq
+
+from mmbatch.models.errors import JobError, cause_of
+
+BATCH_BYTES = 16 << 20
+MOST_BATCH_ROWS = 512
+NULL_PARTITION = "__HIVE_DEFAULT_PARTITION__"
+
+
+class ParquetFiles:
+    """Columns that a file lacks are null. Hive partitions (`key=value/`) are text columns."""
+
+    def __init__(self, paths: list[Path], folder: Path) -> None:
+        self._partitions = {path: _partitions(path.relative_to(folder)) for path in paths}
+        schemas = []
+        for path, partitions in self._partitions.items():
+            with _opened(path) as file:
+                schema = file.schema_arrow
+            for name in partitions:
+                schema = (
+                    schema if name in schema.names else schema.append(pa.field(name, pa.string()))
+                )
+            schemas.append(schema)
+        try:
+            self.schema = schemas[0]
+            if len(schemas) > 1:
+                unified = pa.unify_schemas(schemas, promote_options="permissive")
+                self.schema = pa.schema([f.with_nullable(True) for f in unified], unified.metadata)
+        except pa.ArrowException as error:
+            raise JobError(f"The input's files have columns that don't agree: {error}") from error
+
+    @staticmethod
+    def holds(path: Path) -> bool:
+        """Some writers give their parts no extension."""
+        if path.suffix:
+            return path.suffix.lower() in (".parquet", ".parq", ".pq")
+        with path.open("rb") as stream:
+            return stream.read(4) == b"PAR1"
+
+    def read(self, names: list[str]) -> Iterator[pa.RecordBatch]:
+        schema = pa.schema([self.schema.field(name) for name in names])
+        for path, partitions in self._partitions.items():
+            with _opened(path) as file:
+                present = [name for name in names if name in file.schema_arrow.names]
+                # Metadata understates repeated media, so the batch size follows what is read.
+                for batch in file.iter_batches(1, columns=present, use_threads=False):
+                    fitting = BATCH_BYTES * len(batch) // max(batch.nbytes, 1)
+                    file.reader.set_batch_size(
+                        max(1, min(fitting, 4 * len(batch), MOST_BATCH_ROWS))
+                    )
+                    columns = [
+                        batch[name]
+                        if name in present
+                        else pa.repeat(partitions.get(name), len(batch))
+                        for name in names
+                    ]
+                    yield pa.record_batch(columns, names=names).cast(schema)
+
+
+def _partitions(relative: Path) -> dict[str, str | None]:
+    pairs = (part.split("=", 1) for part in relative.parent.parts if "=" in part)
+    return {key: None if value == NULL_PARTITION else unquote(value) for key, value in pairs}
+
+
+@contextmanager
+def _opened(path: Path) -> Iterator[pq.ParquetFile]:
+    try:
+        with pq.ParquetFile(path, pre_buffer=False, buffer_size=1 << 20) as file:
+            yield file
+    except (OSError, pa.ArrowException) as error:
+        raise JobError(f"The input {path} can't be read as Parquet. {cause_of(error)}") from error

@@ -1,0 +1,104 @@
+"""Counts what a run did, from what the stages say they did."""
+
+import platform
+import time
+from collections import Counter
+from collections.abc import Iterable
+from importlib.metadata import version
+from typing import Any
+
+from mmbatch.jobs.job import Job
+from mmbatch.jobs.lane import Event
+from mmbatch.pipeline.messages import Encoded, Hardware, Holdings
+from mmbatch.pipeline.request import Answer, Item
+from mmbatch.pipeline.scratch import scratch_database
+
+REPORT_VERSION = 1
+COUNTS = (
+    "rows",
+    "rows_reused",
+    "rows_answered",
+    "rows_failed",
+    "media_items",
+    "media_unique",
+    "media_decoded",
+    "media_encoded",
+    "store_hits",
+    "late_misses",
+    "shipped_bytes",
+    "prompt_tokens",
+    "prefill_tokens",
+    "output_tokens",
+)
+LIBRARIES = ("mmbatch", "torch", "transformers", "pyarrow", "distributed", "lmdb", "pillow")
+ERRORS_KEPT = 20
+
+
+class Tally:
+    def __init__(self) -> None:
+        self._started = time.perf_counter()
+        self.counts = dict.fromkeys(COUNTS, 0)
+        self.seconds = dict.fromkeys(
+            ("startup", "scan", "decode", "encode", "generate", "commit"), 0.0
+        )
+        self.hardware: Hardware | None = None
+        self._errors: Counter[str] = Counter()
+        self._seen = scratch_database(
+            """
+            CREATE TABLE seen (item BLOB, count_name TEXT, PRIMARY KEY (item, count_name))
+            WITHOUT ROWID
+            """
+        )
+
+    @property
+    def elapsed(self) -> float:
+        return time.perf_counter() - self._started
+
+    def count_distinct(self, name: str, items: Iterable[Item]) -> None:
+        rows = ((item.digest + item.modality.encode(), name) for item in items)
+        self.counts[name] += self._seen.executemany(
+            "INSERT OR IGNORE INTO seen VALUES (?, ?)", rows
+        ).rowcount
+
+    def count_event(self, event: Event) -> None:
+        if isinstance(event, Holdings):
+            # What this run encoded itself is no hit.
+            self.count_distinct("store_hits", [i for i in event.layouts if not self._encoded(i)])
+        elif isinstance(event, Encoded):
+            self.count_distinct("media_decoded", event.prepared.decoded)
+            self.count_distinct("media_encoded", event.stored)
+            self.counts["shipped_bytes"] += event.shipped_bytes
+            self.seconds["decode"] += event.prepared.seconds
+            self.seconds["encode"] += event.seconds
+        else:
+            self.counts["late_misses"] += len(event.missed)
+            self.counts["prefill_tokens"] += event.prefill_tokens
+            self.counts["output_tokens"] += sum(one.output_tokens for one in event.answers.values())
+            self.seconds["generate"] += event.seconds
+
+    def count_row(self, answer: Answer) -> None:
+        self.counts["rows_failed" if answer.error else "rows_answered"] += 1
+        self.counts["prompt_tokens"] += answer.prompt_tokens
+        if answer.error and (answer.error in self._errors or len(self._errors) < ERRORS_KEPT):
+            self._errors[answer.error] += 1
+
+    def report(self, job: Job, finished: bool) -> dict[str, Any]:
+        seconds = {"total": self.elapsed, **self.seconds}
+        return {
+            "format": REPORT_VERSION,
+            "finished": finished,
+            **self.counts,
+            "errors": dict(self._errors.most_common()),
+            "seconds": {name: round(value, 3) for name, value in seconds.items()},
+            "job": job.describe(),
+            "versions": {"python": platform.python_version()} | {n: version(n) for n in LIBRARIES},
+            "device": self.hardware and self.hardware.device,
+            "precision": self.hardware and self.hardware.precision,
+        }
+
+    def close(self) -> None:
+        self._seen.close()
+
+    def _encoded(self, item: Item) -> bool:
+        query = "SELECT 1 FROM seen WHERE item = ? AND count_name = 'media_encoded'"
+        return bool(self._seen.execute(query, (item.digest + item.modality.encode(),)).fetchone())

@@ -1,0 +1,1 @@
+"""What one model needs: item layout, family adapters, encoders, decoder and kernels."""

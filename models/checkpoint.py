@@ -1,0 +1,79 @@
+"""Finds a model's files and fingerprints them, without importing torch."""
+
+import json
+from dataclasses import dataclass
+from pathlib import Path
+
+from blake3 import blake3
+
+from mmbatch.models.errors import JobError, cause_of
+from mmbatch.models.families import FamilyEntry, family_entry
+
+MODEL_SUFFIXES = (".safetensors", ".json", ".jinja", ".txt", ".model")
+
+
+@dataclass(frozen=True)
+class Checkpoint:
+    folder: Path
+    family: FamilyEntry
+
+    def fingerprint(self) -> str:
+        """A hash of the weights, configuration and tokenizer: their content, not their place."""
+        combined = blake3()
+        for file in sorted(self.folder.iterdir()):
+            if file.suffix in MODEL_SUFFIXES and file.is_file():
+                content = blake3(max_threads=blake3.AUTO)
+                with file.open("rb") as stream:
+                    while piece := stream.read(16 << 20):
+                        content.update(piece)
+                combined.update(blake3(file.name.encode()).digest() + content.digest())
+        return combined.hexdigest()
+
+
+def find_checkpoint(model: str, revision: str | None = None) -> Checkpoint:
+    """The checkpoint in the folder `model`, or the hub's of that name, downloaded if need be."""
+    folder = Path(model)
+    if not folder.is_dir():
+        if folder.is_absolute() or model.startswith((".", "~")):
+            raise JobError(f"The model folder {model} does not exist.")
+        # The configuration comes first, so that an unsupported model costs no large download.
+        _read_family(_download(model, revision, ["config.json"]), model)
+        folder = _download(model, revision, [f"*{suffix}" for suffix in MODEL_SUFFIXES])
+    family = _read_family(folder, model)
+    if not any(folder.glob("*.safetensors")):
+        raise JobError(f"The model {model} has no .safetensors weights. Save it in that format.")
+    return Checkpoint(folder.resolve(), family)
+
+
+def _read_family(folder: Path, model: str) -> FamilyEntry:
+    try:
+        model_type = json.loads((folder / "config.json").read_bytes())["model_type"]
+    except (OSError, ValueError, KeyError, TypeError) as error:
+        raise JobError(
+            f"The model {model} has no config.json with a model_type ({cause_of(error)})."
+        ) from error
+    return family_entry(model_type)
+
+
+def _download(model: str, revision: str | None, patterns: list[str]) -> Path:
+    from huggingface_hub import snapshot_download
+    from huggingface_hub.utils.tqdm import tqdm
+
+    class BarOnlyForLongDownloads(tqdm):
+        def __init__(self, *args: object, **options: object) -> None:
+            super().__init__(*args, **{**options, "delay": 2, "leave": False, "disable": None})
+
+    try:
+        folder = snapshot_download(
+            model,
+            revision=revision,
+            allow_patterns=patterns,
+            ignore_patterns=["*/*"],
+            tqdm_class=BarOnlyForLongDownloads,
+        )
+    except Exception as error:
+        raise JobError(
+            f"The model '{model}' is not a folder, and can't be fetched from the hub. Check its "
+            f"name, its revision and your access to it.\n{cause_of(error)[:300]}"
+        ) from error
+    return Path(str(folder))

@@ -1,0 +1,141 @@
+"""Item runs: the one description of where a media item lies in a prompt."""
+
+from collections.abc import Iterable, Sequence
+from dataclasses import dataclass
+from typing import Any, NewType
+
+import numpy as np
+from numpy.typing import NDArray
+
+from mmbatch.models.errors import RowError
+
+ItemKey = NewType("ItemKey", bytes)
+"""Names an item's embeddings: its content, and everything that shapes them."""
+
+Ints = NDArray[np.int64]
+
+
+@dataclass(frozen=True)
+class Run:
+    """Contiguous tokens of one item. Each takes one encoder row, unless it is a wrapper."""
+
+    start: int
+    length: int
+    wrappers: tuple[int, ...] = ()  # offsets from `start`
+
+    @property
+    def stop(self) -> int:
+        return self.start + self.length
+
+    def shifted(self, by: int) -> "Run":
+        return Run(self.start + by, self.length, self.wrappers)
+
+    def to_record(self) -> list[Any]:
+        return [self.start, self.length, list(self.wrappers)]
+
+    @classmethod
+    def from_record(cls, record: Sequence[Any]) -> "Run":
+        start, length, wrappers = record
+        return cls(start, length, tuple(wrappers))
+
+
+@dataclass(frozen=True)
+class ItemLayout:
+    """An item's descriptor: enough to lay out a prompt without its pixels.
+
+    `token_ids` reach from the item's first special token to its last, and `runs` count from their
+    start. Text outside them stays text, because it must be tokenised with its neighbours.
+    """
+
+    token_ids: tuple[int, ...]
+    runs: tuple[Run, ...]
+    text_before: str = ""
+    text_after: str = ""
+
+    def to_record(self) -> dict[str, Any]:
+        return {**vars(self), "runs": [run.to_record() for run in self.runs]}
+
+    @classmethod
+    def from_record(cls, record: dict[str, Any]) -> "ItemLayout":
+        runs = tuple(map(Run.from_record, record["runs"]))
+        return cls(tuple(record["token_ids"]), runs, record["text_before"], record["text_after"])
+
+
+@dataclass(frozen=True)
+class PlacedItem:
+    """One appearance of an item in a prompt."""
+
+    key: ItemKey
+    runs: tuple[Run, ...]
+
+
+@dataclass(frozen=True)
+class Prompt:
+    token_ids: list[int]
+    items: tuple[PlacedItem, ...] = ()
+
+    def validate(self) -> None:
+        if not self.token_ids:
+            raise RowError("the prompt has no tokens")
+        if not all(item.runs for item in self.items):
+            raise RowError("an item has no runs")
+        validate_runs((run for item in self.items for run in item.runs), len(self.token_ids))
+
+
+def validate_runs(runs: Iterable[Run], token_count: int) -> None:
+    """Refuse runs that are empty, out of range, unordered or overlapping."""
+    previous = None
+    for run in runs:
+        name = f"the item run at tokens {run.start} to {run.stop}"
+        if run.length <= 0:
+            raise RowError(f"{name} is empty")
+        if run.start < 0 or run.stop > token_count:
+            raise RowError(f"{name} is out of range: there are {token_count} tokens")
+        if previous and run.start < previous.start:
+            raise RowError(f"{name} is out of order: it follows one at {previous.start}")
+        if previous and run.start < previous.stop:
+            raise RowError(f"{name} overlaps the run before it, which ends at {previous.stop}")
+        if list(run.wrappers) != sorted(set(run.wrappers) & set(range(run.length))):
+            raise RowError(f"{name} has wrapper offsets that are unordered or outside it")
+        previous = run
+
+
+def embedding_count(runs: Iterable[Run]) -> int:
+    return sum(run.length - len(run.wrappers) for run in runs)
+
+
+def check_embedding_count(runs: Iterable[Run], encoder_rows: int) -> None:
+    if (expected := embedding_count(runs)) != encoder_rows:
+        raise RowError(
+            f"the item's runs take {expected} embeddings, but the encoder gave {encoder_rows}"
+        )
+
+
+def embedding_places(runs: Iterable[Run]) -> Ints:
+    """The token index of each encoder row, in order."""
+    return np.concatenate(
+        [np.delete(np.arange(run.start, run.stop), run.wrappers) for run in runs], dtype=np.int64
+    )
+
+
+def find_runs(
+    token_ids: Sequence[int], embedding_id: int, wrapper_ids: set[int]
+) -> tuple[Run, ...]:
+    """One run for each stretch of embedding tokens, with the wrappers that touch it.
+
+    Wrappers between two stretches open the later run.
+    """
+    runs: list[Run] = []
+    marks = np.diff(np.asarray(token_ids) == embedding_id, prepend=False, append=False)
+    stretches = np.flatnonzero(marks).reshape(-1, 2).tolist()
+    next_start = len(token_ids)
+    for first, last in reversed(stretches):
+        start, stop = first, last
+        while start > 0 and token_ids[start - 1] in wrapper_ids:
+            start -= 1
+        while stop < next_start and token_ids[stop] in wrapper_ids:
+            stop += 1
+        wrappers = (*range(first - start), *range(last - start, stop - start))
+        runs.append(Run(start, stop - start, wrappers))
+        next_start = start
+    return tuple(reversed(runs))

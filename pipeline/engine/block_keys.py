@@ -1,0 +1,45 @@
+"""What identifies a block of KV: its tokens, the item runs that touch it, and all before it."""
+
+from typing import NewType
+
+import numpy as np
+from blake3 import blake3
+
+from mmbatch.models.layout import Prompt
+
+BlockKey = NewType("BlockKey", bytes)
+
+CELL = np.dtype([("token", "<i4"), ("item", "V32"), ("offset", "<i4")])
+"""One token's identity. Inside a run it has the item's key, and its offset among the tokens of
+that item's runs. Outside, also between two runs of one item, both are zero."""
+
+
+class BlockChain:
+    """A prompt cut into blocks. Block `i` holds `contents[i]`, and follows `parents[i]`."""
+
+    def __init__(self, prompt: Prompt, root: BlockKey, block_tokens: int) -> None:
+        cells = np.zeros(len(prompt.token_ids), CELL)
+        cells["token"] = prompt.token_ids
+        for item in prompt.items:
+            places = np.concatenate([np.arange(run.start, run.stop) for run in item.runs])
+            cells["item"][places] = np.void(item.key)
+            cells["offset"][places] = np.arange(len(places))
+        packed, size = cells.tobytes(), block_tokens * CELL.itemsize
+        self.contents = [packed[start : start + size] for start in range(0, len(packed), size)]
+        self.parents = [root]
+        for content in self.contents[:-1]:
+            self.parents.append(block_key(self.parents[-1], content))
+
+
+def block_key(parent: BlockKey, content: bytes) -> BlockKey:
+    return BlockKey(blake3(parent + content).digest())
+
+
+def shared_tokens(first: bytes, second: bytes) -> int:
+    """How many tokens two blocks' contents begin with in common."""
+    size = CELL.itemsize
+    starts = range(0, min(len(first), len(second)), size)
+    return next(
+        (n for n, at in enumerate(starts) if first[at : at + size] != second[at : at + size]),
+        len(starts),
+    )

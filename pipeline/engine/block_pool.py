@@ -1,0 +1,69 @@
+"""Owns the KV blocks, and remembers what idle ones hold. It has no tensors."""
+
+from bisect import bisect_left, insort
+from collections import OrderedDict
+
+from mmbatch.pipeline.engine.block_keys import BlockKey, shared_tokens
+
+
+class BlockPool:
+    """Every block is in exactly one state: held, idle with known content, or blank.
+
+    Only idle blocks are evicted, the longest idle first, and only when no blank one is left.
+    """
+
+    def __init__(self, size: int) -> None:
+        self.size = size
+        self.holders = [0] * size
+        self._blank = list(reversed(range(size)))
+        self._idle: OrderedDict[int, None] = OrderedDict()
+        self._identity: dict[int, tuple[BlockKey, bytes]] = {}
+        # Sorted by content, so that the nearest match is a neighbour of the place searched.
+        self._children: dict[BlockKey, list[tuple[bytes, int]]] = {}
+
+    @property
+    def available(self) -> int:
+        return len(self._blank) + len(self._idle)
+
+    def nearest(self, parent: BlockKey, content: bytes) -> tuple[int, int]:
+        """The block after `parent` that shares most of `content`'s start, and how many tokens."""
+        children = self._children.get(parent, [])
+        place = bisect_left(children, (content,))
+        neighbours = children[max(place - 1, 0) : place + 1]
+        matches = [(block, shared_tokens(content, known)) for known, block in neighbours]
+        return max(matches, key=lambda match: match[1], default=(0, 0))
+
+    def allocate(self) -> int:
+        if self._blank:
+            block = self._blank.pop()
+        else:
+            block, _ = self._idle.popitem(last=False)
+            self._forget(block)
+        self.holders[block] = 1
+        return block
+
+    def hold(self, block: int) -> None:
+        self._idle.pop(block, None)
+        self.holders[block] += 1
+
+    def release(self, block: int) -> None:
+        self.holders[block] -= 1
+        if self.holders[block] == 0 and block in self._identity:
+            self._idle[block] = None
+        elif self.holders[block] == 0:
+            self._blank.append(block)
+
+    def remember(self, block: int, parent: BlockKey, content: bytes) -> None:
+        """Offer a held block for reuse, unless another already has that content."""
+        children = self._children.setdefault(parent, [])
+        place = bisect_left(children, (content,))
+        if place == len(children) or children[place][0] != content:
+            insort(children, (content, block))
+            self._identity[block] = (parent, content)
+
+    def _forget(self, block: int) -> None:
+        parent, content = self._identity.pop(block)
+        children = self._children[parent]
+        del children[bisect_left(children, (content,))]
+        if not children:
+            del self._children[parent]

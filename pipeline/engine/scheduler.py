@@ -1,0 +1,163 @@
+"""Decides which tokens each step computes. It has no tensors."""
+
+from collections import deque
+from dataclasses import dataclass, field
+
+from mmbatch.pipeline.engine.block_pool import BlockPool
+from mmbatch.pipeline.engine.sequence import Sequence
+
+
+@dataclass(frozen=True)
+class Chunk:
+    sequence: Sequence
+    start: int
+    stop: int
+
+    @property
+    def needs_logits(self) -> bool:
+        return self.stop == self.sequence.length
+
+
+@dataclass
+class Step:
+    chunks: list[Chunk] = field(default_factory=list)
+    copies: dict[int, int] = field(default_factory=dict)  # target slot: source slot
+    borrowed: list[int] = field(default_factory=list)  # sources of copies, held for this step
+    ended: list[Sequence] = field(default_factory=list)
+
+
+class Scheduler:
+    """First come, first served, within a budget of tokens per step.
+
+    A sequence is admitted only when all before it are scheduled to their end, and a block is
+    offered for reuse as soon as it is scheduled. So rows that share a prefix never miss together.
+    Whole blocks are shared; from the block where two prompts part, the common tokens are copied.
+    """
+
+    def __init__(
+        self,
+        pool: BlockPool,
+        block_tokens: int,
+        batch_tokens: int,
+        max_sequences: int,
+        end_tokens: frozenset[int],
+    ) -> None:
+        self.pool = pool
+        self.block_tokens = block_tokens
+        self.batch_tokens = batch_tokens
+        self.max_sequences = max_sequences
+        self.end_tokens = end_tokens
+        self.waiting: deque[Sequence] = deque()
+        self.running: list[Sequence] = []
+
+    def __len__(self) -> int:
+        return len(self.waiting) + len(self.running)
+
+    def schedule(self) -> Step:
+        step, budget = Step(), self.batch_tokens
+        while self.waiting and self._blocks_for(self.waiting[0]) > self.pool.size:
+            step.ended.append(self._end_for_room(self.waiting.popleft()))
+        crowded = self._make_room(step)
+        for sequence in self.running:
+            budget -= self._advance(sequence, budget, step)
+        while self.waiting and budget and not crowded and len(self.running) < self.max_sequences:
+            if not self._admit(self.waiting[0], step):
+                break
+            self.running.append(self.waiting.popleft())
+            budget -= self._advance(self.running[-1], budget, step)
+        return step
+
+    def complete(self, step: Step, tokens: list[int]) -> list[Sequence]:
+        """Take one token for each chunk that needed logits. Returns the sequences that ended."""
+        for block in step.borrowed:
+            self.pool.release(block)
+        asking = [chunk.sequence for chunk in step.chunks if chunk.needs_logits]
+        for sequence, token in zip(asking, tokens, strict=True):
+            sequence.output.append(token)
+            if token in self.end_tokens or len(sequence.output) >= sequence.max_tokens:
+                sequence.outcome = "stop" if token in self.end_tokens else "length"
+                self._release(sequence)
+                step.ended.append(sequence)
+        self.running = [sequence for sequence in self.running if not sequence.outcome]
+        return step.ended
+
+    def _make_room(self, step: Step) -> bool:
+        """Give each running sequence its next block, sending the youngest back to wait if short."""
+        crowded, index = False, 0
+        while index < len(self.running):
+            sequence = self.running[index]
+            if len(sequence.blocks) >= self._blocks_for(sequence):
+                index += 1
+            elif self.pool.available:
+                sequence.blocks.append(self.pool.allocate())
+            else:
+                crowded, youngest = True, self.running.pop()
+                self._release(youngest)
+                if self.running:
+                    self.waiting.appendleft(youngest)
+                else:
+                    step.ended.append(self._end_for_room(youngest))
+        return crowded
+
+    def _admit(self, sequence: Sequence, step: Step) -> bool:
+        shared, source, copied = self._cached_prefix(sequence)
+        fresh = self._blocks_for(sequence) - len(shared)
+        spare = self.pool.available - fresh - sum(not self.pool.holders[b] for b in shared)
+        if spare < 0:
+            return False
+        for block in shared:
+            self.pool.hold(block)
+        if copied and not spare and not self.pool.holders[source]:
+            copied = 0  # the source's own block is needed
+        if copied:
+            self.pool.hold(source)
+            step.borrowed.append(source)
+        sequence.blocks = shared + [self.pool.allocate() for _ in range(fresh)]
+        sequence.computed = len(shared) * self.block_tokens + copied
+        target = sequence.blocks[len(shared)]
+        for offset in range(copied):
+            # Copies run together, so a copy of a copy reads the original.
+            slot = source * self.block_tokens + offset
+            step.copies[target * self.block_tokens + offset] = step.copies.get(slot, slot)
+        return True
+
+    def _cached_prefix(self, sequence: Sequence) -> tuple[list[int], int, int]:
+        """Whole blocks to share, then a block and the number of its tokens to copy."""
+        shared: list[int] = []
+        if sequence.chain:
+            for parent, content in zip(
+                sequence.chain.parents, sequence.chain.contents, strict=True
+            ):
+                block, tokens = self.pool.nearest(parent, content)
+                # The last token is always computed, for its logits.
+                tokens = min(tokens, sequence.length - 1 - len(shared) * self.block_tokens)
+                if tokens < self.block_tokens:
+                    return shared, block, tokens
+                shared.append(block)
+        return shared, 0, 0
+
+    def _advance(self, sequence: Sequence, budget: int, step: Step) -> int:
+        start = sequence.computed
+        stop = sequence.computed = min(sequence.length, start + budget)
+        if stop > start:
+            step.chunks.append(Chunk(sequence, start, stop))
+        if (chain := sequence.chain) and start < sequence.prompt_length:
+            whole = stop >= sequence.prompt_length
+            filled = len(chain.contents) if whole else stop // self.block_tokens
+            for n in range(start // self.block_tokens, filled):
+                self.pool.remember(sequence.blocks[n], chain.parents[n], chain.contents[n])
+        return stop - start
+
+    def _release(self, sequence: Sequence) -> None:
+        # Tail first, so that the prefix, which more rows share, is evicted last.
+        while sequence.blocks:
+            self.pool.release(sequence.blocks.pop())
+        sequence.computed = 0
+
+    def _blocks_for(self, sequence: Sequence) -> int:
+        return -(-sequence.length // self.block_tokens)
+
+    @staticmethod
+    def _end_for_room(sequence: Sequence) -> Sequence:
+        sequence.outcome = "no room"
+        return sequence

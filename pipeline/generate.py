@@ -1,0 +1,82 @@
+"""The last stage: feeds handoffs to the engine, and turns what it generates into answers."""
+
+import time
+from collections.abc import Callable
+
+import safetensors.torch
+from torch import Tensor
+
+from mmbatch.models.errors import RowError
+from mmbatch.models.layout import ItemKey
+from mmbatch.pipeline.engine.engine import Engine
+from mmbatch.pipeline.engine.sequence import Sequence
+from mmbatch.pipeline.handoff import Handoff
+from mmbatch.pipeline.messages import Generated
+from mmbatch.pipeline.request import Answer, RequestHash
+from mmbatch.pipeline.store.store import Store
+
+SLICE_SECONDS = 2.0
+
+
+class Generator:
+    """Requests stay in the engine between calls, so a batch never drains at a shard's end."""
+
+    def __init__(
+        self, engine: Engine, store: Store, to_text: Callable[[list[int]], str], patience: float
+    ) -> None:
+        """A request waits `patience` seconds at most for the batch to fill."""
+        self._engine, self._store, self._to_text, self._patience = engine, store, to_text, patience
+        self._arrivals: dict[RequestHash, float] = {}
+
+    def generate(self, handoffs: dict[RequestHash, bytes], drain: bool) -> Generated:
+        """Take `handoffs`, and step for a slice of time. `drain` says that no more will come."""
+        started, result = time.perf_counter(), Generated()
+        computed_before = self._engine.prefill_tokens
+        for name, record in handoffs.items():
+            try:
+                if self._add(name, Handoff.from_bytes(record)):
+                    self._arrivals[name] = started
+                else:
+                    result.missed.append(name)
+            except RowError as error:
+                result.answers[name] = Answer.failed("generate", str(error))
+        while self._should_step(drain):
+            for sequence in self._engine.step():
+                name = RequestHash(sequence.name)
+                result.answers[name] = self._answer(sequence)
+                del self._arrivals[name]
+            if time.perf_counter() - started > min(SLICE_SECONDS, self._patience):
+                break
+        result.busy = self._should_step(drain)
+        result.prefill_tokens = self._engine.prefill_tokens - computed_before
+        result.seconds = time.perf_counter() - started
+        return result
+
+    def _should_step(self, drain: bool) -> bool:
+        if not self._arrivals:
+            return False
+        oldest = next(iter(self._arrivals.values()))
+        return drain or self._engine.is_full or time.perf_counter() - oldest >= self._patience
+
+    def _add(self, name: RequestHash, handoff: Handoff) -> bool:
+        """False on a late miss."""
+        embeddings: dict[ItemKey, Tensor] = {}
+        for key in {item.key for item in handoff.prompt.items}:
+            if key in self._engine.embeddings:
+                embeddings[key] = self._engine.embeddings[key]
+            elif stored := self._store.tensors(key):
+                embeddings[key] = safetensors.torch.load(stored)["embeddings"]
+            else:
+                return False
+        self._engine.add(name, handoff.prompt, handoff.seed, embeddings)
+        return True
+
+    def _answer(self, sequence: Sequence) -> Answer:
+        if sequence.outcome not in ("stop", "length"):
+            return Answer.failed(
+                "generate",
+                f"the row needs at least {sequence.length} tokens of KV cache, and there are "
+                f"{self._engine.kv_tokens}; raise engine.kv_tokens",
+            )
+        text = self._to_text(sequence.output).strip()
+        return Answer(text, sequence.outcome, sequence.prompt_length, len(sequence.output))

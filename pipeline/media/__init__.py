@@ -1,0 +1,1 @@
+"""Decodes media files, within limits."""

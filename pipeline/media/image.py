@@ -1,0 +1,66 @@
+"""Decodes an image as a viewer would show it: upright, in RGB, on white."""
+
+import io
+import threading
+import warnings
+from collections.abc import Iterator
+from contextlib import contextmanager
+
+import numpy as np
+from PIL import Image, ImageOps, UnidentifiedImageError
+
+from mmbatch.models.errors import RowError
+from mmbatch.pipeline.media.source import Source
+from mmbatch.pipeline.settings import Limits
+
+# Not every format that Pillow knows: EPS, for one, would run Ghostscript on a cell's bytes.
+FORMATS = ("JPEG", "PNG", "WEBP", "AVIF", "GIF", "TIFF", "BMP", "JPEG2000", "PPM", "ICO")
+_pillow_limit_lock = threading.Lock()
+
+
+def decode_image(source: Source, limits: Limits) -> Image.Image:
+    with _pixel_limit(limits.pixels):
+        try:
+            image = Image.open(
+                io.BytesIO(source) if isinstance(source, bytes) else source, "r", FORMATS
+            )
+            with image:
+                return _as_rgb(ImageOps.exif_transpose(image))
+        except UnidentifiedImageError:
+            raise RowError("the file is not an image in a known format") from None
+        except Image.DecompressionBombError:
+            raise RowError(f"the image has more than limits.pixels ({limits.pixels})") from None
+
+
+@contextmanager
+def _pixel_limit(pixels: int) -> Iterator[None]:
+    """Pillow checks every header against a global: it warns there, and refuses at twice that."""
+    with _pillow_limit_lock, warnings.catch_warnings():
+        warnings.simplefilter("ignore", Image.DecompressionBombWarning)
+        previous, Image.MAX_IMAGE_PIXELS = Image.MAX_IMAGE_PIXELS, (pixels + 1) // 2
+        try:
+            yield
+        finally:
+            Image.MAX_IMAGE_PIXELS = previous
+
+
+def _as_rgb(image: Image.Image) -> Image.Image:
+    if image.mode.startswith("I") or image.mode == "F":
+        image = _as_bytes(image)
+    if image.has_transparency_data:
+        white = Image.new("RGBA", image.size, "white")
+        image = Image.alpha_composite(white, image.convert("RGBA"))
+    return image.convert("RGB")
+
+
+def _as_bytes(image: Image.Image) -> Image.Image:
+    """Deep grey, which Pillow would clip to white, scaled from its type's usual range."""
+    values = np.asarray(image).astype(np.float32)
+    if image.mode == "F":
+        white = 1.0 if values.max() <= 1 else max(255.0, float(values.max()))
+    else:
+        white = max(65535.0, float(values.max()))
+    grey = (values * (255 / white)).round().clip(0, 255).astype(np.uint8)
+    if "transparency" in image.info:
+        grey[values == image.info["transparency"]] = 255
+    return Image.fromarray(grey)

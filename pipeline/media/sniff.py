@@ -1,0 +1,28 @@
+"""Tells a file's modality from its first bytes or its name."""
+
+import mimetypes
+import re
+
+SIGNATURES = {
+    "image": rb"\xff\xd8\xff|\x89PNG|GIF8|BM....\0\0\0\0|II\*\0|MM\0\*|RIFF....WEBP"
+    rb"|....ftyp(avif|avis|hei[cx]|mif1)",
+    "audio": rb"RIFF....WAVE|fLaC|OggS|ID3|\xff[\xe2\xe3\xf1-\xf3\xf9-\xfb]|FORM....AIF"
+    rb"|....ftypM4[AB]",
+    "video": rb"....(ftyp|moov|mdat|wide)|\x1a\x45\xdf\xa3|RIFF....AVI |FLV\x01|\0\0\x01\xba",
+}
+# Python's own table, not the system's, so that every machine reads a name alike.
+_TYPES = mimetypes.MimeTypes().types_map[True] | {
+    **dict.fromkeys([".webp", ".avif", ".heic", ".heif", ".jfif"], "image/"),
+    **dict.fromkeys([".mkv", ".m4v", ".flv", ".wmv"], "video/"),
+    **dict.fromkeys([".flac", ".m4a", ".ogg", ".oga", ".wma"], "audio/"),
+}
+
+
+def modality_of_bytes(content: bytes) -> str | None:
+    matches = (kind for kind, start in SIGNATURES.items() if re.match(start, content, re.DOTALL))
+    return next(matches, None)
+
+
+def modality_of_name(name: str) -> str | None:
+    kind = _TYPES.get(name[name.rfind(".") :].lower(), "").partition("/")[0]
+    return kind if kind in SIGNATURES else None

@@ -1,0 +1,43 @@
+"""A media item before decoding: bytes from a cell, or a file."""
+
+import stat
+from pathlib import Path
+
+from blake3 import blake3
+
+from mmbatch.models.errors import RowError
+from mmbatch.pipeline.keys import Digest, digest_of
+from mmbatch.pipeline.settings import Limits
+
+Source = bytes | Path
+
+
+def hash_source(source: Source, limits: Limits) -> Digest:
+    if isinstance(source, bytes):
+        _check_size(len(source), limits)
+        return digest_of(source)
+    try:
+        status = source.stat()
+        if not stat.S_ISREG(status.st_mode):
+            raise RowError(f"{source} is not a file")
+        _check_size(status.st_size, limits)
+        hasher = blake3()
+        with source.open("rb") as stream:
+            while piece := stream.read(1 << 20):
+                hasher.update(piece)
+        return Digest(hasher.digest())
+    except OSError as error:
+        raise RowError(f"can't read {str(source)[:300]}: {error.strerror}") from error
+
+
+def check_unchanged(source: Source, digest: Digest, limits: Limits) -> None:
+    """A file replaced since the scan must not be stored under the old file's key."""
+    if isinstance(source, Path) and hash_source(source, limits) != digest:
+        raise RowError(f"{source} changed during the run")
+
+
+def _check_size(size: int, limits: Limits) -> None:
+    if size == 0:
+        raise RowError("the file is empty")
+    if size > limits.bytes:
+        raise RowError(f"the file has {size} bytes, over limits.bytes ({int(limits.bytes)})")

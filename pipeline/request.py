@@ -1,0 +1,66 @@
+"""A row as the stages see it, and its answer."""
+
+from collections.abc import Iterator
+from dataclasses import dataclass
+from typing import NamedTuple, NewType
+
+import msgpack
+
+from mmbatch.pipeline.keys import Digest
+
+RequestHash = NewType("RequestHash", bytes)
+"""A row's content, together with the settings that shape its answer."""
+
+
+class Item(NamedTuple):
+    """A distinct piece of media."""
+
+    modality: str
+    digest: Digest
+
+
+class MediaPart(NamedTuple):
+    item: Item
+    column: str
+
+
+class Message(NamedTuple):
+    role: str
+    parts: list[str | MediaPart]
+
+
+@dataclass(frozen=True)
+class Request:
+    hash: RequestHash
+    seed: bytes
+    messages: list[Message]
+
+    def media(self) -> Iterator[MediaPart]:
+        return (p for message in self.messages for p in message.parts if isinstance(p, MediaPart))
+
+    def to_bytes(self) -> bytes:
+        return bytes(msgpack.packb([self.hash, self.seed, self.messages]))
+
+    @classmethod
+    def from_bytes(cls, data: bytes) -> "Request":
+        request_hash, seed, records = msgpack.unpackb(data)
+        messages = [
+            Message(
+                role, [p if isinstance(p, str) else MediaPart(Item(*p[0]), p[1]) for p in parts]
+            )
+            for role, parts in records
+        ]
+        return cls(request_hash, seed, messages)
+
+
+class Answer(NamedTuple):
+    response: str | None
+    finish_reason: str
+    prompt_tokens: int
+    output_tokens: int
+    error: str | None = None
+
+    @classmethod
+    def failed(cls, stage: str, cause: str, column: str | None = None) -> "Answer":
+        place = f"{stage}, column '{column}'" if column else stage
+        return cls(None, "error", 0, 0, f"{place}: {cause}")

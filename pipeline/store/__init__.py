@@ -1,0 +1,1 @@
+"""The embedding store: one LMDB on local disk, shared by stages, processes and runs."""

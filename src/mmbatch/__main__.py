@@ -1,0 +1,3 @@
+from mmbatch.jobs.cli import main
+
+main()
