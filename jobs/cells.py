@@ -50,4 +50,5 @@ def text_of(cell: Any) -> str:
             return cell.decode()
         except UnicodeDecodeError:
             raise RowError("the cell's bytes are not UTF-8 text") from None
-    return "" if cell is None else str(cell)
+    is_blank = cell is None or (isinstance(cell, list) and all(one is None for one in cell))
+    return "" if is_blank else str(cell)

@@ -113,5 +113,6 @@ def _worker_environment(threads: str) -> dict[str, str]:
         # glibc would map and unmap each large activation, and pay its page faults every time.
         "MALLOC_MMAP_THRESHOLD_": str(32 << 20),
         "MALLOC_TRIM_THRESHOLD_": str(128 << 20),
+        "GLIBC_TUNABLES": "glibc.malloc.hugetlb=1",  # huge pages, where the system offers them
     }
     return {**defaults, **os.environ, "OMP_NUM_THREADS": threads, "OPENBLAS_NUM_THREADS": "1"}

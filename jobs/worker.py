@@ -1,6 +1,7 @@
 """A Dask worker of the local cluster: `python -m mmbatch.jobs.worker ADDRESS NAME RESOURCE DIR`."""
 
 import asyncio
+import gc
 import logging
 import os
 import sys
@@ -32,7 +33,13 @@ _stages: dict[int | None, Any] = {}
 def call_stage(setup: Setup, replica: int | None, method: str, *args: Any) -> Any:
     """The task behind every stage. A stage is built once in each process."""
     if replica not in _stages:
-        _stages[replica] = build_stage(setup, replica)
+        # Imports make millions of lasting objects, which the collector would scan again and again.
+        gc.disable()
+        try:
+            _stages[replica] = build_stage(setup, replica)
+        finally:
+            gc.freeze()
+            gc.enable()
     return getattr(_stages[replica], method)(*args)
 
 

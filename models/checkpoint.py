@@ -61,7 +61,8 @@ def _download(model: str, revision: str | None, patterns: list[str]) -> Path:
 
     class BarOnlyForLongDownloads(tqdm):
         def __init__(self, *args: object, **options: object) -> None:
-            super().__init__(*args, **{**options, "delay": 2, "leave": False, "disable": None})
+            options |= {"delay": 2, "leave": False, "disable": None}
+            super().__init__(*args, **options)  # type: ignore[no-untyped-call]
 
     try:
         folder = snapshot_download(

@@ -48,7 +48,8 @@ class Weights:
 
     def linear(self, *names: str, many_rows: bool = False) -> Linear:
         """The named layers as one, with their outputs side by side."""
-        weight = torch.cat([self[f"{name}.weight"].flatten(1) for name in names])
+        parts = [self[f"{name}.weight"].flatten(1) for name in names]
+        weight = torch.cat(parts) if len(parts) > 1 else parts[0]
         has_bias = f"{names[0]}.bias" in self
         bias = torch.cat([self[f"{name}.bias"] for name in names]) if has_bias else None
         return make_linear(weight, bias, many_rows)

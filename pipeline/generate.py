@@ -26,7 +26,8 @@ class Generator:
     ) -> None:
         """A request waits `patience` seconds at most for the batch to fill."""
         self._engine, self._store, self._to_text, self._patience = engine, store, to_text, patience
-        self._arrivals: dict[RequestHash, float] = {}
+        self._open = 0
+        self._due = time.perf_counter() + patience
 
     def generate(self, handoffs: dict[RequestHash, bytes], drain: bool) -> Generated:
         """Take `handoffs`, and step for a slice of time. `drain` says that no more will come."""
@@ -35,16 +36,15 @@ class Generator:
         for name, record in handoffs.items():
             try:
                 if self._add(name, Handoff.from_bytes(record)):
-                    self._arrivals[name] = started
+                    self._open += 1
                 else:
                     result.missed.append(name)
             except RowError as error:
                 result.answers[name] = Answer.failed("generate", str(error))
         while self._should_step(drain):
             for sequence in self._engine.step():
-                name = RequestHash(sequence.name)
-                result.answers[name] = self._answer(sequence)
-                del self._arrivals[name]
+                result.answers[RequestHash(sequence.name)] = self._answer(sequence)
+                self._open -= 1
             if time.perf_counter() - started > min(SLICE_SECONDS, self._patience):
                 break
         result.busy = self._should_step(drain)
@@ -53,10 +53,14 @@ class Generator:
         return result
 
     def _should_step(self, drain: bool) -> bool:
-        if not self._arrivals:
-            return False
-        oldest = next(iter(self._arrivals.values()))
-        return drain or self._engine.is_full or time.perf_counter() - oldest >= self._patience
+        """A step reads all the weights, however few its rows, so steps wait for a full batch.
+
+        When too little arrives to fill one in time, the engine finishes all that it has.
+        """
+        now = time.perf_counter()
+        if not self._open or (self._engine.is_full and now < self._due):
+            self._due = now + self._patience
+        return bool(self._open) and (drain or self._engine.is_full or now >= self._due)
 
     def _add(self, name: RequestHash, handoff: Handoff) -> bool:
         """False on a late miss."""

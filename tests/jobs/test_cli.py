@@ -1,0 +1,144 @@
+"""Commands as users type them. The tests with a cluster run them in processes of their own."""
+
+import json
+import signal
+import subprocess
+import sys
+import time
+from pathlib import Path
+
+import psutil
+import pyarrow as pa
+import pyarrow.parquet as pq
+import pytest
+import yaml
+
+from mmbatch.jobs import cli
+from mmbatch.models.reference import Reference
+from tests.support.jobs import questions, read_output
+
+ROWS = questions(4, 3)
+COMMAND = [sys.executable, "-m", "mmbatch"]
+
+
+def write_job(jobs, rows, **settings):
+    pq.write_table(pa.Table.from_pylist(rows), jobs.folder / "in.parquet")
+    job = jobs.settings(input="in.parquet", output="out", progress=True, **settings)
+    job = {key: str(value) if isinstance(value, Path) else value for key, value in job.items()}
+    (jobs.folder / "job.yaml").write_text(yaml.safe_dump(job))
+    return jobs.folder / "job.yaml"
+
+
+def report_of(jobs):
+    return json.loads((jobs.folder / "out" / "_mmbatch" / "report.json").read_text())
+
+
+@pytest.fixture
+def mmbatch(monkeypatch, capsys):
+    def call(*arguments):
+        monkeypatch.setattr(sys, "argv", ["mmbatch", *map(str, arguments)])
+        monkeypatch.setattr(signal, "signal", lambda *args: None)
+        with pytest.raises(SystemExit) as ending:
+            cli.main()
+        return ending.value.code, "".join(capsys.readouterr())
+
+    return call
+
+
+def test_exit_codes(jobs, mmbatch):
+    job = write_job(jobs, [*ROWS[:3], {"image": b"junk", "question": "Why?"}])
+    code, text = mmbatch("run", job)
+    assert (code, "1 failed" in text, "not an image" in text) == (3, True, True)
+    assert mmbatch("run", job, "--set", "allow_failed=0.25")[0] == 0
+    assert mmbatch("run", job, "--limit", 3)[0] == 0
+    assert mmbatch("run", job, "--set", "sead=1") == (
+        2, "mmbatch: The key 'sead' is unknown. Did you mean 'seed'?\n"
+    )  # fmt: skip
+
+
+def test_flags_alone(jobs, mmbatch, monkeypatch):
+    write_job(jobs, ROWS)
+    monkeypatch.chdir(jobs.folder)
+    flags = [
+        "--input",
+        "in.parquet",
+        "--output",
+        "out",
+        "--store",
+        "s",
+        "--scheduler",
+        "inline",
+        "--set",
+        "max_tokens=2",
+    ]
+    code, text = mmbatch("run", *flags, "--model", jobs.model, "--prompt", "{image}Why?")
+    assert (code, "12/12 rows" in text, "rows/s" in text, "4 distinct" in text) == (0, *[True] * 3)
+
+
+def test_encode_then_run_then_clear(jobs, mmbatch):
+    job = write_job(jobs, ROWS)
+    assert mmbatch("encode", job)[0] == 0
+    assert not (jobs.folder / "out").exists()
+    mmbatch("run", job)
+    assert (report_of(jobs)["media_encoded"], report_of(jobs)["store_hits"]) == (0, 4)
+    assert "Dropped 4 entries" in mmbatch("store", "clear", "--store", jobs.folder / "store")[1]
+    mmbatch("run", job, "--overwrite")
+    assert report_of(jobs)["media_encoded"] == 4
+
+
+def test_verify(jobs, mmbatch, monkeypatch):
+    job = write_job(jobs, ROWS)
+    code, text = mmbatch("verify", job, "--rows", 5)
+    assert (code, "5/5 answers, 5/5 prompt lengths" in text) == (0, True)
+    assert not (jobs.folder / "out").exists()
+    monkeypatch.setattr(Reference, "answer", lambda *args: ("other", 1))
+    code, text = mmbatch("verify", job)
+    assert (code, "0/8 answers" in text) == (3, True)
+
+
+@pytest.mark.parametrize("arguments", [["--help"], ["run", "--set", "bad=1"]])
+def test_help_and_validation_import_no_torch(arguments):
+    done = subprocess.run(
+        [sys.executable, "-X", "importtime", *COMMAND[1:], *arguments],
+        capture_output=True,
+        text=True,
+    )
+    imported = {line.split("|")[-1].strip() for line in done.stderr.splitlines()}
+    assert "typer" in imported
+    assert not imported & {"torch", "transformers", "distributed"}
+
+
+def test_a_script_without_a_main_guard_runs_on_a_cluster(jobs):
+    job = write_job(jobs, ROWS, scheduler=None)
+    (jobs.folder / "models.py").write_text("raise SystemExit('shadowed')")
+    (jobs.folder / "script.py").write_text(
+        f"import sys, mmbatch; mmbatch.run({str(job)!r}, decode_workers=2)\n"
+        "assert 'torch' not in sys.modules"
+    )
+    subprocess.run([sys.executable, "script.py"], cwd=jobs.folder, check=True, timeout=240)
+    assert (report_of(jobs)["media_decoded"], report_of(jobs)["media_encoded"]) == (4, 4)
+    inline = jobs.run(ROWS)
+    assert inline.report["store_hits"] == 4
+    assert read_output(jobs.folder / "out") == inline.rows
+
+
+@pytest.mark.parametrize("ending", [signal.SIGTERM, signal.SIGKILL])
+def test_the_cluster_stays_on_loopback_and_ends_with_the_driver(jobs, ending):
+    job = write_job(jobs, questions(100, 6), scheduler=None, commit_seconds=0.1, max_tokens=100)
+    driver = psutil.Popen([*COMMAND, "run", job], stderr=subprocess.PIPE, text=True)
+    try:
+        while not list(jobs.folder.glob("out/*.parquet")):
+            assert driver.poll() is None
+            time.sleep(0.05)
+        workers = driver.children(recursive=True)
+        sockets = [one for process in [driver, *workers] for one in process.net_connections()]
+        assert len(workers) == 2
+        assert {one.laddr.ip for one in sockets} == {"127.0.0.1"}
+    finally:
+        driver.send_signal(ending)
+    errors = driver.communicate(timeout=60)[1]
+    _, alive = psutil.wait_procs(workers, timeout=10)
+    assert all(worker.status() == psutil.STATUS_ZOMBIE for worker in alive)
+    assert "Traceback" not in errors
+    assert driver.returncode == (1 if ending == signal.SIGTERM else -ending)
+    assert 0 < len(read_output(jobs.folder / "out")) < 600

@@ -1,0 +1,40 @@
+from collections import Counter
+
+import pytest
+import torch
+
+from mmbatch.models.layout import Prompt
+from mmbatch.pipeline.engine.sampler import sample
+from mmbatch.pipeline.engine.sequence import Sequence
+from mmbatch.pipeline.settings import Sampling
+from tests.support.jobs import questions
+
+
+@pytest.mark.parametrize(
+    ("settings", "expected"),
+    [
+        ({"temperature": 1}, [0.5, 0.3, 0.15, 0.05]),
+        ({"temperature": 0.5}, [0.685, 0.247, 0.062, 0.007]),
+        ({"temperature": 1, "top_k": 2}, [0.625, 0.375, 0, 0]),
+        ({"temperature": 1, "top_p": 0.85}, [0.526, 0.316, 0.158, 0]),
+    ],
+)
+def test_distribution(settings, expected):
+    sequences = [Sequence(b"", Prompt([1]), None, 1, b"%d" % seed) for seed in range(4000)]
+    logits = torch.tensor([0.5, 0.3, 0.15, 0.05]).log().repeat(len(sequences), 1)
+    counts = Counter(sample(logits, sequences, Sampling(**settings)))
+    assert [counts[token] / len(sequences) for token in range(4)] == pytest.approx(
+        expected, abs=0.025
+    )
+
+
+def test_a_sample_depends_on_the_seed_and_the_row_alone(jobs):
+    rows, job = questions(), {"temperature": 1.0, "seed": 3}
+    together = jobs.run(rows, **job).column("response")
+    alone = jobs.run(rows[::-1], **job, engine={"max_sequences": 1}).column("response")
+    assert alone[::-1] == together
+    assert jobs.run(rows, **job | {"seed": 4}).column("response") != together
+
+
+def test_repeated_rows_get_different_samples(jobs):
+    assert len(set(jobs.run(questions()[:1] * 6, temperature=1.0).column("response"))) == 6

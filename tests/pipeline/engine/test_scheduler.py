@@ -1,0 +1,111 @@
+"""Seeded property tests. A list stands in for the KV cache: each slot holds the prefix it saw."""
+
+import random
+from collections import Counter
+
+import pytest
+
+from mmbatch.models.layout import PlacedItem, Prompt, Run
+from mmbatch.pipeline.engine.block_keys import BlockChain
+from mmbatch.pipeline.engine.block_pool import BlockPool
+from mmbatch.pipeline.engine.scheduler import Scheduler
+from mmbatch.pipeline.engine.sequence import Sequence
+
+END, MEDIA = 0, 9
+
+
+class Simulation:
+    def __init__(self, seed):
+        rng = self.rng = random.Random(seed)
+        self.block_tokens, self.budget = rng.choice([1, 2, 4, 16]), rng.choice([1, 3, 16, 500])
+        self.pool = BlockPool(rng.choice([24, 48, 400]) // self.block_tokens)
+        self.scheduler = Scheduler(
+            self.pool, self.block_tokens, self.budget, rng.choice([1, 4, 64]), frozenset([END])
+        )
+        self.slots = [None] * (self.pool.size * self.block_tokens)
+
+    def new_sequence(self):
+        rng, tokens, items = self.rng, [], []
+        for _ in range(rng.randint(1, 5)):
+            if rng.random() < 0.3:
+                items.append(PlacedItem(rng.choice([b"a", b"b"]) * 32, (Run(len(tokens), 5),)))
+                tokens += [MEDIA] * 5
+            else:
+                tokens += rng.choice([[1], [1, 2], [1, 2, 3, 4, 5, 6, 7]])
+        prompt = Prompt(tokens, tuple(items))
+        chain = BlockChain(prompt, b"root", self.block_tokens) if rng.random() < 0.9 else None
+        return Sequence(b"", prompt, chain, rng.randint(1, 12))
+
+    def slot(self, sequence, index):
+        block, offset = divmod(index, self.block_tokens)
+        return sequence.blocks[block] * self.block_tokens + offset
+
+    @staticmethod
+    def prefix(sequence, index):
+        keys = [item.key for item in sequence.prompt.items if item.runs[0].start <= index]
+        return sequence.tokens(0, index + 1), keys
+
+    def step(self):
+        step = self.scheduler.schedule()
+        assert sum(chunk.stop - chunk.start for chunk in step.chunks) <= self.budget
+        assert len(self.scheduler.running) <= self.scheduler.max_sequences
+        self.check_conservation(step.borrowed)
+        for chunk in step.chunks:
+            for index in range(chunk.start, chunk.stop):
+                self.slots[self.slot(chunk.sequence, index)] = self.prefix(chunk.sequence, index)
+        for target, value in [(to, self.slots[source]) for to, source in step.copies.items()]:
+            self.slots[target] = value
+        # A block that was evicted or overwritten while in use would show here.
+        for sequence in self.scheduler.running:
+            for index in range(sequence.computed):
+                assert self.slots[self.slot(sequence, index)] == self.prefix(sequence, index)
+        tokens = [self.rng.randint(0, 8) for chunk in step.chunks if chunk.needs_logits]
+        ended = self.scheduler.complete(step, tokens)
+        self.check_conservation([])
+        return ended
+
+    def check_conservation(self, borrowed):
+        held = Counter(block for one in self.scheduler.running for block in one.blocks)
+        held.update(borrowed)
+        assert self.pool.holders == [held[block] for block in range(self.pool.size)]
+        assert self.pool.available + len(held) == self.pool.size
+
+
+@pytest.mark.parametrize("seed", range(120))
+def test_blocks_are_conserved_kv_is_right_and_every_request_ends(seed):
+    simulation = Simulation(seed)
+    sequences = [simulation.new_sequence() for _ in range(30)]
+    arriving, ended = list(sequences), []
+    for _ in range(20_000):
+        for _ in range(min(len(arriving), simulation.rng.choice([0, 0, 1, 8]))):
+            simulation.scheduler.waiting.append(arriving.pop())
+        ended += simulation.step()
+        if not arriving and not len(simulation.scheduler):
+            break
+    assert Counter(ended) == Counter(sequences)
+    assert simulation.pool.available == simulation.pool.size
+    for sequence in sequences:
+        if sequence.outcome == "no room":
+            assert sequence.length > len(simulation.slots)
+        else:
+            assert (sequence.outcome == "stop") == (sequence.output[-1] == END)
+            assert sequence.outcome == "stop" or len(sequence.output) == sequence.max_tokens
+
+
+def test_rows_that_arrive_together_share_their_prefix_to_the_token():
+    scheduler = Scheduler(BlockPool(32), 16, 500, 8, frozenset())
+    for last in (1, 2, 3):
+        prompt = Prompt([*range(37), last, last])
+        scheduler.waiting.append(Sequence(b"", prompt, BlockChain(prompt, b"root", 16), 1))
+    assert [(c.start, c.stop) for c in scheduler.schedule().chunks] == [(0, 39), (37, 39), (37, 39)]
+
+
+def test_the_longest_idle_block_is_evicted_first():
+    pool = BlockPool(2)
+    contents = [BlockChain(Prompt([token]), b"root", 1).contents[0] for token in (1, 2)]
+    blocks = [pool.allocate(), pool.allocate()]
+    for block, content in zip(blocks, contents, strict=True):
+        pool.remember(block, b"root", content)
+        pool.release(block)
+    assert pool.allocate() == blocks[0]
+    assert [pool.nearest(b"root", content)[1] for content in contents] == [0, 1]

@@ -1,0 +1,140 @@
+"""Runs jobs for tests, and holds their logits against plain transformers."""
+
+import functools
+import io
+import itertools
+from dataclasses import dataclass, field
+
+import pyarrow as pa
+import pyarrow.parquet as pq
+import torch
+from PIL import Image
+
+import mmbatch
+from mmbatch.models.hardware import choose_placement
+from mmbatch.models.reference import Reference
+from tests.support.media import photo
+
+TOLERANCE = 1e-4
+SYSTEM = "You check photos. Describe this image in detail, and say what moves in it."
+
+
+@dataclass
+class Trace:
+    """What the engine computed for one request."""
+
+    prompt: list
+    output: list = field(default_factory=list)
+    logits: list = field(default_factory=list)
+
+
+@dataclass
+class Result:
+    report: dict
+    rows: list
+    traces: dict
+
+    def column(self, name):
+        return [row[name] for row in self.rows]
+
+    def trace(self, index):
+        return self.traces[self.rows[index]["request_hash"]]
+
+    def first_logits(self, index):
+        return self.trace(index).logits[0]
+
+
+class Jobs:
+    """Runs in this process, each time to a new output, on one store."""
+
+    def __init__(self, folder, model):
+        self.folder, self.model = folder, model
+        self.traces = {}
+        self._numbers = itertools.count()
+
+    def settings(self, **overrides):
+        return {
+            "output": self.folder / f"out-{next(self._numbers)}",
+            "model": self.model,
+            "prompt": "{image}{question}",
+            "store": self.folder / "store",
+            "device": "cpu",
+            "precision": "float32",
+            "max_tokens": 5,
+            "scheduler": "inline",
+            "progress": False,
+            **overrides,
+        }
+
+    def run(self, rows, **overrides):
+        self.traces = {}
+        source = pa.Table.from_pylist(rows) if isinstance(rows, list) else rows
+        settings = self.settings(input=source, **overrides)
+        report = mmbatch.run(settings)
+        return Result(report, read_output(settings["output"]), self.traces)
+
+    def record(self, sequences, logits, tokens):
+        for sequence, row, token in zip(sequences, logits, tokens, strict=True):
+            if not sequence.output:
+                self.traces[sequence.name.hex()] = Trace(sequence.prompt.token_ids)
+            trace = self.traces[sequence.name.hex()]
+            trace.logits.append(row.float().cpu())
+            trace.output.append(token)
+
+
+def read_output(folder):
+    return pq.read_table(folder).sort_by("row_index").to_pylist()
+
+
+def questions(photos=3, each=3):
+    """Several questions on each photo, with no two rows of one photo side by side."""
+    things = ["a cat", "a car", "a cart in the image", "an image", "a video", "it"][:each]
+    return [
+        {"image": photo(seed), "question": f"Is there {thing}?"}
+        for thing in things
+        for seed in range(photos)
+    ]
+
+
+def chat_of(*parts, system=None):
+    """A transformers chat from text, image bytes and ready parts."""
+
+    def content(part):
+        if isinstance(part, bytes):
+            return {"type": "image", "image": Image.open(io.BytesIO(part)).convert("RGB")}
+        return {"type": "text", "text": part} if isinstance(part, str) else part
+
+    turns = {"system": [system] if system else [], "user": parts}
+    return [{"role": role, "content": list(map(content, p))} for role, p in turns.items() if p]
+
+
+@functools.cache
+def reference(folder):
+    return Reference(folder, {}, choose_placement("cpu", "float32"))
+
+
+@torch.inference_mode()
+def logit_error(trace, folder, chat):
+    """The largest difference from a full forward pass, over every step."""
+    plain = reference(folder)
+    inputs = plain.inputs(chat)
+    assert trace.prompt == inputs["input_ids"][0].tolist()
+    # Generated tokens are embedded as they are, even one that happens to be a placeholder.
+    generated = torch.tensor([trace.output[:-1]], dtype=torch.int64)
+    inputs["input_ids"] = torch.cat([inputs["input_ids"], torch.zeros_like(generated)], 1)
+    del inputs["attention_mask"]
+
+    def embed_generated(module, args, output):
+        if output.shape[:2] == inputs["input_ids"].shape:
+            output[:, len(trace.prompt) :] = module.weight[generated]
+
+    with plain.model.get_input_embeddings().register_forward_hook(embed_generated):
+        expected = plain.model(**inputs, use_cache=False).logits[0, len(trace.prompt) - 1 :]
+    return float((torch.stack(trace.logits) - expected).abs().max())
+
+
+def assert_matches(result, folder, chats, tolerance=TOLERANCE):
+    assert result.column("error") == [None] * len(chats)
+    for index, chat in enumerate(chats):
+        error = logit_error(result.trace(index), folder, chat)
+        assert error < tolerance, f"row {index} is off by {error}"
