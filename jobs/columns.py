@@ -13,6 +13,7 @@ from mmbatch.jobs.job import Job
 from mmbatch.jobs.sources import Rows
 from mmbatch.jobs.template import Column
 from mmbatch.models.errors import JobError, suggest
+from mmbatch.models.families import FamilyEntry
 from mmbatch.pipeline.media.sniff import modality_of_bytes, modality_of_name
 
 SAMPLE_CELLS = 16
@@ -22,6 +23,27 @@ SAMPLE_CELLS = 16
 class Columns:
     kinds: dict[str, str]  # of the columns in the prompt: a modality, or "text"
     kept: list[str]
+
+    def for_model(self, job: Job, family: FamilyEntry) -> "Columns":
+        """Refuses what the model can't take. A speech model hears a video's sound track."""
+        kinds = {
+            name: "audio"
+            if family.transcribes and kind == "video" and name not in job.media
+            else kind
+            for name, kind in self.kinds.items()
+        }
+        for name, kind in kinds.items():
+            if kind != "text":
+                family.require(kind, name)
+        alone = [f"{{{name}}}" for name, kind in kinds.items() if kind == "audio"]
+        if family.transcribes and (job.system or job.prompt not in alone):
+            raise JobError(
+                f"{family.name} takes a recording and no text. Give no `system`, and a prompt of "
+                'only the audio column, such as "{audio}".'
+            )
+        if not family.transcribes and (job.audio.language or job.audio.task):
+            raise JobError(f"`audio` is for speech models. Tell {family.name} in the prompt.")
+        return Columns(kinds, self.kept)
 
 
 def resolve_columns(job: Job, rows: Rows) -> Columns:

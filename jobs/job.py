@@ -10,7 +10,7 @@ from pydantic import ByteSize, Field, NonNegativeInt, PositiveInt, field_validat
 from mmbatch.jobs.template import Template, parse_template
 from mmbatch.models.checkpoint import Checkpoint
 from mmbatch.pipeline.messages import Setup
-from mmbatch.pipeline.settings import EngineSettings, Limits, Sampling
+from mmbatch.pipeline.settings import AudioSettings, EngineSettings, Limits, Sampling, VideoSettings
 
 IN_PROCESS = "inline"
 
@@ -31,6 +31,8 @@ class Job(Sampling):
     media: dict[str, Literal["image", "video", "audio", "text"]] = Field(default_factory=dict)
     media_root: Path | None = None
     processor: dict[str, Any] = Field(default_factory=dict)
+    video: VideoSettings = VideoSettings()
+    audio: AudioSettings = AudioSettings()
     keep: list[str] | None = None
     device: Literal["auto", "cpu", "cuda"] = "auto"
     precision: Literal["auto", "float32", "bfloat16", "float16"] = "auto"
@@ -83,7 +85,9 @@ class Job(Sampling):
     def answer_settings(self, weights: str) -> dict[str, Any]:
         """What shapes an answer, apart from its row. `weights` is the model's fingerprint."""
         shaping = self.model_dump(
-            mode="json", include={"system", "prompt", "processor", "precision"}
+            mode="json",
+            include={"system", "prompt", "processor", "precision", "video", "audio"},
+            exclude_defaults=True,
         )
         # Defaults are left out, so that a key added in a later release changes no request hash.
         chosen = {name: value for name, value in shaping.items() if value}

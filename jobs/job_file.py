@@ -98,6 +98,9 @@ def _merged(base: Mapping[str, Any], overrides: Mapping[str, Any]) -> dict[str, 
 
 def _with_full_paths(keys: Mapping[str, Any], base: Path) -> dict[str, Any]:
     resolved = dict(keys)
+    engine = keys.get("engine")
+    if isinstance(engine, Mapping) and isinstance(engine.get("events"), str | os.PathLike):
+        resolved["engine"] = {**engine, "events": base / os.path.expanduser(engine["events"])}
     for key in (*PATH_KEYS, "model"):
         if not isinstance(keys.get(key), str | os.PathLike):
             continue

@@ -55,11 +55,9 @@ class _Run:
         self._job = job
         self._tally: Tally = owned(Tally())
         self._rows = open_rows(job.input, excluded)
-        self._columns = resolve_columns(job, self._rows)
+        columns = resolve_columns(job, self._rows)
         checkpoint = find_checkpoint(job.model, job.revision)
-        for column, kind in self._columns.kinds.items():
-            if kind != "text":
-                checkpoint.family.require(kind, column)
+        self._columns = columns.for_model(job, checkpoint.family)
         self._folder: OutputFolder | None = None
         if generates and job.output:
             self._folder = owned(OutputFolder(job.output))

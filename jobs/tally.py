@@ -30,7 +30,7 @@ COUNTS = (
     "prefill_tokens",
     "output_tokens",
 )
-LIBRARIES = ("mmbatch", "torch", "transformers", "pyarrow", "distributed", "lmdb", "pillow")
+LIBRARIES = ("mmbatch", "torch", "transformers", "pyarrow", "distributed", "lmdb", "pillow", "av")
 ERRORS_KEPT = 20
 
 

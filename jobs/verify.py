@@ -16,6 +16,7 @@ from mmbatch.jobs.scan import ScannedRow, Scanner
 from mmbatch.jobs.sources import open_rows
 from mmbatch.models.checkpoint import find_checkpoint
 from mmbatch.models.errors import cause_of
+from mmbatch.pipeline.request import MediaPart
 
 
 @dataclass(frozen=True)
@@ -59,36 +60,38 @@ def verify_job(job: Job, rows: int) -> Verdict:
 
 
 def _plain_answers(job: Job, excluded: Path | None, wanted: list[int]) -> list[tuple[str, int]]:
+    """transformers gets the same decoded images, frames and samples."""
     if not wanted:
         return []
     from mmbatch.models.hardware import choose_placement
-    from mmbatch.models.reference import Reference
+    from mmbatch.pipeline.media.decode import decode
 
-    rows = open_rows(job.input, excluded)
-    columns = resolve_columns(job, rows)
+    rows, checkpoint = open_rows(job.input, excluded), find_checkpoint(job.model, job.revision)
+    columns = resolve_columns(job, rows).for_model(job, checkpoint.family)
     with closing(Scanner(job, columns, rows.folder, {})) as scanner:
         batches = rows.batches(list(columns.kinds), job.limit)
         scanned = list(chain.from_iterable(map(scanner.scan, batches)))
-    folder = find_checkpoint(job.model, job.revision).folder
-    reference = Reference(folder, job.processor, choose_placement(job.device, job.precision))
-    answers = []
-    for index in wanted:
-        try:
-            answers.append(reference.answer(_chat(scanned[index], job), job.max_tokens))
-        except (ValueError, RuntimeError) as error:  # such as for "<image>" in a text cell
-            answers.append((f"[{cause_of(error)}]", 0))
-    return answers
+    family = job.setup(checkpoint, generates=True).family()
+    reference = family.reference(choose_placement(job.device, job.precision))
+    video = job.video.with_defaults(*family.video_defaults())
 
-
-def _chat(row: ScannedRow, job: Job) -> list[dict[str, Any]]:
-    from mmbatch.pipeline.media.image import decode_image
-
-    def content(part: Any) -> dict[str, Any]:
+    def content(part: str | MediaPart, row: ScannedRow) -> dict[str, Any]:
         if isinstance(part, str):
             return {"type": "text", "text": part}
         modality, digest = part.item
-        return {"type": modality, modality: decode_image(row.sources[digest], job.limits)}
+        return {
+            "type": modality,
+            modality: decode(modality, row.sources[digest], video, job.limits),
+        }
 
-    return [
-        {"role": role, "content": list(map(content, parts))} for role, parts in row.request.messages
-    ]
+    answers = []
+    for row in (scanned[index] for index in wanted):
+        chat = [
+            {"role": role, "content": [content(part, row) for part in parts]}
+            for role, parts in row.request.messages
+        ]
+        try:
+            answers.append(reference.answer(chat, job.max_tokens))
+        except (ValueError, RuntimeError) as error:  # such as for "<image>" in a text cell
+            answers.append((f"[{cause_of(error)}]", 0))
+    return answers

@@ -7,10 +7,12 @@ from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 from typing import Any
 
+import numpy as np
+from jinja2 import TemplateError
 from tokenizers import Tokenizer
 
 from mmbatch.models.errors import JobError, RowError
-from mmbatch.models.layout import ItemKey, ItemLayout, PlacedItem, Prompt
+from mmbatch.models.layout import ItemKey, ItemLayout, PlacedItem, Prompt, spread_positions
 
 # Put inside a control token's spelling, this noncharacter hides it from the tokenizer.
 BREAK = "\ufdd0"
@@ -29,6 +31,10 @@ class ItemPart:
 class Turn:
     role: str
     parts: Sequence[str | ItemPart]
+
+
+def items_of(turns: Iterable[Turn]) -> list[ItemPart]:
+    return [part for turn in turns for part in turn.parts if isinstance(part, ItemPart)]
 
 
 class ChatFormat:
@@ -52,12 +58,17 @@ class ChatFormat:
             if token.special or re.fullmatch(r"<.+>", token.content)
         }
         self.control_ids = set(self._control)
+        self._placeholders = placeholders
         self._placeholder = _any_of(placeholders.values())
         self._reserved = _any_of([*self._control.values(), *placeholders.values()])
+        self._takes_parts = self._template_takes_parts()
 
     def prompt(self, turns: Sequence[Turn]) -> Prompt:
-        items = [part for turn in turns for part in turn.parts if isinstance(part, ItemPart)]
-        texts = self._placeholder.split(self._render(turns))
+        items = items_of(turns)
+        chat = [
+            {"role": turn.role, "content": list(map(self._content, turn.parts))} for turn in turns
+        ]
+        texts = self._placeholder.split(self.render(chat))
         if len(texts) != len(items) + 1:
             raise RowError(
                 f"the model's chat template placed {len(texts) - 1} of the {len(items)} media items"
@@ -77,13 +88,28 @@ class ChatFormat:
         tokens = self._backend.encode(expansion[start:stop], add_special_tokens=False).ids
         return expansion[:start], tokens, expansion[stop:]
 
-    def _render(self, turns: Sequence[Turn]) -> str:
-        messages = [
-            {"role": turn.role, "content": [self._content(part) for part in turn.parts]}
-            for turn in turns
-        ]
+    def render(self, chat: list[dict[str, Any]]) -> str:
+        """Messages in transformers' form as text. Some templates take each as one string."""
+        if not self._takes_parts:
+            chat = [
+                {**turn, "content": "".join(map(self._spelling, turn["content"]))} for turn in chat
+            ]
+        return self._apply_template(chat)
+
+    def _spelling(self, part: dict[str, str]) -> str:
+        return part["text"] if part["type"] == "text" else self._placeholders[part["type"]]
+
+    def _template_takes_parts(self) -> bool:
+        content = [{"type": "image"}, {"type": "text", "text": LITERAL_BREAK}]
+        try:
+            rendered = self._apply_template([{"role": "user", "content": content}])
+        except (TemplateError, TypeError):
+            return False
+        return LITERAL_BREAK in rendered and self._placeholder.search(rendered) is not None
+
+    def _apply_template(self, chat: list[dict[str, Any]]) -> str:
         rendered: str = self._tokenizer.apply_chat_template(
-            messages, chat_template=self._template, add_generation_prompt=True, tokenize=False
+            chat, chat_template=self._template, add_generation_prompt=True, tokenize=False
         )
         return rendered
 
@@ -99,7 +125,7 @@ class ChatFormat:
         encoding = self._backend.encode(text, add_special_tokens=False)
         ids, offsets = encoding.ids, encoding.offsets
         token_ids: list[int] = []
-        placed = []
+        placed, blocks = [], []
         controls = [index for index, token in enumerate(ids) if token in self._control]
         first_token = first_character = 0
         for index in [*controls, len(ids)]:
@@ -110,9 +136,12 @@ class ChatFormat:
             if item:
                 runs = tuple(run.shifted(len(token_ids)) for run in item.layout.runs)
                 placed.append(PlacedItem(item.key, runs))
+                if item.layout.positions:
+                    blocks.append((len(token_ids), np.reshape(item.layout.positions, (-1, 3))))
             token_ids += item.layout.token_ids if item else ids[index : index + 1]
             first_token, first_character = index + 1, stop
-        return Prompt(token_ids, tuple(placed))
+        positions = spread_positions(len(token_ids), blocks) if blocks else None
+        return Prompt(token_ids, tuple(placed), positions)
 
     def _as_text(self, escaped: str) -> list[int]:
         text = escaped.replace(SPLIT_TOKEN, "").replace(LITERAL_BREAK, BREAK)

@@ -20,13 +20,15 @@ class Checkpoint:
     def fingerprint(self) -> str:
         """A hash of the weights, configuration and tokenizer: their content, not their place."""
         combined = blake3()
-        for file in sorted(self.folder.iterdir()):
+        folders = [self.folder / name for name in ("", *self.family.subfolders)]
+        for file in sorted(file for folder in folders for file in folder.glob("*")):
             if file.suffix in MODEL_SUFFIXES and file.is_file():
                 content = blake3(max_threads=blake3.AUTO)
                 with file.open("rb") as stream:
                     while piece := stream.read(16 << 20):
                         content.update(piece)
-                combined.update(blake3(file.name.encode()).digest() + content.digest())
+                name = file.relative_to(self.folder).as_posix()
+                combined.update(blake3(name.encode()).digest() + content.digest())
         return combined.hexdigest()
 
 
@@ -37,8 +39,11 @@ def find_checkpoint(model: str, revision: str | None = None) -> Checkpoint:
         if folder.is_absolute() or model.startswith((".", "~")):
             raise JobError(f"The model folder {model} does not exist.")
         # The configuration comes first, so that an unsupported model costs no large download.
-        _read_family(_download(model, revision, ["config.json"]), model)
-        folder = _download(model, revision, [f"*{suffix}" for suffix in MODEL_SUFFIXES])
+        subfolders = _read_family(_download(model, revision, ["config.json"]), model).subfolders
+        patterns = [f"*{suffix}" for suffix in MODEL_SUFFIXES]
+        folder = _download(model, revision, patterns)
+        for name in subfolders:
+            _download(model, revision, [f"{name}/{pattern}" for pattern in patterns])
     family = _read_family(folder, model)
     if not any(folder.glob("*.safetensors")):
         raise JobError(f"The model {model} has no .safetensors weights. Save it in that format.")
@@ -47,11 +52,14 @@ def find_checkpoint(model: str, revision: str | None = None) -> Checkpoint:
 
 def _read_family(folder: Path, model: str) -> FamilyEntry:
     try:
-        model_type = json.loads((folder / "config.json").read_bytes())["model_type"]
+        config = json.loads((folder / "config.json").read_bytes())
+        model_type = config["model_type"]
     except (OSError, ValueError, KeyError, TypeError) as error:
         raise JobError(
             f"The model {model} has no config.json with a model_type ({cause_of(error)})."
         ) from error
+    if config.get("quantization_config"):
+        raise JobError(f"The model {model} is quantised. Use its version with float weights.")
     return family_entry(model_type)
 
 
@@ -69,7 +77,7 @@ def _download(model: str, revision: str | None, patterns: list[str]) -> Path:
             model,
             revision=revision,
             allow_patterns=patterns,
-            ignore_patterns=["*/*"],
+            ignore_patterns=[] if "/" in patterns[0] else ["*/*"],
             tqdm_class=BarOnlyForLongDownloads,
         )
     except Exception as error:

@@ -2,6 +2,8 @@
 
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
+from functools import cached_property
+from operator import index
 from typing import Any, NewType
 
 import numpy as np
@@ -36,7 +38,7 @@ class Run:
     @classmethod
     def from_record(cls, record: Sequence[Any]) -> "Run":
         start, length, wrappers = record
-        return cls(start, length, tuple(wrappers))
+        return cls(index(start), index(length), tuple(map(index, wrappers)))
 
 
 @dataclass(frozen=True)
@@ -51,6 +53,7 @@ class ItemLayout:
     runs: tuple[Run, ...]
     text_before: str = ""
     text_after: str = ""
+    positions: tuple[int, ...] = ()  # three for each token, from zero; none if they just count up
 
     def to_record(self) -> dict[str, Any]:
         return {**vars(self), "runs": [run.to_record() for run in self.runs]}
@@ -58,7 +61,8 @@ class ItemLayout:
     @classmethod
     def from_record(cls, record: dict[str, Any]) -> "ItemLayout":
         runs = tuple(map(Run.from_record, record["runs"]))
-        return cls(tuple(record["token_ids"]), runs, record["text_before"], record["text_after"])
+        texts = record["text_before"], record["text_after"]
+        return cls(tuple(record["token_ids"]), runs, *texts, tuple(record["positions"]))
 
 
 @dataclass(frozen=True)
@@ -73,12 +77,33 @@ class PlacedItem:
 class Prompt:
     token_ids: list[int]
     items: tuple[PlacedItem, ...] = ()
+    positions: Ints | None = None  # [tokens, 3]; None if they just count up
+    variant: str = ""  # the adapter that answers it
+    attended: tuple[ItemKey, ...] = ()  # items that the decoder reads from outside the prompt
+
+    @property
+    def item_keys(self) -> set[ItemKey]:
+        return {*self.attended, *(item.key for item in self.items)}
+
+    def positions_of(self, start: int, stop: int) -> Ints:
+        """[tokens, 3]. Past the prompt's end they go on from its largest position."""
+        if self.positions is None:
+            return np.arange(start, stop)[:, None].repeat(3, 1)
+        count = len(self.positions)
+        later = np.arange(max(start, count), stop) - count + self._largest_position + 1
+        return np.concatenate([self.positions[start:stop], later[:, None].repeat(3, 1)])
+
+    @cached_property
+    def _largest_position(self) -> int:
+        return 0 if self.positions is None else int(self.positions.max())
 
     def validate(self) -> None:
         if not self.token_ids:
             raise RowError("the prompt has no tokens")
         if not all(item.runs for item in self.items):
             raise RowError("an item has no runs")
+        if self.positions is not None and self.positions.shape != (len(self.token_ids), 3):
+            raise RowError("the prompt's positions don't match its tokens")
         validate_runs((run for item in self.items for run in item.runs), len(self.token_ids))
 
 
@@ -98,6 +123,30 @@ def validate_runs(runs: Iterable[Run], token_count: int) -> None:
         if list(run.wrappers) != sorted(set(run.wrappers) & set(range(run.length))):
             raise RowError(f"{name} has wrapper offsets that are unordered or outside it")
         previous = run
+
+
+def check_fits(prompt_tokens: int, context_tokens: int) -> None:
+    if prompt_tokens >= context_tokens:
+        raise RowError(
+            f"the prompt has at least {prompt_tokens} tokens, which leaves no room for an answer "
+            f"in the model's context length of {context_tokens}"
+        )
+
+
+def spread_positions(token_count: int, blocks: Iterable[tuple[int, Ints]]) -> Ints:
+    """Positions of [tokens, 3]. Each block, at its first token, gives its own from zero.
+
+    Other tokens count up, and whatever follows a block goes on from its largest position.
+    """
+    positions = np.empty((token_count, 3), np.int64)
+    done = following = 0
+    for start, block in [*blocks, (token_count, positions[:0])]:
+        positions[done:start] = following + np.arange(start - done)[:, None]
+        following += start - done
+        done = start + len(block)
+        positions[start:done] = following + block
+        following += int(block.max(initial=0)) + 1
+    return positions
 
 
 def embedding_count(runs: Iterable[Run]) -> int:

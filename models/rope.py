@@ -1,9 +1,10 @@
-"""Rotary positions."""
+"""Rotary positions: plain, scaled, partial, LongRoPE, and M-RoPE's three axes."""
 
 from typing import Any
 
 import torch
 from torch import Tensor
+from transformers.modeling_rope_utils import ROPE_INIT_FUNCTIONS
 
 from mmbatch.models.errors import JobError
 from mmbatch.models.hardware import Placement
@@ -17,22 +18,43 @@ class Rotation:
         self._sin = torch.cat([-sin, sin], -1)[:, None]
 
     def apply_(self, heads: Tensor) -> None:
-        """Rotate [tokens, heads, size] in place."""
-        swapped = heads.roll(heads.shape[-1] // 2, -1)
-        heads.mul_(self._cos).addcmul_(swapped, self._sin)
+        """Rotate [tokens, heads, size] in place. Features past the rotary width stay."""
+        rotated = heads[..., : self._cos.shape[-1]]
+        swapped = rotated.roll(rotated.shape[-1] // 2, -1)
+        rotated.mul_(self._cos).addcmul_(swapped, self._sin)
 
 
 class Rope:
-    def __init__(self, config: Any, head_size: int, placement: Placement) -> None:
+    """LongRoPE has two regimes, and a sequence's length picks the one for all of its tokens."""
+
+    def __init__(
+        self, config: Any, head_size: int, placement: Placement, axes: list[int] | None = None
+    ) -> None:
+        """`axes` gives, for each frequency, the axis of the positions that it follows."""
         parameters = config.rope_parameters
-        if parameters["rope_type"] != "default":
-            raise JobError(f"The model's RoPE type {parameters['rope_type']} is not supported.")
-        exponents = torch.arange(0, head_size, 2, dtype=torch.float32) / head_size
-        self._frequencies: Tensor = (1.0 / parameters["rope_theta"] ** exponents).to(
-            placement.device
+        kind = parameters["rope_type"]
+        self._switch = (
+            parameters["original_max_position_embeddings"] if kind == "longrope" else None
         )
+        if kind == "default":
+            width = int(head_size * parameters.get("partial_rotary_factor", 1.0))
+            exponents = torch.arange(0, width, 2, dtype=torch.float32) / width
+            regimes = [(1.0 / parameters["rope_theta"] ** exponents, 1.0)]
+        elif kind in ROPE_INIT_FUNCTIONS:
+            lengths = [None, self._switch + 1] if self._switch else [None]
+            regimes = [ROPE_INIT_FUNCTIONS[kind](config, seq_len=length) for length in lengths]
+        else:
+            raise JobError(f"The model's RoPE type {kind} is not supported.")
+        self._frequencies = torch.stack([regime[0] for regime in regimes]).to(placement.device)
+        self._scale: float = regimes[0][1]
+        self._axes = torch.tensor(axes or [0] * self._frequencies.shape[1]).to(placement.device)
         self._dtype = placement.dtype
 
-    def __call__(self, positions: Tensor) -> Rotation:
-        angles = positions[:, None].float() * self._frequencies
-        return Rotation(angles.cos().to(self._dtype), angles.sin().to(self._dtype))
+    def regime(self, sequence_length: int) -> int:
+        return int(self._switch is not None and sequence_length > self._switch)
+
+    def __call__(self, positions: Tensor, regimes: Tensor) -> Rotation:
+        """From positions of [tokens, 3], and each token's regime."""
+        angles = positions[:, self._axes].float() * self._frequencies[regimes]
+        cos, sin = angles.cos() * self._scale, angles.sin() * self._scale
+        return Rotation(cos.to(self._dtype), sin.to(self._dtype))

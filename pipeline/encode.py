@@ -2,16 +2,15 @@
 
 import dataclasses
 import time
-from functools import cached_property
+from collections import defaultdict
 
 import safetensors.torch
 import torch
-from torch import Tensor
 
 from mmbatch.models.errors import RowError, cause_of
-from mmbatch.models.families.base import Encoder, Family
+from mmbatch.models.families.base import Embeddings, Encoder, Family
 from mmbatch.models.hardware import Placement
-from mmbatch.models.layout import check_embedding_count
+from mmbatch.models.layout import ItemLayout, check_embedding_count
 from mmbatch.models.processed import Processed
 from mmbatch.pipeline.keys import ItemKeys
 from mmbatch.pipeline.messages import Encoded, Holdings, Prepared
@@ -22,6 +21,7 @@ from mmbatch.pipeline.store.store import Store
 class Receiver:
     def __init__(self, family: Family, placement: Placement, store: Store, keys: ItemKeys) -> None:
         self._family, self._placement, self._store, self._keys = family, placement, store, keys
+        self._encoders: dict[str, Encoder] = {}
 
     def look_up(self, items: list[Item]) -> Holdings:
         keys = {item: self._keys(*item) for item in items}
@@ -36,8 +36,7 @@ class Receiver:
             if isinstance(outcome, str):
                 errors[item] = outcome
             else:
-                tensors = safetensors.torch.save({"embeddings": outcome.contiguous()})
-                entries[item] = (shipped[item].layout, tensors)
+                entries[item] = (shipped[item].layout, outcome)
         if entries:
             self._store.put({prepared.keys[item]: entry for item, entry in entries.items()})
         return Encoded(
@@ -48,25 +47,40 @@ class Receiver:
             seconds=time.perf_counter() - started,
         )
 
-    @cached_property
-    def _encoder(self) -> Encoder:
-        """Loaded on the first miss: a run on a warm store never reads these weights."""
-        return self._family.load_encoder(self._placement)
+    def _encoder(self, kind: str) -> Encoder:
+        """Loaded on the first miss: a run on a warm store never loads these weights."""
+        if kind not in self._encoders:
+            self._encoders[kind] = self._family.load_encoder(self._placement, kind)
+        return self._encoders[kind]
 
-    def _encode_all(self, items: dict[Item, Processed]) -> dict[Item, Tensor | str]:
-        """Each item's embeddings, or why it has none. A failed batch is tried item by item."""
-        if not items:
-            return {}
-        encoder = self._encoder
+    def _encode_all(self, items: dict[Item, Processed]) -> dict[Item, bytes | str]:
+        """Each item's embeddings as safetensors, or why it has none."""
+        by_kind: dict[str, dict[Item, Processed]] = defaultdict(dict)
+        for item, processed in items.items():
+            by_kind["audio" if item.modality == "audio" else "image"][item] = processed
+        outcomes = (self._encode_batch(self._encoder(kind), one) for kind, one in by_kind.items())
+        return {item: outcome for batch in outcomes for item, outcome in batch.items()}
+
+    def _encode_batch(
+        self, encoder: Encoder, items: dict[Item, Processed]
+    ) -> dict[Item, bytes | str]:
+        """A batch that fails is tried again item by item."""
         try:
             with torch.inference_mode():
-                results = [rows.cpu() for rows in encoder(list(items.values()))]
-            for processed, rows in zip(items.values(), results, strict=True):
-                check_embedding_count(processed.layout.runs, len(rows))
-                if not rows.isfinite().all():
-                    raise RowError("the embeddings are not finite; try a wider `precision`")
-            return dict(zip(items, results, strict=True))
-        except (RuntimeError, ValueError) as error:
+                encoded = zip(items.items(), encoder(list(items.values())), strict=True)
+                return {item: _serialised(one.layout, tensors) for (item, one), tensors in encoded}
+        except (RuntimeError, ValueError, IndexError) as error:
             if len(items) == 1:
                 return dict.fromkeys(items, cause_of(error))
-        return {item: self._encode_all({item: one})[item] for item, one in items.items()}
+        return {item: self._encode_batch(encoder, {item: one})[item] for item, one in items.items()}
+
+
+def _serialised(layout: ItemLayout, embeddings: Embeddings) -> bytes:
+    for rows in embeddings.values():
+        if layout.runs:
+            check_embedding_count(layout.runs, len(rows))
+        if not rows.isfinite().all():
+            raise RowError("the embeddings are not finite; try a wider `precision`")
+    return safetensors.torch.save(
+        {name: rows.cpu().contiguous() for name, rows in embeddings.items()}
+    )

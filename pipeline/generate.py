@@ -4,12 +4,13 @@ import time
 from collections.abc import Callable
 
 import safetensors.torch
-from torch import Tensor
 
 from mmbatch.models.errors import RowError
+from mmbatch.models.families.base import Embeddings
 from mmbatch.models.layout import ItemKey
 from mmbatch.pipeline.engine.engine import Engine
 from mmbatch.pipeline.engine.sequence import Sequence
+from mmbatch.pipeline.engine.transcriber import Transcriber
 from mmbatch.pipeline.handoff import Handoff
 from mmbatch.pipeline.messages import Generated
 from mmbatch.pipeline.request import Answer, RequestHash
@@ -22,7 +23,11 @@ class Generator:
     """Requests stay in the engine between calls, so a batch never drains at a shard's end."""
 
     def __init__(
-        self, engine: Engine, store: Store, to_text: Callable[[list[int]], str], patience: float
+        self,
+        engine: Engine | Transcriber,
+        store: Store,
+        to_text: Callable[[list[int]], str],
+        patience: float,
     ) -> None:
         """A request waits `patience` seconds at most for the batch to fill."""
         self._engine, self._store, self._to_text, self._patience = engine, store, to_text, patience
@@ -64,12 +69,12 @@ class Generator:
 
     def _add(self, name: RequestHash, handoff: Handoff) -> bool:
         """False on a late miss."""
-        embeddings: dict[ItemKey, Tensor] = {}
-        for key in {item.key for item in handoff.prompt.items}:
+        embeddings: dict[ItemKey, Embeddings] = {}
+        for key in handoff.prompt.item_keys:
             if key in self._engine.embeddings:
                 embeddings[key] = self._engine.embeddings[key]
             elif stored := self._store.tensors(key):
-                embeddings[key] = safetensors.torch.load(stored)["embeddings"]
+                embeddings[key] = safetensors.torch.load(stored)
             else:
                 return False
         self._engine.add(name, handoff.prompt, handoff.seed, embeddings)
@@ -79,8 +84,8 @@ class Generator:
         if sequence.outcome not in ("stop", "length"):
             return Answer.failed(
                 "generate",
-                f"the row needs at least {sequence.length} tokens of KV cache, and there are "
-                f"{self._engine.kv_tokens}; raise engine.kv_tokens",
+                f"the row needs at least {sequence.length} tokens of KV cache, more than there "
+                "are; raise engine.kv_tokens",
             )
         text = self._to_text(sequence.output).strip()
         return Answer(text, sequence.outcome, sequence.prompt_length, len(sequence.output))

@@ -1,8 +1,9 @@
-"""The record that the encoder's side hands to prefill: token ids, runs and keys, never tensors."""
+"""The record that the encoder's side hands to prefill: tokens, runs, positions and keys."""
 
 from dataclasses import dataclass
 
 import msgpack
+import numpy as np
 
 from mmbatch.models.errors import RowError, cause_of
 from mmbatch.models.layout import PlacedItem, Prompt, Run
@@ -17,10 +18,14 @@ class Handoff:
 
     def to_bytes(self) -> bytes:
         items = [[item.key, [run.to_record() for run in item.runs]] for item in self.prompt.items]
+        positions = self.prompt.positions
         record = {
             "version": HANDOFF_VERSION,
             "token_ids": self.prompt.token_ids,
             "items": items,
+            "positions": None if positions is None else positions.ravel().tolist(),
+            "variant": self.prompt.variant,
+            "attended": self.prompt.attended,
             "seed": self.seed,
         }
         return bytes(msgpack.packb(record))
@@ -35,7 +40,12 @@ class Handoff:
             items = tuple(
                 PlacedItem(key, tuple(map(Run.from_record, runs))) for key, runs in record["items"]
             )
-            prompt = Prompt(record["token_ids"], items)
+            positions = record["positions"] and np.array(record["positions"], np.int64).reshape(
+                -1, 3
+            )
+            prompt = Prompt(
+                record["token_ids"], items, positions, record["variant"], tuple(record["attended"])
+            )
             prompt.validate()
             return cls(prompt, record["seed"])
         except (ValueError, KeyError, TypeError) as error:

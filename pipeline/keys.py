@@ -7,6 +7,7 @@ from typing import Any, NewType
 from blake3 import blake3
 
 from mmbatch.models.layout import ItemKey
+from mmbatch.pipeline.settings import VideoSettings
 
 Digest = NewType("Digest", bytes)
 """The hash of a media item's source bytes."""
@@ -14,7 +15,7 @@ Digest = NewType("Digest", bytes)
 EMBEDDING_VERSION = 1
 """Raise this when the same source and settings begin to give other embeddings or layouts."""
 
-SHAPING_LIBRARIES = ("pillow", "torch", "torchvision", "transformers")
+SHAPING_LIBRARIES = ("torch", "torchvision", "transformers")
 
 
 def hash_fields(*fields: bytes | str) -> bytes:
@@ -37,15 +38,22 @@ def digest_of(source: bytes) -> Digest:
 class ItemKeys:
     """Makes the store keys of one model, precision and set of media settings."""
 
-    def __init__(self, weights: str, precision: str, media_settings: dict[str, Any]) -> None:
+    def __init__(
+        self, weights: str, precision: str, processor: dict[str, Any], video: VideoSettings
+    ) -> None:
         libraries = {name: version(name) for name in SHAPING_LIBRARIES}
-        self._recipe = hash_fields(
+        shared = (
             str(EMBEDDING_VERSION),
             weights,
             precision,
-            canonical(media_settings),
+            canonical(processor),
             canonical(libraries),
         )
+        self._recipes = {
+            "image": hash_fields(*shared, version("pillow")),
+            "video": hash_fields(*shared, version("av"), video.model_dump_json(exclude_none=True)),
+            "audio": hash_fields(*shared, version("av")),
+        }
 
     def __call__(self, modality: str, digest: Digest) -> ItemKey:
-        return ItemKey(hash_fields(self._recipe, modality, digest))
+        return ItemKey(hash_fields(self._recipes[modality], modality, digest))

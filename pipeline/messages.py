@@ -2,14 +2,17 @@
 
 from dataclasses import dataclass, field
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from mmbatch.models.checkpoint import Checkpoint
 from mmbatch.models.layout import ItemKey, ItemLayout
 from mmbatch.models.processed import Processed
 from mmbatch.pipeline.media.source import Source
 from mmbatch.pipeline.request import Answer, Item, Request, RequestHash
-from mmbatch.pipeline.settings import EngineSettings, Limits, Sampling
+from mmbatch.pipeline.settings import AudioSettings, EngineSettings, Limits, Sampling, VideoSettings
+
+if TYPE_CHECKING:
+    from mmbatch.models.families.base import Family
 
 SHIPMENT_BYTES = 64 << 20
 """Once a shard's processed items pass this, its other requests are deferred."""
@@ -22,6 +25,8 @@ class Setup:
     checkpoint: Checkpoint
     weights: str  # the checkpoint's fingerprint
     processor: dict[str, Any]
+    video: VideoSettings
+    audio: AudioSettings
     device: str
     precision: str
     store: Path
@@ -31,6 +36,12 @@ class Setup:
     sampling: Sampling
     commit_seconds: float
     generates: bool
+
+    def family(self) -> "Family":
+        adapter = self.checkpoint.family.adapter_class()
+        return adapter(
+            self.checkpoint.folder, self.processor, self.audio.model_dump(exclude_none=True)
+        )
 
 
 @dataclass(frozen=True)

@@ -5,11 +5,10 @@ from typing import NamedTuple
 
 from mmbatch.models.chat import ItemPart, Turn
 from mmbatch.models.errors import cause_of
-from mmbatch.models.layout import ItemLayout
+from mmbatch.models.layout import ItemLayout, check_fits
 from mmbatch.models.processed import Processed
-from mmbatch.pipeline.engine.engine import check_fits
 from mmbatch.pipeline.handoff import Handoff
-from mmbatch.pipeline.media.image import decode_image
+from mmbatch.pipeline.media.decode import decode
 from mmbatch.pipeline.media.source import check_unchanged
 from mmbatch.pipeline.messages import SHIPMENT_BYTES, Prepared, Setup, Shard
 from mmbatch.pipeline.request import Answer, Item, MediaPart, Request
@@ -25,10 +24,9 @@ class _ItemFailed(NamedTuple):
 class Preparer:
     def __init__(self, setup: Setup) -> None:
         self._limits = setup.limits
-        self._family = setup.checkpoint.family.adapter_class()(
-            setup.checkpoint.folder, setup.processor
-        )
-        self._chat = self._family.chat
+        self._family = setup.family()
+        self._family.check()
+        self._video = setup.video.with_defaults(*self._family.video_defaults())
         self._context_tokens = self._family.context_tokens
 
     def prepare(self, shard: Shard) -> Prepared:
@@ -78,7 +76,7 @@ class Preparer:
                     # A hopeless row stops here, before the rest is decoded or tokenised.
                     check_fits(least_tokens, self._context_tokens)
                 turns.append(Turn(message.role, parts))
-            prompt = self._chat.prompt(turns)
+            prompt = self._family.prompt(turns)
             check_fits(len(prompt.token_ids), self._context_tokens)
         except Exception as error:  # a chat template may raise anything
             return Answer.failed("prompt", cause_of(error))
@@ -99,7 +97,7 @@ class Preparer:
     def _process(self, item: Item, shard: Shard) -> Processed | _ItemFailed:
         stage, source = "decode", shard.sources[item]
         try:
-            media = decode_image(source, self._limits)
+            media = decode(item.modality, source, self._video, self._limits)
             check_unchanged(source, item.digest, self._limits)
             stage = "process"
             return self._family.process(item.modality, media)

@@ -1,15 +1,20 @@
 """One device's copy of the model, with the stages that run on it."""
 
+from contextlib import ExitStack, closing
 from functools import partial
 
 import torch
 
+from mmbatch.models.decoder import Decoder
+from mmbatch.models.families.base import Family
 from mmbatch.models.hardware import choose_placement
 from mmbatch.pipeline.encode import Receiver
-from mmbatch.pipeline.engine.block_keys import BlockKey
 from mmbatch.pipeline.engine.engine import Engine
+from mmbatch.pipeline.engine.events import EventLog
+from mmbatch.pipeline.engine.sampler import Sampler
+from mmbatch.pipeline.engine.transcriber import Transcriber
 from mmbatch.pipeline.generate import Generator
-from mmbatch.pipeline.keys import ItemKeys, hash_fields
+from mmbatch.pipeline.keys import ItemKeys
 from mmbatch.pipeline.messages import Generated, Hardware, Setup
 from mmbatch.pipeline.request import RequestHash
 from mmbatch.pipeline.store.store import Store
@@ -18,17 +23,17 @@ from mmbatch.pipeline.store.store import Store
 class Replica:
     def __init__(self, setup: Setup, index: int) -> None:
         placement = self._placement = choose_placement(setup.device, setup.precision, index)
-        family = setup.checkpoint.family.adapter_class()(setup.checkpoint.folder, setup.processor)
-        self._generator = None
-        if setup.generates:
-            root = BlockKey(hash_fields(setup.weights, placement.precision))
-            decoder = family.load_decoder(placement)
-            engine = Engine(decoder, setup.engine, setup.sampling, family.end_tokens, root)
-            to_text = partial(family.tokenizer.decode, skip_special_tokens=True)
-        self._store = Store(setup.store, setup.store_size)
-        if setup.generates:
-            self._generator = Generator(engine, self._store, to_text, setup.commit_seconds)
-        keys = ItemKeys(setup.weights, placement.precision, setup.processor)
+        family, self._generator = setup.family(), None
+        with ExitStack() as files:
+            self._store = files.enter_context(closing(Store(setup.store, setup.store_size)))
+            if setup.generates:
+                path = setup.engine.events
+                events = files.enter_context(closing(EventLog(path, index))) if path else None
+                engine = self._load_engine(family, setup, events)
+                to_text = partial(family.tokenizer.decode, skip_special_tokens=True)
+                self._generator = Generator(engine, self._store, to_text, setup.commit_seconds)
+            self.close = files.pop_all().close
+        keys = ItemKeys(setup.weights, placement.precision, setup.processor, setup.video)
         receiver = Receiver(family, placement, self._store, keys)
         self.look_up, self.encode = receiver.look_up, receiver.encode
 
@@ -46,5 +51,13 @@ class Replica:
             self._store.release(lease)
         return result
 
-    def close(self) -> None:
-        self._store.close()
+    def _load_engine(
+        self, family: Family, setup: Setup, events: EventLog | None
+    ) -> Engine | Transcriber:
+        decoder = family.load_decoder(self._placement)
+        sampler = Sampler(
+            setup.sampling, family.end_tokens, family.generation.repetition_penalty or 1.0
+        )
+        if isinstance(decoder, Decoder):
+            return Engine(decoder, setup.engine, sampler, setup.weights, events)
+        return Transcriber(decoder, setup.engine, sampler)

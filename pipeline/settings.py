@@ -1,6 +1,18 @@
 """The parts of a job that the stages read."""
 
-from pydantic import BaseModel, ByteSize, ConfigDict, Field, PositiveInt
+from pathlib import Path
+from typing import Literal, Self
+
+from pydantic import (
+    BaseModel,
+    ByteSize,
+    ConfigDict,
+    Field,
+    PositiveFloat,
+    PositiveInt,
+    field_validator,
+    model_validator,
+)
 
 
 class Settings(BaseModel):
@@ -23,6 +35,38 @@ class EngineSettings(Settings):
     max_sequences: PositiveInt | None = None
     block_tokens: PositiveInt = 16
     prefix_cache: bool = True
+    events: Path | None = None
+
+
+class VideoSettings(Settings):
+    """Which frames are kept. What is left out comes from the model."""
+
+    frames: PositiveInt | None = None
+    fps: PositiveFloat | None = None
+    max_frames: PositiveInt | None = None
+
+    @model_validator(mode="after")
+    def _one_way_to_sample(self) -> Self:
+        if self.frames and self.fps:
+            raise ValueError("give `frames` or `fps`, not both")
+        return self
+
+    def with_defaults(self, fps: float, max_frames: int) -> "VideoSettings":
+        if self.frames:
+            return self
+        return VideoSettings(fps=self.fps or fps, max_frames=self.max_frames or max_frames)
+
+
+class AudioSettings(Settings):
+    """For speech models."""
+
+    language: str | None = None
+    task: Literal["transcribe", "translate"] | None = None
+
+    @field_validator("language", mode="before")
+    @classmethod
+    def _norwegian(cls, language: object) -> object:
+        return "no" if language is False else language  # as YAML reads that code
 
 
 class Limits(Settings):
@@ -30,3 +74,4 @@ class Limits(Settings):
 
     bytes: ByteSize = Field(default=ByteSize(8 * 10**9), gt=0)
     pixels: PositiveInt = 250_000_000
+    seconds: PositiveFloat = 12 * 3600.0

@@ -1,24 +1,32 @@
+import functools
+
 import pytest
 
-from mmbatch.pipeline.engine import engine
+from mmbatch.pipeline.engine.sampler import Sampler
 from tests.support import tiny
 from tests.support.jobs import Jobs
 
 
 @pytest.fixture(scope="session")
-def smolvlm(tmp_path_factory):
-    return tiny.smolvlm(tmp_path_factory.mktemp("smolvlm"))
+def checkpoint(tmp_path_factory):
+    """The tiny checkpoint that a function of `tiny` builds, by its name."""
+    return functools.cache(lambda name: getattr(tiny, name)(tmp_path_factory.mktemp(name)))
+
+
+@pytest.fixture(scope="session")
+def smolvlm(checkpoint):
+    return checkpoint("smolvlm")
 
 
 @pytest.fixture
 def jobs(tmp_path, smolvlm, monkeypatch):
-    jobs, sample = Jobs(tmp_path, smolvlm), engine.sample
+    jobs, sample = Jobs(tmp_path, smolvlm), Sampler.__call__
 
-    def recording(logits, sequences, *settings):
+    def recording(self, logits, sequences):
         before = logits.clone()
-        tokens = sample(logits, sequences, *settings)
+        tokens = sample(self, logits, sequences)
         jobs.record(sequences, before, tokens)
         return tokens
 
-    monkeypatch.setattr(engine, "sample", recording)
+    monkeypatch.setattr(Sampler, "__call__", recording)
     return jobs

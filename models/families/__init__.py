@@ -15,6 +15,8 @@ class FamilyEntry:
     name: str
     adapter: str  # module.Class in this package
     modalities: tuple[str, ...]
+    subfolders: tuple[str, ...] = ()  # that hold more of the model
+    transcribes: bool = False  # takes one recording, and no text
 
     def adapter_class(self) -> "type[Family]":
         module, name = self.adapter.split(".")
@@ -23,14 +25,28 @@ class FamilyEntry:
 
     def require(self, modality: str, column: str) -> None:
         if modality not in self.modalities:
+            has_sound = modality == "video" and "audio" in self.modalities
+            cure = f" For its sound track, set media.{column} to audio." if has_sound else ""
             raise JobError(
-                f"The column '{column}' holds {modality}, which {self.name} does not take.\n"
+                f"The column '{column}' holds {modality}, which {self.name} does not take.{cure}\n"
                 f"{_supported()}"
             )
 
 
+VISUAL = ("image", "video")
 FAMILIES = {
-    "smolvlm": FamilyEntry("SmolVLM2", "smolvlm.SmolVLM", ("image",)),
+    "smolvlm": FamilyEntry("SmolVLM2", "smolvlm.SmolVLM", VISUAL),
+    "qwen2_vl": FamilyEntry("Qwen2-VL", "qwen_vl.Qwen2VL", VISUAL),
+    "qwen2_5_vl": FamilyEntry("Qwen2.5-VL", "qwen_vl.Qwen25VL", VISUAL),
+    "qwen3_vl": FamilyEntry("Qwen3-VL", "qwen_vl.Qwen3VL", VISUAL),
+    "phi4_multimodal": FamilyEntry(
+        "Phi-4-multimodal", "phi4.Phi4", ("image", "audio"), ("vision-lora", "speech-lora")
+    ),
+    "phi4mm": FamilyEntry("Phi-4-multimodal", "phi4.OfficialPhi4", ("image", "audio")),
+    "whisper": FamilyEntry("Whisper", "whisper.Whisper", ("audio",), transcribes=True),
+    "llama": FamilyEntry("Llama", "text.TextModel", ()),
+    "qwen2": FamilyEntry("Qwen2 and Qwen2.5", "text.TextModel", ()),
+    "qwen3": FamilyEntry("Qwen3", "text.TextModel", ()),
 }
 
 
@@ -41,5 +57,7 @@ def family_entry(model_type: str) -> FamilyEntry:
 
 
 def _supported() -> str:
-    names = {f"{one.name} ({', '.join(('text', *one.modalities))})" for one in FAMILIES.values()}
+    names = {
+        f"{one.name} ({', '.join(one.modalities) or 'text only'})" for one in FAMILIES.values()
+    }
     return f"Supported: {'; '.join(sorted(names))}."

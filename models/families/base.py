@@ -4,44 +4,78 @@ from abc import ABC, abstractmethod
 from collections.abc import Callable, Sequence
 from functools import cached_property
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING, Any, ClassVar
 
 import transformers
-from huggingface_hub.dataclasses import validate_typed_dict
 from torch import Tensor
 
-from mmbatch.models.chat import ChatFormat
-from mmbatch.models.decoder import Decoder
-from mmbatch.models.errors import JobError, cause_of, suggest
+from mmbatch.models.chat import ChatFormat, Turn
+from mmbatch.models.decoder import Decoder, context_tokens
 from mmbatch.models.hardware import Placement
-from mmbatch.models.layout import ItemLayout, find_runs
+from mmbatch.models.layout import ItemLayout, Prompt, find_runs
 from mmbatch.models.processed import Processed
+from mmbatch.models.processor_settings import settings_by_modality
+from mmbatch.models.reference import Reference
 
-Encoder = Callable[[Sequence[Processed]], list[Tensor]]
-"""Gives each item's embeddings as [rows, features], in the order of its runs."""
+if TYPE_CHECKING:
+    from mmbatch.models.families.whisper import SpeechDecoder
 
-PROCESSOR_PARTS = {"image": ("image_processor", "images_kwargs")}
+EMBEDDINGS = "embeddings"
+Embeddings = dict[str, Tensor]
+"""An item's encoder rows, in the order of its runs, under `EMBEDDINGS`. A prompt whose variant
+needs other rows finds them under the variant's name."""
+
+Encoder = Callable[[Sequence[Processed]], list[Embeddings]]
 
 
 class Family(ABC):
     """How to process, lay out and encode one family's items. Every part loads on first use."""
 
-    def __init__(self, folder: Path, processor_settings: dict[str, Any]) -> None:
+    plain_class: ClassVar[str] = "AutoModelForImageTextToText"
+
+    def __init__(
+        self, folder: Path, processor: dict[str, Any], audio: dict[str, str] | None = None
+    ) -> None:
+        """`processor` and `audio` are the job's settings of those names."""
         self.folder = folder
-        self._processor_settings = processor_settings
+        self._processor_settings, self.audio_settings = processor, audio or {}
 
     @abstractmethod
-    def load_chat(self) -> ChatFormat: ...
+    def placeholders(self) -> dict[str, str]:
+        """The text that the chat template writes for an item of each modality."""
 
     @abstractmethod
     def process(self, modality: str, media: Any) -> Processed:
-        """Turn one decoded item into the encoder's input and the item's layout."""
+        """Turn a Pillow image, a `Video` or `Samples` into the encoder's input and a layout."""
 
     @abstractmethod
-    def load_encoder(self, placement: Placement) -> Encoder: ...
+    def load_encoder(self, placement: Placement, kind: str) -> Encoder:
+        """The encoder of "audio", or that of "image", which also takes video."""
 
     @abstractmethod
-    def load_decoder(self, placement: Placement) -> Decoder: ...
+    def load_decoder(self, placement: Placement) -> "Decoder | SpeechDecoder": ...
+
+    def check(self) -> None:
+        """Refuse the job's settings, or the model's files, before any work."""
+        _ = self.settings, self.chat
+
+    def prompt(self, turns: Sequence[Turn]) -> Prompt:
+        return self.chat.prompt(turns)
+
+    def video_defaults(self) -> tuple[float, int]:
+        """Frames a second, and the most frames."""
+        return 2.0, 64
+
+    def chat_template(self) -> str | None:
+        template: str | None = self.processor.chat_template or self.chat_tokenizer.chat_template
+        return template
+
+    def reference(self, placement: Placement) -> Reference:
+        """The same model in plain transformers."""
+        model = getattr(transformers, self.plain_class).from_pretrained(
+            self.folder, dtype=placement.dtype
+        )
+        return Reference(model.to(placement.device), self.processor, self._processor_settings)
 
     @cached_property
     def config(self) -> Any:
@@ -53,54 +87,43 @@ class Family(ABC):
 
     @cached_property
     def tokenizer(self) -> Any:
+        """Loaded alone, it spares the model's process the processor's imports."""
         return transformers.AutoTokenizer.from_pretrained(self.folder, trust_remote_code=False)
+
+    @property
+    def chat_tokenizer(self) -> Any:
+        return getattr(self.processor, "tokenizer", self.processor)
 
     @cached_property
     def chat(self) -> ChatFormat:
-        return self.load_chat()
+        return ChatFormat(self.chat_tokenizer, self.chat_template(), self.placeholders())
 
     @property
     def context_tokens(self) -> int:
-        return int(self.config.get_text_config().max_position_embeddings)
+        return context_tokens(self.config.get_text_config())
 
     @cached_property
-    def end_tokens(self) -> frozenset[int]:
+    def generation(self) -> Any:
         if (self.folder / "generation_config.json").exists():
-            generation = transformers.GenerationConfig.from_pretrained(self.folder)
-        else:
-            generation = transformers.GenerationConfig.from_model_config(self.config)
-        ends = generation.eos_token_id
+            return transformers.GenerationConfig.from_pretrained(self.folder)
+        return transformers.GenerationConfig.from_model_config(self.config)
+
+    @property
+    def end_tokens(self) -> frozenset[int]:
+        ends = self.generation.eos_token_id
         return frozenset([ends] if isinstance(ends, int) else ends or [])
 
     @cached_property
     def settings(self) -> dict[str, dict[str, Any]]:
-        """The job's `processor` settings by modality. Unknown or ill-typed ones are refused."""
-        given = self._processor_settings
-        by_modality, known = {}, set()
-        for modality, (attribute, group) in PROCESSOR_PARTS.items():
-            schema = getattr(self.processor, attribute).valid_kwargs
-            names = set(schema.__annotations__)
-            known |= {group, *names}
-            own = {name: given[name] for name in given if name in names} | given.get(group, {})
-            try:
-                validate_typed_dict(schema, own)
-            except Exception as error:
-                raise JobError(f"A `processor` setting is wrong. {cause_of(error)}") from error
-            by_modality[modality] = own
-        for name in given:
-            if name not in known:
-                raise JobError(f"The model's processor has no '{name}'. {suggest(name, known)}")
-        return by_modality
+        return settings_by_modality(self._processor_settings, self.processor)
 
     def setting(self, modality: str, name: str) -> Any:
         """A processor setting: the job's, or else the model's."""
-        part = getattr(self.processor, PROCESSOR_PARTS[modality][0])
+        part = getattr(self.processor, f"{modality}_processor")
         return self.settings[modality].get(name, getattr(part, name))
 
     def lay_out(self, expansion: str, embedding_id: int) -> ItemLayout:
         """The layout of the text that the processor puts in place of an item."""
         before, token_ids, after = self.chat.cut_item(expansion)
-        wrappers = self.chat.control_ids - {embedding_id}
-        return ItemLayout(
-            tuple(token_ids), find_runs(token_ids, embedding_id, wrappers), before, after
-        )
+        runs = find_runs(token_ids, embedding_id, self.chat.control_ids - {embedding_id})
+        return ItemLayout(tuple(token_ids), runs, before, after)

@@ -1,47 +1,67 @@
-"""SmolVLM2: an image is cut into tiles, and each tile is one run."""
+"""SmolVLM2: each tile of an image, and each frame of a video, is one run."""
 
 import math
 from collections.abc import Sequence
-from functools import partial
+from functools import cached_property, partial
 from itertools import islice
 from typing import Any
 
 import torch
 from torch import Tensor
 
-from mmbatch.models.chat import ChatFormat
+from mmbatch.models.chat import ChatFormat, Turn, items_of
 from mmbatch.models.decoder import Decoder
 from mmbatch.models.errors import JobError
-from mmbatch.models.families.base import Encoder, Family
+from mmbatch.models.families.base import EMBEDDINGS, Embeddings, Encoder, Family
 from mmbatch.models.hardware import Placement
+from mmbatch.models.layout import Prompt
 from mmbatch.models.pixels import KEEP_BYTES, pack_pixels, unpack_pixels
 from mmbatch.models.processed import Processed
+from mmbatch.models.processor_settings import video_arguments
 from mmbatch.models.siglip import Siglip
 from mmbatch.models.weights import Weights
 
 
 class SmolVLM(Family):
-    def load_chat(self) -> ChatFormat:
+    def placeholders(self) -> dict[str, str]:
+        return {"image": self.processor.image_token, "video": self.processor.video_token}
+
+    def check(self) -> None:
+        super().check()
         side = self.config.vision_config.image_size
         if self.setting("image", "max_image_size") != {"longest_edge": side}:
             raise JobError(
                 f"This model's tiles are {side} pixels wide, so `processor.max_image_size` can't "
                 "change. `processor.size` sets how many tiles an image gets."
             )
-        processor = self.processor
-        placeholders = {"image": processor.image_token}
-        return ChatFormat(processor.tokenizer, processor.chat_template, placeholders)
+
+    def prompt(self, turns: Sequence[Turn]) -> Prompt:
+        has_video = any(item.modality == "video" for item in items_of(turns))
+        return (self._video_chat if has_video else self.chat).prompt(turns)
+
+    @cached_property
+    def _video_chat(self) -> ChatFormat:
+        """The published template drops videos, so the processor swaps in this one for them."""
+        from transformers.models.smolvlm.processing_smolvlm import DEFAULT_CHAT_TEMPLATE
+
+        return ChatFormat(self.chat_tokenizer, DEFAULT_CHAT_TEMPLATE, self.placeholders())
+
+    def video_defaults(self) -> tuple[float, int]:
+        return self.setting("video", "fps") or 1.0, self.setting("video", "num_frames") or 64
 
     def process(self, modality: str, media: Any) -> Processed:
         settings = {**self.settings[modality], **KEEP_BYTES, "do_pad": False}
-        output = self.processor.image_processor(
-            [[media]], **settings | {"return_row_col_info": True}
-        )
-        expansion = self.processor.replace_image_token(output, 0)
+        if modality == "image":
+            settings["return_row_col_info"] = True
+            output = self.processor.image_processor([[media]], **settings)
+            expansion = self.processor.replace_image_token(output, 0)
+        else:
+            output = self.processor.video_processor(**settings | video_arguments(media))
+            expansion = self.processor.replace_video_token(output, 0)
         arrays = pack_pixels(output["pixel_values"][0], partial(self.setting, modality))
         return Processed(modality, self.lay_out(expansion, self.config.image_token_id), arrays)
 
-    def load_encoder(self, placement: Placement) -> Encoder:
+    def load_encoder(self, placement: Placement, kind: str) -> Encoder:
         return TileEncoder(self.config, Weights(self.folder, placement).under("model"))
 
     def load_decoder(self, placement: Placement) -> Decoder:
@@ -59,13 +79,13 @@ class TileEncoder:
         # One tile's activations fit a CPU's cache; a GPU needs many to be busy.
         self._tiles_at_once = 1 if weights.placement.device.type == "cpu" else 32
 
-    def __call__(self, items: Sequence[Processed]) -> list[Tensor]:
+    def __call__(self, items: Sequence[Processed]) -> list[Embeddings]:
         tiles = (tile for item in items for tile in unpack_pixels(item.arrays, self._placement))
         encoded = []
         while group := list(islice(tiles, self._tiles_at_once)):
             encoded.append(self._encode(torch.stack(group)))
         per_item = torch.cat(encoded).split([len(item.arrays["pixels"]) for item in items])
-        return [embeddings.flatten(0, 1) for embeddings in per_item]
+        return [{EMBEDDINGS: rows.flatten(0, 1)} for rows in per_item]
 
     def _encode(self, tiles: Tensor) -> Tensor:
         patches = self._vision(tiles)

@@ -12,6 +12,7 @@ from mmbatch.models.hardware import Placement
 from mmbatch.models.layout import Ints
 
 GROUP_TOKENS = {"cpu": 4096, "cuda": 1 << 17}  # on a CPU, a group's KV should stay in its cache
+QUERIES_AT_ONCE = 512  # a long chunk attends in pieces, which skip most of what the mask hides
 
 
 @dataclass(frozen=True)
@@ -21,6 +22,10 @@ class PagedChunk:
     blocks: Sequence[int]
     start: int
     stop: int
+
+    def pieces(self, length: int) -> Iterator["PagedChunk"]:
+        for start in range(self.start, self.stop, length):
+            yield PagedChunk(self.blocks, start, min(start + length, self.stop))
 
 
 class KVCache:
@@ -68,6 +73,7 @@ class PagedAttention:
         self, cache: KVCache, chunks: Sequence[PagedChunk], copies: dict[int, int]
     ) -> None:
         self._cache = cache
+        chunks = [piece for chunk in chunks for piece in chunk.pieces(QUERIES_AT_ONCE)]
         contexts = [cache.slots(chunk) for chunk in chunks]
         written = [slots[chunk.start :] for chunk, slots in zip(chunks, contexts, strict=True)]
         self._written = self._on_device(np.concatenate(written))

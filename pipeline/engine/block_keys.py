@@ -9,7 +9,7 @@ from mmbatch.models.layout import Prompt
 
 BlockKey = NewType("BlockKey", bytes)
 
-CELL = np.dtype([("token", "<i4"), ("item", "V32"), ("offset", "<i4")])
+CELL = np.dtype([("token", "<i4"), ("item", "V32"), ("offset", "<i4"), ("position", "<i4", 3)])
 """One token's identity. Inside a run it has the item's key, and its offset among the tokens of
 that item's runs. Outside, also between two runs of one item, both are zero."""
 
@@ -20,6 +20,7 @@ class BlockChain:
     def __init__(self, prompt: Prompt, root: BlockKey, block_tokens: int) -> None:
         cells = np.zeros(len(prompt.token_ids), CELL)
         cells["token"] = prompt.token_ids
+        cells["position"] = prompt.positions_of(0, len(cells))
         for item in prompt.items:
             places = np.concatenate([np.arange(run.start, run.stop) for run in item.runs])
             cells["item"][places] = np.void(item.key)

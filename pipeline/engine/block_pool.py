@@ -2,8 +2,12 @@
 
 from bisect import bisect_left, insort
 from collections import OrderedDict
+from collections.abc import Callable
 
 from mmbatch.pipeline.engine.block_keys import BlockKey, shared_tokens
+
+Listener = Callable[[str, BlockKey, bytes], None]
+"""Hears "stored" or "removed", with a block's parent and content."""
 
 
 class BlockPool:
@@ -12,8 +16,9 @@ class BlockPool:
     Only idle blocks are evicted, the longest idle first, and only when no blank one is left.
     """
 
-    def __init__(self, size: int) -> None:
+    def __init__(self, size: int, listener: Listener | None = None) -> None:
         self.size = size
+        self._listener = listener
         self.holders = [0] * size
         self._blank = list(reversed(range(size)))
         self._idle: OrderedDict[int, None] = OrderedDict()
@@ -60,6 +65,8 @@ class BlockPool:
         if place == len(children) or children[place][0] != content:
             insort(children, (content, block))
             self._identity[block] = (parent, content)
+            if self._listener:
+                self._listener("stored", parent, content)
 
     def _forget(self, block: int) -> None:
         parent, content = self._identity.pop(block)
@@ -67,3 +74,5 @@ class BlockPool:
         del children[bisect_left(children, (content,))]
         if not children:
             del self._children[parent]
+        if self._listener:
+            self._listener("removed", parent, content)

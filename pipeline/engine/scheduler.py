@@ -3,6 +3,7 @@
 from collections import deque
 from dataclasses import dataclass, field
 
+from mmbatch.pipeline.engine.block_keys import BlockChain
 from mmbatch.pipeline.engine.block_pool import BlockPool
 from mmbatch.pipeline.engine.sequence import Sequence
 
@@ -73,13 +74,19 @@ class Scheduler:
             self.pool.release(block)
         asking = [chunk.sequence for chunk in step.chunks if chunk.needs_logits]
         for sequence, token in zip(asking, tokens, strict=True):
-            sequence.output.append(token)
-            if token in self.end_tokens or len(sequence.output) >= sequence.max_tokens:
-                sequence.outcome = "stop" if token in self.end_tokens else "length"
+            sequence.append(token, self.end_tokens)
+            if sequence.outcome:
                 self._release(sequence)
                 step.ended.append(sequence)
         self.running = [sequence for sequence in self.running if not sequence.outcome]
         return step.ended
+
+    def restart(self, sequence: Sequence, chain: BlockChain | None) -> None:
+        """Between steps: drop a running sequence's KV, to compute it again under other keys."""
+        self._release(sequence)
+        self.running.remove(sequence)
+        sequence.chain = chain
+        self.waiting.appendleft(sequence)
 
     def _make_room(self, step: Step) -> bool:
         """Give each running sequence its next block, sending the youngest back to wait if short."""

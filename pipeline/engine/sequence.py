@@ -1,6 +1,7 @@
 """One request inside the engine."""
 
 from dataclasses import dataclass, field
+from functools import cached_property
 from typing import Literal
 
 from mmbatch.models.layout import Prompt
@@ -26,6 +27,18 @@ class Sequence:
     @property
     def length(self) -> int:
         return self.prompt_length + len(self.output)
+
+    def append(self, token: int, end_tokens: frozenset[int]) -> None:
+        self.output.append(token)
+        if token in end_tokens or len(self.output) >= self.max_tokens:
+            self.outcome = "stop" if token in end_tokens else "length"
+
+    def seen_tokens(self) -> set[int]:
+        return self._prompt_tokens.union(self.output)
+
+    @cached_property
+    def _prompt_tokens(self) -> set[int]:
+        return set(self.prompt.token_ids)
 
     def tokens(self, start: int, stop: int) -> list[int]:
         skip = self.prompt_length

@@ -3,6 +3,9 @@
 import mimetypes
 import re
 
+from mmbatch.models.errors import RowError
+from mmbatch.pipeline.settings import Limits
+
 SIGNATURES = {
     "image": rb"\xff\xd8\xff|\x89PNG|GIF8|BM....\0\0\0\0|II\*\0|MM\0\*|RIFF....WEBP"
     rb"|....ftyp(avif|avis|hei[cx]|mif1)",
@@ -20,7 +23,19 @@ _TYPES = mimetypes.MimeTypes().types_map[True] | {
 
 def modality_of_bytes(content: bytes) -> str | None:
     matches = (kind for kind, start in SIGNATURES.items() if re.match(start, content, re.DOTALL))
-    return next(matches, None)
+    modality = next(matches, None)
+    return "audio" if modality == "video" and _is_only_sound(content) else modality
+
+
+def _is_only_sound(content: bytes) -> bool:
+    """WebM and MP4 begin alike with and without a picture."""
+    from mmbatch.pipeline.media.container import open_container
+
+    try:
+        with open_container(content, Limits()) as container:
+            return not container.streams.video
+    except RowError:
+        return False
 
 
 def modality_of_name(name: str) -> str | None:

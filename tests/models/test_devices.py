@@ -27,7 +27,7 @@ class OneDevice(TorchDispatchMode):
 def test_every_tensor_is_on_the_device(smolvlm):
     family, placement = SmolVLM(smolvlm, {}), Placement(torch.device("meta"), torch.bfloat16)
     processed, key = family.process("image", picture(0)), b"k" * 32
-    encoder, decoder = family.load_encoder(placement), family.load_decoder(placement)
+    encoder, decoder = family.load_encoder(placement, "image"), family.load_decoder(placement)
     scheduler, runner = Scheduler(BlockPool(32), 16, 500, 8, frozenset()), Runner(decoder, 32, 16)
     for question in ("Is it a cat?", "Is it a car?"):
         prompt = family.chat.prompt(
@@ -35,9 +35,9 @@ def test_every_tensor_is_on_the_device(smolvlm):
         )
         scheduler.waiting.append(Sequence(b"", prompt, BlockChain(prompt, b"", 16), 4))
     with OneDevice():
-        (rows,) = encoder([processed])
+        rows = encoder([processed])[0]["embeddings"]
         assert (rows.device.type, rows.dtype) == ("meta", torch.bfloat16)
-        from_store = {key: torch.zeros(rows.shape, dtype=rows.dtype)}
+        from_store = {key: {"embeddings": torch.zeros(rows.shape, dtype=rows.dtype)}}
         for _ in range(2):
             step = scheduler.schedule()
             logits = runner.run(step, from_store)

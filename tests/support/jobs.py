@@ -5,14 +5,16 @@ import io
 import itertools
 from dataclasses import dataclass, field
 
+import numpy as np
 import pyarrow as pa
 import pyarrow.parquet as pq
 import torch
 from PIL import Image
 
 import mmbatch
+from mmbatch.models.checkpoint import find_checkpoint
 from mmbatch.models.hardware import choose_placement
-from mmbatch.models.reference import Reference
+from mmbatch.models.processed import Video
 from tests.support.media import photo
 
 TOLERANCE = 1e-4
@@ -97,12 +99,13 @@ def questions(photos=3, each=3):
 
 
 def chat_of(*parts, system=None):
-    """A transformers chat from text, image bytes and ready parts."""
+    """A transformers chat from text, image bytes, decoded videos and samples."""
 
     def content(part):
         if isinstance(part, bytes):
             return {"type": "image", "image": Image.open(io.BytesIO(part)).convert("RGB")}
-        return {"type": "text", "text": part} if isinstance(part, str) else part
+        kind = {str: "text", Video: "video", np.ndarray: "audio"}[type(part)]
+        return {"type": kind, kind: part}
 
     turns = {"system": [system] if system else [], "user": parts}
     return [{"role": role, "content": list(map(content, p))} for role, p in turns.items() if p]
@@ -110,26 +113,32 @@ def chat_of(*parts, system=None):
 
 @functools.cache
 def reference(folder):
-    return Reference(folder, {}, choose_placement("cpu", "float32"))
+    family = find_checkpoint(str(folder)).family.adapter_class()(folder, {})
+    return family.reference(choose_placement("cpu", "float32"))
 
 
 @torch.inference_mode()
+def full_forward(model, inputs, generated):
+    """The logits from the prompt's last token on. A generated placeholder is a plain token."""
+    generated, length = torch.tensor([generated], dtype=torch.int64), inputs["input_ids"].shape[1]
+    inputs = {name: value for name, value in inputs.items() if name != "attention_mask"}
+    for name in {"input_ids", "mm_token_type_ids"} & inputs.keys():
+        inputs[name] = torch.cat([inputs[name], torch.zeros_like(generated)], 1)
+
+    def embed_generated(module, args, output):
+        if output.shape[:2] == inputs["input_ids"].shape:
+            output[:, length:] = module.weight[generated]
+
+    with model.get_input_embeddings().register_forward_hook(embed_generated):
+        return model(**inputs, use_cache=False).logits[0, length - 1 :]
+
+
 def logit_error(trace, folder, chat):
     """The largest difference from a full forward pass, over every step."""
     plain = reference(folder)
     inputs = plain.inputs(chat)
     assert trace.prompt == inputs["input_ids"][0].tolist()
-    # Generated tokens are embedded as they are, even one that happens to be a placeholder.
-    generated = torch.tensor([trace.output[:-1]], dtype=torch.int64)
-    inputs["input_ids"] = torch.cat([inputs["input_ids"], torch.zeros_like(generated)], 1)
-    del inputs["attention_mask"]
-
-    def embed_generated(module, args, output):
-        if output.shape[:2] == inputs["input_ids"].shape:
-            output[:, len(trace.prompt) :] = module.weight[generated]
-
-    with plain.model.get_input_embeddings().register_forward_hook(embed_generated):
-        expected = plain.model(**inputs, use_cache=False).logits[0, len(trace.prompt) - 1 :]
+    expected = full_forward(plain.model, inputs, trace.output[:-1])
     return float((torch.stack(trace.logits) - expected).abs().max())
 
 

@@ -1,5 +1,8 @@
 """Tiny random checkpoints, built offline, whose logits react to every part of their input."""
 
+import json
+
+import safetensors.torch
 import torch
 import transformers
 from tokenizers import Tokenizer, decoders, models, pre_tokenizers, trainers
@@ -90,3 +93,189 @@ def smolvlm(folder, seed=0):
     model = transformers.SmolVLMForConditionalGeneration(config)
     model.generation_config.eos_token_id = tokenizer.eos_token_id
     return save_sensitive(model, folder, seed)
+
+
+QWEN_TOKENS = ["<|im_start|>", "<|im_end|>", "<|vision_start|>", "<|vision_end|>"]
+QWEN_VL_TEMPLATE = (
+    "{% for m in messages %}<|im_start|>{{ m.role + '\\n' }}{% for p in m.content %}"
+    "{{ p.text if p.type == 'text' else '<|vision_start|><|' + p.type + '_pad|><|vision_end|>' }}"
+    "{% endfor %}<|im_end|>{{ '\\n' }}{% endfor %}<|im_start|>assistant{{ '\\n' }}"
+)
+TEXT_TEMPLATE = (
+    "{% for m in messages %}<|im_start|>{{ m.role + '\\n' + m.content }}<|im_end|>{{ '\\n' }}"
+    "{% endfor %}<|im_start|>assistant{{ '\\n' }}"
+)
+
+
+def _qwen_vl(folder, name, vision, text=None, video_processor="Qwen2VLVideoProcessor"):
+    tokenizer = make_tokenizer(
+        [*QWEN_TOKENS, "<|image_pad|>", "<|video_pad|>"], eos_token="<|im_end|>"
+    )
+    sizes = {"patch_size": 8, "size": {"shortest_edge": 256, "longest_edge": 20_000}}
+    getattr(transformers, f"{name}Processor")(
+        transformers.Qwen2VLImageProcessor(**sizes),
+        tokenizer,
+        getattr(transformers, video_processor)(**sizes),
+        chat_template=QWEN_VL_TEMPLATE,
+    ).save_pretrained(folder)
+    rope = {"rope_type": "default", "rope_theta": 100.0, "mrope_section": [3, 2, 1]}
+    ids = tokenizer.convert_tokens_to_ids
+    config = getattr(transformers, f"{name}Config")(
+        text_config={**TEXT, "vocab_size": len(tokenizer), "rope_parameters": rope, **(text or {})},
+        vision_config={"depth": 3, "num_heads": 2, "patch_size": 8, **vision},
+        image_token_id=ids("<|image_pad|>"),
+        video_token_id=ids("<|video_pad|>"),
+        vision_start_token_id=ids("<|vision_start|>"),
+        vision_end_token_id=ids("<|vision_end|>"),
+    )
+    model = getattr(transformers, f"{name}ForConditionalGeneration")(config)
+    model.generation_config.update(eos_token_id=tokenizer.eos_token_id, repetition_penalty=1.3)
+    return save_sensitive(model, folder)
+
+
+def qwen2_vl(folder):
+    return _qwen_vl(folder, "Qwen2VL", {"embed_dim": 32, "hidden_size": 48})
+
+
+def qwen2_5_vl(folder):
+    vision = {"hidden_size": 32, "intermediate_size": 48, "out_hidden_size": 48, "window_size": 32}
+    return _qwen_vl(
+        folder, "Qwen2_5_VL", {**vision, "fullatt_block_indexes": [1], "tokens_per_second": 2}
+    )
+
+
+def qwen3_vl(folder):
+    vision = {"hidden_size": 32, "intermediate_size": 48, "out_hidden_size": 48}
+    vision |= {"deepstack_visual_indexes": [0, 1, 2], "num_position_embeddings": 16}
+    rope = {"rope_type": "default", "rope_theta": 100.0, "mrope_section": [4, 2, 2]}
+    text = {"head_dim": 16, "rope_parameters": rope}
+    return _qwen_vl(folder, "Qwen3VL", vision, text, "Qwen3VLVideoProcessor")
+
+
+def _text_model(folder, name, rope=None, **settings):
+    tokenizer = make_tokenizer(QWEN_TOKENS[:2], eos_token="<|im_end|>", chat_template=TEXT_TEMPLATE)
+    tokenizer.save_pretrained(folder)
+    config = getattr(transformers, f"{name}Config")(
+        **TEXT,
+        vocab_size=len(tokenizer) + 2,
+        eos_token_id=tokenizer.eos_token_id,
+        rope_parameters={"rope_type": "default", "rope_theta": 100.0, **(rope or {})},
+        **settings,
+    )
+    return save_sensitive(getattr(transformers, f"{name}ForCausalLM")(config), folder)
+
+
+def llama(folder):
+    rope = {"rope_type": "llama3", "factor": 8.0, "low_freq_factor": 1.0, "high_freq_factor": 4.0}
+    return _text_model(folder, "Llama", {**rope, "original_max_position_embeddings": 64})
+
+
+def qwen2(folder):
+    return _text_model(folder, "Qwen2", tie_word_embeddings=True)
+
+
+def qwen3(folder):
+    rope = {"rope_type": "yarn", "factor": 4.0, "original_max_position_embeddings": 256}
+    return _text_model(folder, "Qwen3", rope, head_dim=16)
+
+
+PHI4_TEMPLATE = (
+    "{% for m in messages %}{{ '<|' + m.role + '|>' + m.content + '<|end|>' }}{% endfor %}"
+    "<|assistant|>"
+)
+PHI4_SHORT_CONTEXT = 600
+PHI4_LORA = {"vision": {"r": 4, "lora_alpha": 8}, "speech": {"r": 6, "lora_alpha": 3}}
+
+
+def phi4(folder, context=2048):
+    """The processor's token count fixes a crop at 32 by 32 patches."""
+    media = {"image_token": "<|endoftext10|>", "audio_token": "<|endoftext11|>"}
+    roles = ["<|endoftext|>", "<|system|>", "<|user|>", "<|assistant|>", "<|end|>"]
+    tokenizer = make_tokenizer([*roles, *media.values()], chat_template=PHI4_TEMPLATE, **media)
+    transformers.Phi4MultimodalProcessor(
+        transformers.Phi4MultimodalImageProcessor(dynamic_hd=2),
+        transformers.Phi4MultimodalFeatureExtractor(),
+        tokenizer,
+    ).save_pretrained(folder)
+    rope = {"rope_type": "longrope", "rope_theta": 100.0, "partial_rotary_factor": 0.5}
+    end = tokenizer.convert_tokens_to_ids("<|endoftext|>")
+    config = transformers.Phi4MultimodalConfig(
+        **TEXT | {"max_position_embeddings": context},
+        vocab_size=len(tokenizer),
+        original_max_position_embeddings=PHI4_SHORT_CONTEXT,
+        rope_parameters={**rope, "short_factor": [1.0, 1.1, 1.2], "long_factor": [1.5, 3.0, 6.0]},
+        tie_word_embeddings=True,
+        bos_token_id=end,
+        pad_token_id=end,
+        eos_token_id=[end, tokenizer.convert_tokens_to_ids("<|end|>")],
+        vision_config={
+            "hidden_size": 16,
+            "intermediate_size": 32,
+            "num_hidden_layers": 2,
+            "num_attention_heads": 1,
+            "image_token_id": tokenizer.image_token_id,
+        },
+        audio_config={
+            **dict.fromkeys(["hidden_size", "ext_pw_out_channel", "nemo_conv_channels"], 16),
+            "depthwise_separable_out_channel": 16,
+            "intermediate_size": 24,
+            "num_blocks": 2,
+            "num_attention_heads": 2,
+            "audio_token_id": tokenizer.audio_token_id,
+        },
+    )
+    model = transformers.Phi4MultimodalForCausalLM(config)
+    normaliser = model.model.embed_tokens_extend.audio_embed.encoder.encoder_embedding
+    normaliser.global_mean += 10
+    normaliser.global_invstd *= 0.1
+    save_sensitive(model, folder)
+    generator = torch.Generator().manual_seed(1)
+    for name, settings in PHI4_LORA.items():
+        tensors = {}
+        for path, layer in model.model.layers.named_modules(prefix="model.layers"):
+            if isinstance(layer, torch.nn.Linear):
+                shapes = {
+                    "A": (settings["r"], layer.in_features),
+                    "B": (layer.out_features, settings["r"]),
+                }
+                for factor, shape in shapes.items():
+                    tensors[f"{path}.lora_{factor}.weight"] = (
+                        torch.randn(shape, generator=generator) / 8
+                    )
+        (folder / f"{name}-lora").mkdir()
+        (folder / f"{name}-lora" / "adapter_config.json").write_text(json.dumps(settings))
+        safetensors.torch.save_file(tensors, folder / f"{name}-lora" / "adapter_model.safetensors")
+    return folder
+
+
+def whisper(folder):
+    marks = ["endoftext", "startoftranscript", "en", "de", "fr", "translate", "transcribe"]
+    marks += ["nospeech", "notimestamps"]
+    tokenizer = make_tokenizer([f"<|{mark}|>" for mark in marks], eos_token="<|endoftext|>")
+    ids = {mark: tokenizer.convert_tokens_to_ids(f"<|{mark}|>") for mark in marks}
+    extractor = transformers.WhisperFeatureExtractor(chunk_length=3)
+    transformers.WhisperProcessor(extractor, tokenizer).save_pretrained(folder)
+    tokens = dict.fromkeys(["bos_token_id", "eos_token_id", "pad_token_id"], ids["endoftext"])
+    tokens["decoder_start_token_id"] = ids["startoftranscript"]
+    shape = {"layers": 2, "attention_heads": 2, "ffn_dim": 64}
+    config = transformers.WhisperConfig(
+        **{f"{side}_{key}": shape[key] for side in ("encoder", "decoder") for key in shape},
+        **tokens,
+        vocab_size=len(tokenizer),
+        d_model=32,
+        max_source_positions=150,
+        max_target_positions=64,
+        begin_suppress_tokens=None,
+    )
+    model = transformers.WhisperForConditionalGeneration(config)
+    model.generation_config = transformers.GenerationConfig(
+        **tokens,
+        is_multilingual=True,
+        lang_to_id={f"<|{code}|>": ids[code] for code in ("en", "de", "fr")},
+        task_to_id={task: ids[task] for task in ("translate", "transcribe")},
+        no_timestamps_token_id=ids["notimestamps"],
+        suppress_tokens=[1, 2, *list(ids.values())[1:]],
+        begin_suppress_tokens=[3, ids["endoftext"]],
+        max_length=64,
+    )
+    return save_sensitive(model, folder, gain=2)

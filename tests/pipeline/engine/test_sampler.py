@@ -4,7 +4,7 @@ import pytest
 import torch
 
 from mmbatch.models.layout import Prompt
-from mmbatch.pipeline.engine.sampler import sample
+from mmbatch.pipeline.engine.sampler import Sampler
 from mmbatch.pipeline.engine.sequence import Sequence
 from mmbatch.pipeline.settings import Sampling
 from tests.support.jobs import questions
@@ -22,7 +22,7 @@ from tests.support.jobs import questions
 def test_distribution(settings, expected):
     sequences = [Sequence(b"", Prompt([1]), None, 1, b"%d" % seed) for seed in range(4000)]
     logits = torch.tensor([0.5, 0.3, 0.15, 0.05]).log().repeat(len(sequences), 1)
-    counts = Counter(sample(logits, sequences, Sampling(**settings)))
+    counts = Counter(Sampler(Sampling(**settings), frozenset())(logits, sequences))
     assert [counts[token] / len(sequences) for token in range(4)] == pytest.approx(
         expected, abs=0.025
     )

@@ -1,0 +1,33 @@
+"""Text-only chat models: Llama, Qwen2, Qwen2.5 and Qwen3."""
+
+from functools import cached_property
+from typing import Any
+
+from mmbatch.models.decoder import Decoder
+from mmbatch.models.errors import RowError
+from mmbatch.models.families.base import Encoder, Family
+from mmbatch.models.hardware import Placement
+from mmbatch.models.processed import Processed
+from mmbatch.models.weights import Weights
+
+
+class TextModel(Family):
+    plain_class = "AutoModelForCausalLM"
+
+    @cached_property
+    def processor(self) -> Any:
+        return self.tokenizer
+
+    def placeholders(self) -> dict[str, str]:
+        return {}
+
+    def process(self, modality: str, media: Any) -> Processed:
+        raise RowError(f"a text model takes no {modality}")
+
+    def load_encoder(self, placement: Placement, kind: str) -> Encoder:
+        raise RowError(f"a text model takes no {kind}")
+
+    def load_decoder(self, placement: Placement) -> Decoder:
+        weights = Weights(self.folder, placement)
+        head = weights.head(self.config.tie_word_embeddings)
+        return Decoder(self.config, weights.under("model"), head)

@@ -1,0 +1,180 @@
+"""Whisper: audio is no part of the prompt. The decoder attends to each window's encoding."""
+
+from collections.abc import Sequence
+from functools import cached_property, partial
+from typing import Any
+
+import numpy as np
+import torch
+import transformers
+from torch import Tensor
+
+from mmbatch.models.chat import Turn, items_of
+from mmbatch.models.errors import JobError, RowError, suggest
+from mmbatch.models.families.base import EMBEDDINGS, Embeddings, Encoder, Family
+from mmbatch.models.hardware import Placement
+from mmbatch.models.kernels.linear import make_linear
+from mmbatch.models.layout import ItemLayout, Prompt
+from mmbatch.models.processed import AUDIO_RATE, Processed
+from mmbatch.models.reference import Chat, Reference, media_of
+from mmbatch.models.speech_windows import is_steady, speech_windows
+from mmbatch.models.weights import Weights
+
+STEADY = "steady"
+"""Stored beside the embeddings: for each window, whether its level hardly changes."""
+
+
+class Whisper(Family):
+    def placeholders(self) -> dict[str, str]:
+        return {}
+
+    def check(self) -> None:
+        _ = self.settings, self.start_tokens
+
+    @property
+    def context_tokens(self) -> int:
+        return int(self.config.max_target_positions)
+
+    @cached_property
+    def start_tokens(self) -> list[int]:
+        """Without a language, its place holds the first token again until it is detected."""
+        from transformers.models.whisper.tokenization_whisper import TO_LANGUAGE_CODE
+
+        generation, start = self.generation, self.generation.decoder_start_token_id
+        language = self.audio_settings.get("language", "").lower()
+        code, task = (
+            TO_LANGUAGE_CODE.get(language, language),
+            self.audio_settings.get("task", "transcribe"),
+        )
+        if not getattr(generation, "is_multilingual", hasattr(generation, "lang_to_id")):
+            if code not in ("", "en") or task != "transcribe":
+                raise JobError("This Whisper model only transcribes English. Remove `audio`.")
+            return [start, generation.no_timestamps_token_id]
+        codes = {token.strip("<|>"): number for token, number in generation.lang_to_id.items()}
+        if code and code not in codes:
+            known = [*codes, *(name for name, short in TO_LANGUAGE_CODE.items() if short in codes)]
+            raise JobError(f"The model knows no language '{language}'. {suggest(language, known)}")
+        return [
+            start,
+            codes.get(code, start),
+            generation.task_to_id[task],
+            generation.no_timestamps_token_id,
+        ]
+
+    def prompt(self, turns: Sequence[Turn]) -> Prompt:
+        if len(items := items_of(turns)) != 1:
+            raise RowError(f"Whisper takes one recording in a row, not {len(items)}")
+        return Prompt(self.start_tokens, attended=(items[0].key,))
+
+    def process(self, modality: str, media: Any) -> Processed:
+        extractor = self.processor.feature_extractor
+        windows = speech_windows(media, extractor.n_samples)
+        features = [
+            extractor(window, sampling_rate=AUDIO_RATE, return_tensors="np")["input_features"][0]
+            for window in windows
+        ]
+        shape = (len(features), extractor.feature_size, extractor.nb_max_frames)
+        arrays = {
+            "features": np.array(features, np.float32).reshape(shape),
+            STEADY: np.array(list(map(is_steady, windows)), bool),
+        }
+        return Processed(modality, ItemLayout((), ()), arrays)
+
+    def load_encoder(self, placement: Placement, kind: str) -> Encoder:
+        from transformers.models.whisper.modeling_whisper import WhisperEncoder
+
+        weights = Weights(self.folder, placement).under("model.encoder")
+        return partial(_encode, weights.module(WhisperEncoder, self.config), placement)
+
+    def load_decoder(self, placement: Placement) -> "SpeechDecoder":
+        return SpeechDecoder(self.config, self.generation, Weights(self.folder, placement))
+
+    def reference(self, placement: Placement) -> Reference:
+        model = transformers.WhisperForConditionalGeneration.from_pretrained(
+            self.folder, dtype=placement.dtype
+        )
+        return WhisperReference(model.to(placement.device), self)
+
+
+def _encode(encoder: Any, placement: Placement, items: Sequence[Processed]) -> list[Embeddings]:
+    """An item's embeddings are [windows, positions, features]. Silence has no windows."""
+    features = torch.cat([torch.tensor(item.arrays["features"]) for item in items])
+    shape = (len(features), encoder.config.max_source_positions, encoder.config.d_model)
+    encoded = torch.empty(shape, dtype=placement.dtype)
+    at_once = 1 if placement.device.type == "cpu" else 16
+    for start in range(0, len(features), at_once):
+        group = features[start : start + at_once].to(placement.device, placement.dtype)
+        encoded[start : start + at_once] = encoder(group).last_hidden_state
+    steady = [torch.tensor(item.arrays[STEADY]) for item in items]
+    per_item = zip(encoded.split(list(map(len, steady))), steady, strict=True)
+    return [{EMBEDDINGS: windows, STEADY: flags} for windows, flags in per_item]
+
+
+class SpeechDecoder:
+    """Decodes a batch of windows in step: `begin`, then `advance` until none is left."""
+
+    def __init__(self, config: Any, generation: Any, weights: Weights) -> None:
+        from transformers.models.whisper.modeling_whisper import WhisperDecoder
+
+        self.placement, self.context_tokens = weights.placement, int(config.max_target_positions)
+        self._decoder = weights.under("model.decoder").module(WhisperDecoder, config)
+        head = weights.head(config.tie_word_embeddings, "proj_out")
+        self._head = make_linear(self._decoder.embed_tokens.weight if head is None else head, None)
+        self._generation = generation
+        self._languages = sorted(getattr(generation, "lang_to_id", {}).values())
+        self._cache: Any = None
+        self._windows = torch.empty(0)
+
+    def begin(self, windows: Tensor, start_tokens: list[int]) -> tuple[Tensor, list[float]]:
+        """The first logits, and for each window the model's belief that it holds no speech."""
+        self._windows, self._cache = windows.to(self.placement.device), None
+        token_ids = torch.tensor([start_tokens] * len(windows)).to(self.placement.device)
+        opening = self._logits(token_ids[:, :1]).float()
+        no_speech = opening.softmax(-1)[:, self._generation.no_timestamps_token_id - 1]
+        if start_tokens[1] == start_tokens[0]:
+            languages = torch.tensor(self._languages).to(self.placement.device)
+            token_ids[:, 1] = languages[opening[:, languages].argmax(-1)]
+        logits = self._suppress(self._logits(token_ids[:, 1:]))
+        logits[:, self._generation.begin_suppress_tokens or []] = -torch.inf
+        return logits, no_speech.tolist()
+
+    def advance(self, kept: list[int], tokens: list[int]) -> Tensor:
+        """The next logits of the windows at the places `kept`, each after its new token."""
+        if len(kept) < len(self._windows):
+            rows = torch.tensor(kept).to(self.placement.device)
+            self._windows = self._windows[rows]
+            self._cache.batch_select_indices(rows)
+        return self._suppress(self._logits(torch.tensor(tokens)[:, None].to(self.placement.device)))
+
+    def _logits(self, token_ids: Tensor) -> Tensor:
+        output = self._decoder(
+            token_ids, encoder_hidden_states=self._windows, cache=self._cache, use_cache=True
+        )
+        self._cache = output.cache
+        return self._head(output.last_hidden_state[:, -1].contiguous())
+
+    def _suppress(self, logits: Tensor) -> Tensor:
+        logits[:, self._generation.suppress_tokens or []] = -torch.inf
+        return logits
+
+
+class WhisperReference(Reference):
+    """It hears the same windows as mmbatch, because the feature extractor would cut at 30 s."""
+
+    def __init__(self, model: Any, family: Whisper) -> None:
+        super().__init__(model, family.processor, {})
+        self._prompt_tokens = len(family.start_tokens)
+        if self._prompt_tokens > 2:
+            self.settings = {"task": "transcribe", **family.audio_settings}
+
+    def answer(self, chat: Chat, max_tokens: int) -> tuple[str, int]:
+        room = self.model.config.max_target_positions - self._prompt_tokens
+        texts = []
+        for window in speech_windows(
+            media_of(chat, "audio")[0], self.processor.feature_extractor.n_samples
+        ):
+            inputs = self.processor(window, sampling_rate=AUDIO_RATE, return_tensors="pt")
+            inputs = inputs.to(self.model.device, self.model.dtype)
+            tokens = self.generate({**inputs, **self.settings}, min(max_tokens, room))
+            texts.append(self.processor.decode(tokens[0], skip_special_tokens=True))
+        return "".join(texts).strip(), self._prompt_tokens * len(texts)

@@ -1,0 +1,74 @@
+"""Opens video and audio containers, safely, and notices those that were cut short."""
+
+import io
+from collections.abc import Iterator
+from contextlib import contextmanager
+from typing import Any
+
+import av
+from av.container import InputContainer
+
+from mmbatch.models.errors import RowError
+from mmbatch.pipeline.media.framing import is_cut_short
+from mmbatch.pipeline.media.source import Source
+from mmbatch.pipeline.settings import Limits
+
+# No playlists (concat, hls, dash): they would open other files and URLs.
+FORMATS = (
+    "mov,matroska,avi,flv,mpeg,mpegts,asf,ogg,gif,apng,wav,w64,aiff,caf,au,flac,mp3,aac,ac3,amr"
+)
+ESTIMATED_LENGTH = ("mp3", "aac", "ac3", "amr", "mpeg", "mpegts", "asf")
+MISSING_SECONDS = 0.25
+
+
+@contextmanager
+def open_container(source: Source, limits: Limits) -> Iterator[InputContainer]:
+    with io.BytesIO(source) if isinstance(source, bytes) else source.open("rb") as stream:
+        if is_cut_short(stream):
+            raise RowError("the file is cut short")
+        stream.seek(0)
+        options = {"format_whitelist": FORMATS, "protocol_whitelist": "none"}
+        try:
+            container = av.open(stream, "r", container_options=options, metadata_errors="ignore")
+        except (av.FFmpegError, OSError, EOFError):
+            raise RowError(
+                "the file is cut short, or no video or audio in a known format"
+            ) from None
+        with container:
+            check_seconds((container.duration or 0) / av.time_base, limits)
+            try:
+                yield container
+            except av.FFmpegError as error:
+                raise RowError(f"the file is damaged: {error.strerror}") from None
+
+
+def check_seconds(seconds: float, limits: Limits) -> None:
+    if seconds > limits.seconds:
+        raise RowError(
+            f"it lasts {seconds:.0f} s or more, over limits.seconds ({limits.seconds:g})"
+        )
+
+
+def packets_of(container: InputContainer, wanted: Any) -> Iterator[Any]:
+    """One stream's packets. Once all are read, a file that ends before its stated length fails."""
+    end = 0.0
+    for packet in container.demux():
+        time = packet.dts if packet.pts is None else packet.pts
+        if packet.size and time is not None and packet.time_base:
+            # Some containers give the last frame no length.
+            length = float((packet.duration or 0) * packet.time_base) or _frame_seconds(
+                packet.stream
+            )
+            end = max(end, float(time * packet.time_base) + length)
+        if packet.stream.index == wanted.index:
+            if packet.is_corrupt and container.format.name.startswith(("mov", "matroska", "avi")):
+                raise RowError("the file is cut short or damaged")
+            yield packet
+    stated = (container.duration or 0) / av.time_base
+    if container.format.name not in ESTIMATED_LENGTH and end < stated - MISSING_SECONDS:
+        raise RowError(f"the file is cut short: it holds {end:.1f} of its {stated:.1f} seconds")
+
+
+def _frame_seconds(stream: Any) -> float:
+    rate = stream.type == "video" and stream.guessed_rate
+    return float(1 / rate) if rate else 0.0
