@@ -26,4 +26,6 @@ lint: $(INSTALLED)
 
 # WORKLOADS is a folder of NAME.yaml jobs with their data. Without it, the demo is timed.
 bench: $(INSTALLED)
-	$(BIN)/python benchmarks/compare.py $(WORKLOADS) $(BENCH_FLAGS)
+	$(BIN)/python -m benchmarks.compare $(WORKLOADS) $(BENCH_FLAGS)
+	$(BIN)/python -m benchmarks.step_budget
+	$(BIN)/python -m benchmarks.replicas

@@ -7,8 +7,8 @@ import tempfile
 from pathlib import Path
 
 import pyarrow.parquet as pq
-from measure import measure
 
+from benchmarks.measure import measure
 from mmbatch.jobs.demo import write_demo
 from mmbatch.jobs.job_file import load_job
 from mmbatch.models.checkpoint import find_checkpoint

@@ -13,7 +13,7 @@ from mmbatch.pipeline.request import Answer, Item, Request, RequestHash
 
 Event = Holdings | Encoded | Generated
 MOST_SENDINGS = 4
-SHARD_SECONDS = 3.0
+SHARD_SECONDS = 5.0
 MOST_SHARD_ITEMS = 128
 
 
@@ -46,7 +46,7 @@ class Lane:
         self._again: deque[list[Request]] = deque()
         self._in_engine: dict[RequestHash, Request] = {}
         self._misses: Counter[RequestHash] = Counter()
-        self._shard_items = 1
+        self._shard_items = 2
 
     def run(self) -> None:
         self._send_ahead()

@@ -63,9 +63,13 @@ def _plain_answers(job: Job, excluded: Path | None, wanted: list[int]) -> list[t
     """transformers gets the same decoded images, frames and samples."""
     if not wanted:
         return []
+    import transformers
+
     from mmbatch.models.hardware import choose_placement
     from mmbatch.pipeline.media.decode import decode
 
+    transformers.logging.set_verbosity_error()
+    transformers.logging.disable_progress_bar()
     rows, checkpoint = open_rows(job.input, excluded), find_checkpoint(job.model, job.revision)
     columns = resolve_columns(job, rows).for_model(job, checkpoint.family)
     with closing(Scanner(job, columns, rows.folder, {})) as scanner:

@@ -1,5 +1,6 @@
 """Chooses the device and the float type from what the machine has."""
 
+import ctypes
 from dataclasses import dataclass
 
 import psutil
@@ -21,6 +22,12 @@ class Placement:
         if self.device.type == "cuda":
             return torch.cuda.mem_get_info(self.device)[0]
         return psutil.virtual_memory().available
+
+
+def return_freed_memory() -> None:
+    """Packing weights leaves holes in the heap, which glibc would otherwise keep."""
+    if trim := getattr(ctypes.CDLL(None), "malloc_trim", None):
+        trim(0)
 
 
 def cpu_has(*features: str) -> bool:

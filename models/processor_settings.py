@@ -4,7 +4,6 @@ from typing import Any
 
 import torch
 from huggingface_hub.dataclasses import validate_typed_dict
-from transformers.video_utils import VideoMetadata
 
 from mmbatch.models.errors import JobError, cause_of, suggest
 from mmbatch.models.processed import Video
@@ -38,6 +37,8 @@ def settings_by_modality(given: dict[str, Any], processor: Any) -> dict[str, dic
 
 def video_arguments(video: Video, least_frames: int = 1) -> dict[str, Any]:
     """Frames that are already sampled. At one frame a second, an index is a real timestamp."""
+    from transformers.video_utils import VideoMetadata  # slow, and the model's process needs none
+
     frames, timestamps = torch.from_numpy(video.frames).permute(0, 3, 1, 2), video.timestamps
     if (missing := least_frames - len(frames)) > 0:
         frames = torch.cat([frames, *[frames[-1:]] * missing])

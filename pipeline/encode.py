@@ -9,7 +9,7 @@ import torch
 
 from mmbatch.models.errors import RowError, cause_of
 from mmbatch.models.families.base import Embeddings, Encoder, Family
-from mmbatch.models.hardware import Placement
+from mmbatch.models.hardware import Placement, return_freed_memory
 from mmbatch.models.layout import ItemLayout, check_embedding_count
 from mmbatch.models.processed import Processed
 from mmbatch.pipeline.keys import ItemKeys
@@ -51,6 +51,7 @@ class Receiver:
         """Loaded on the first miss: a run on a warm store never loads these weights."""
         if kind not in self._encoders:
             self._encoders[kind] = self._family.load_encoder(self._placement, kind)
+            return_freed_memory()
         return self._encoders[kind]
 
     def _encode_all(self, items: dict[Item, Processed]) -> dict[Item, bytes | str]:

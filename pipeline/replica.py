@@ -7,7 +7,7 @@ import torch
 
 from mmbatch.models.decoder import Decoder
 from mmbatch.models.families.base import Family
-from mmbatch.models.hardware import choose_placement
+from mmbatch.models.hardware import choose_placement, return_freed_memory
 from mmbatch.pipeline.encode import Receiver
 from mmbatch.pipeline.engine.engine import Engine
 from mmbatch.pipeline.engine.events import EventLog
@@ -55,6 +55,7 @@ class Replica:
         self, family: Family, setup: Setup, events: EventLog | None
     ) -> Engine | Transcriber:
         decoder = family.load_decoder(self._placement)
+        return_freed_memory()
         sampler = Sampler(
             setup.sampling, family.end_tokens, family.generation.repetition_penalty or 1.0
         )

@@ -12,6 +12,7 @@ from mmbatch.jobs.demo import JOB, format_answers, write_demo
 from mmbatch.jobs.job_file import load_job
 from mmbatch.jobs.runner import run_job
 from tests.support.jobs import questions
+from tests.support.media import melody, movie, wav
 
 ROOT = Path(__file__).parent.parent
 PACKAGES = ("jobs", "models", "pipeline")
@@ -30,12 +31,14 @@ def test_the_wheel_holds_every_module(tmp_path):
 
 
 @pytest.mark.parametrize("config", sorted(ROOT.glob("configs/*.yaml")), ids=lambda path: path.stem)
-def test_example_jobs_run(jobs, config):
+def test_example_jobs_run(jobs, checkpoint, config):
     job = load_job(config, {})
     settings = job.model_dump(exclude_unset=True, exclude={"input", "output", "model"})
     if "size" in settings.get("processor", {}):
         settings["processor"]["size"] = {"longest_edge": 64}  # the tiny model's tiles are small
-    assert jobs.run(questions(2, 1), **settings).column("error") == [None, None]
+    rows = [{**row, "video": movie(0), "audio": wav(melody(0))} for row in questions(2, 1)]
+    model = checkpoint("whisper" if "whisper" in job.model else "smolvlm")
+    assert jobs.run(rows, model=model, **settings).column("error") == [None, None]
 
 
 def test_the_demo_on_real_weights(tmp_path):

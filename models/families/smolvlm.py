@@ -3,7 +3,6 @@
 import math
 from collections.abc import Sequence
 from functools import cached_property, partial
-from itertools import islice
 from typing import Any
 
 import torch
@@ -14,6 +13,7 @@ from mmbatch.models.decoder import Decoder
 from mmbatch.models.errors import JobError
 from mmbatch.models.families.base import EMBEDDINGS, Embeddings, Encoder, Family
 from mmbatch.models.hardware import Placement
+from mmbatch.models.kernels.per_core import map_per_core
 from mmbatch.models.layout import Prompt
 from mmbatch.models.pixels import KEEP_BYTES, pack_pixels, unpack_pixels
 from mmbatch.models.processed import Processed
@@ -76,14 +76,15 @@ class TileEncoder:
         self._vision = Siglip(config.vision_config, weights.under("vision_model"))
         self._projection = weights.linear("connector.modality_projection.proj")
         self._merge = config.scale_factor
-        # One tile's activations fit a CPU's cache; a GPU needs many to be busy.
-        self._tiles_at_once = 1 if weights.placement.device.type == "cpu" else 32
 
     def __call__(self, items: Sequence[Processed]) -> list[Embeddings]:
-        tiles = (tile for item in items for tile in unpack_pixels(item.arrays, self._placement))
-        encoded = []
-        while group := list(islice(tiles, self._tiles_at_once)):
-            encoded.append(self._encode(torch.stack(group)))
+        tiles = torch.cat([unpack_pixels(item.arrays, self._placement) for item in items])
+        # One tile's activations fit a CPU's cache; a GPU needs many to be busy.
+        groups = list(tiles.split(1 if tiles.is_cpu else 32))
+        if tiles.is_cpu and tiles.dtype == torch.float32:
+            encoded = map_per_core(self._encode, groups)
+        else:
+            encoded = list(map(self._encode, groups))
         per_item = torch.cat(encoded).split([len(item.arrays["pixels"]) for item in items])
         return [{EMBEDDINGS: rows.flatten(0, 1)} for rows in per_item]
 

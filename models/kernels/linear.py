@@ -61,23 +61,45 @@ class PackedLinear(Linear):
         return result
 
 
+class HalfStoredLinear(Linear):
+    """FBGEMM's float32 products, on weights stored in 16 bits: a step reads half as much memory."""
+
+    def __init__(self, weight: Tensor, bias: Tensor | None) -> None:
+        super().__init__(torch.ops.quantized.linear_prepack_fp16(weight, bias), None)
+
+    def __call__(self, x: Tensor) -> Tensor:
+        result: Tensor = torch.ops.quantized.linear_dynamic_fp16(x, self.weight)
+        return result
+
+    def add_to(self, residual: Tensor, x: Tensor) -> Tensor:
+        return self(x).add_(residual)
+
+    @staticmethod
+    def loses_nothing(weight: Tensor) -> bool:
+        """True, up to float32's own rounding, of weights that were trained in 16 bits."""
+        error = weight.half().float().sub_(weight).abs_().max()
+        return bool(error <= max(-weight.min(), weight.max()) * 2**-22)
+
+
 def make_linear(weight: Tensor, bias: Tensor | None, many_rows: bool = False) -> Linear:
     """The fastest layer for this hardware. `many_rows` promises hundreds of rows a call."""
-    if not weight.is_cpu or not packing_works(weight.dtype):
+    if not weight.is_cpu:
         return Linear(weight, bias)
-    # With AVX2 alone, MKL is about a tenth faster on large products, and slower on small ones.
-    if many_rows and weight.dtype == torch.float32 and cpu_has("avx2") and not cpu_has("avx512_f"):
-        return Linear(weight, bias)
-    return PackedLinear(weight, bias)
+    if weight.dtype == torch.float32 and cpu_has("avx2") and not cpu_has("avx512_f"):
+        if many_rows:  # with AVX2 alone, MKL is a tenth faster than oneDNN on large products
+            return Linear(weight, bias)
+        if works(HalfStoredLinear, weight.dtype) and HalfStoredLinear.loses_nothing(weight):
+            return HalfStoredLinear(weight, bias)
+    return (PackedLinear if works(PackedLinear, weight.dtype) else Linear)(weight, bias)
 
 
 @functools.cache
-def packing_works(dtype: torch.dtype) -> bool:
-    """The oneDNN operators are private, and missing for some builds and types: try them."""
+def works(kind: type[Linear], dtype: torch.dtype) -> bool:
+    """The tuned operators are private, and missing for some builds and types: try them."""
     weight = torch.linspace(-1, 1, 32 * 32).view(32, 32).to(dtype)
     x, bias = weight[:4] / 8, weight[0]
     try:
-        packed = PackedLinear(weight, bias).gelu(x)
+        tuned = kind(weight, bias).gelu(x)
     except (AttributeError, RuntimeError):
         return False
-    return torch.allclose(packed, Linear(weight, bias).gelu(x), rtol=0.02, atol=0.02)
+    return torch.allclose(tuned, Linear(weight, bias).gelu(x), rtol=0.02, atol=0.02)

@@ -26,6 +26,7 @@ def is_cut_short(stream: BinaryIO) -> bool:
 def _mp4_size(stream: BinaryIO, size: int) -> int:
     """Where the last box of media ends. Cameras append other data, which is no box."""
     place = end = 0
+    header = b""
     while place + 8 <= size:
         stream.seek(place)
         header = stream.read(16)
@@ -35,7 +36,8 @@ def _mp4_size(stream: BinaryIO, size: int) -> int:
             break
         place += length
         end = place if header[4:8] in (b"moov", b"moof", b"mdat") else end
-    return end
+    # The cut may also fall inside a box's header, or between a fragment's index and its media.
+    return size + 1 if header[4:8] == b"moof" or 0 < size - end < 8 else end
 
 
 def _mp3_size(stream: BinaryIO, head: bytes) -> int:

@@ -16,6 +16,7 @@ import yaml
 from mmbatch.jobs import cli
 from mmbatch.models.reference import Reference
 from tests.support.jobs import questions, read_output
+from tests.support.media import movie
 
 ROWS = questions(4, 3)
 COMMAND = [sys.executable, "-m", "mmbatch"]
@@ -108,8 +109,11 @@ def test_help_and_validation_import_no_torch(arguments):
     assert not imported & {"torch", "transformers", "distributed"}
 
 
-def test_a_script_without_a_main_guard_runs_on_a_cluster(jobs):
-    job = write_job(jobs, ROWS, scheduler=None)
+def test_a_script_without_a_main_guard_runs_on_a_cluster(jobs, checkpoint):
+    """Qwen3-VL's video has runs, positions and deepstack rows to carry between the processes."""
+    rows = [{**row, "image": movie(index % 4)} for index, row in enumerate(ROWS)]
+    jobs.model = checkpoint("qwen3_vl")
+    job = write_job(jobs, rows, scheduler=None)
     (jobs.folder / "models.py").write_text("raise SystemExit('shadowed')")
     (jobs.folder / "script.py").write_text(
         f"import sys, mmbatch; mmbatch.run({str(job)!r}, decode_workers=2)\n"
@@ -117,7 +121,7 @@ def test_a_script_without_a_main_guard_runs_on_a_cluster(jobs):
     )
     subprocess.run([sys.executable, "script.py"], cwd=jobs.folder, check=True, timeout=240)
     assert (report_of(jobs)["media_decoded"], report_of(jobs)["media_encoded"]) == (4, 4)
-    inline = jobs.run(ROWS)
+    inline = jobs.run(rows)
     assert inline.report["store_hits"] == 4
     assert read_output(jobs.folder / "out") == inline.rows
 

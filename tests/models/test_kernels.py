@@ -7,17 +7,19 @@ import torch.nn.functional as F
 from mmbatch.models import hardware
 from mmbatch.models.kernels import linear
 from mmbatch.models.kernels.attention import CacheSizedAttention
+from mmbatch.models.kernels.per_core import map_per_core
 
 
 @pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])
 @pytest.mark.parametrize("avx512", [True, False])
-@pytest.mark.parametrize("kind", [linear.Linear, linear.PackedLinear])
+@pytest.mark.parametrize("kind", [linear.Linear, linear.PackedLinear, linear.HalfStoredLinear])
 def test_linear(kind, avx512, dtype, monkeypatch):
-    if kind is linear.PackedLinear and not linear.packing_works(dtype):
-        pytest.skip("oneDNN lacks this type here")
+    if not linear.works(kind, dtype):
+        pytest.skip("this machine lacks the kernel for this type")
     monkeypatch.setattr(linear, "cpu_has", lambda *features: avx512)
     torch.manual_seed(0)
     x, weight, bias, residual = (torch.randn(s) for s in [(9, 40), (24, 40), (24,), (9, 24)])
+    weight = weight.bfloat16().float()
     layer, plain = kind(weight.to(dtype) / 4, bias.to(dtype)), F.linear(x, weight / 4, bias)
     x, tolerance = x.to(dtype), 1e-5 if dtype == torch.float32 else 0.08
     for result, expected in [
@@ -42,3 +44,20 @@ def test_cache_sized_attention(dtype, tolerance):
 def test_auto_precision_follows_the_hardware(feature, precision, monkeypatch):
     monkeypatch.setattr(torch.cpu, "get_capabilities", lambda: {feature: True})
     assert hardware.choose_placement("cpu").precision == precision
+
+
+def test_only_weights_that_fit_are_stored_in_sixteen_bits():
+    weight = torch.randn(64, 64, generator=torch.Generator().manual_seed(0))
+    fits = linear.HalfStoredLinear.loses_nothing
+    assert fits(weight.bfloat16().float())
+    assert not any(
+        fits(w)
+        for w in (weight, weight.bfloat16().float() * 2**17, weight.bfloat16().float() / 2**17)
+    )
+
+
+@pytest.mark.parametrize("count", [0, 1, 2, 5])
+def test_tiles_per_core_keep_their_order_and_the_thread_count(count):
+    tiles, threads = [torch.tensor(n) for n in range(count)], torch.get_num_threads()
+    assert map_per_core(torch.neg, tiles) == [-tile for tile in tiles]
+    assert torch.get_num_threads() == threads

@@ -59,7 +59,7 @@ def test_store_that_evicts(jobs, store_size):
 
 
 def test_portable_kernels(jobs, monkeypatch):
-    monkeypatch.setattr(linear, "packing_works", lambda dtype: False)
+    monkeypatch.setattr(linear, "works", lambda kind, dtype: False)
     assert_matches(jobs.run(ROWS, **JOB), jobs.model, CHATS)
 
 

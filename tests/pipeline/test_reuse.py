@@ -66,6 +66,12 @@ def test_a_hit_ships_no_pixels_and_loads_no_encoder(jobs, decodes, monkeypatch):
     assert (warm.report["shipped_bytes"], len(decodes)) == (0, 3)
 
 
+def test_start_up_processes_and_encodes_nothing(jobs, monkeypatch):
+    for name in ("process", "load_encoder"):
+        monkeypatch.setattr(SmolVLM, name, None)
+    assert jobs.run(questions(), prompt="{question}").report["rows_failed"] == 0
+
+
 def test_identical_requests_are_answered_once(jobs):
     one, many = jobs.run(questions()[:1]), jobs.run(questions()[:1] * 7)
     assert many.column("response") == one.column("response") * 7

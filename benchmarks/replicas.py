@@ -1,0 +1,42 @@
+"""The CPU time that replicas take to start: four at once, against one. A tiny Phi-4 checkpoint."""
+
+import tempfile
+from contextlib import closing
+from pathlib import Path
+
+import psutil
+
+from mmbatch import Job
+from mmbatch.jobs.cluster import LocalWorkers
+from mmbatch.models.checkpoint import find_checkpoint
+from mmbatch.pipeline.messages import Setup
+from tests.support import tiny
+
+TARGET = 5.0
+
+
+def start_seconds(setup: Setup, replicas: int) -> float:
+    with closing(LocalWorkers()) as workers:
+        workers.grow(replicas, 1)
+        for started in [workers.on_replica(setup, n, "hardware") for n in range(replicas)]:
+            started.result()
+        models = [one for one in psutil.Process().children() if "model" in one.cmdline()]
+        assert len(models) == replicas
+        return sum(sum(process.cpu_times()[:2]) for process in models)
+
+
+def main() -> None:
+    with tempfile.TemporaryDirectory() as scratch:
+        model = str(tiny.phi4(Path(scratch) / "model"))
+        job = Job(
+            input="", model=model, prompt="{image}", store=Path(scratch) / "store", device="cpu"
+        )
+        setup = job.setup(find_checkpoint(model), generates=True)
+        one, four = start_seconds(setup, 1), start_seconds(setup, 4)
+    verdict = "met" if four <= TARGET * one else "MISSED"
+    print(f"replicas: four take {four / one:.2f}x the CPU time of one; target {verdict}: {TARGET}x")
+    print(f"  one: {one:.1f} s, four: {four:.1f} s")
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,7 @@
+# Transcripts of recordings of any length, or of videos' sound tracks.
+input: recordings.parquet
+output: transcripts/
+model: openai/whisper-small
+prompt: "{audio}"
+audio:
+  language: en  # without it, each 30 s window's language is detected

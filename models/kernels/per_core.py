@@ -1,0 +1,33 @@
+"""Gives each core a tile of its own, in place of all cores on one tile."""
+
+import functools
+from collections.abc import Callable
+from concurrent.futures import ThreadPoolExecutor
+
+import torch
+from torch import Tensor
+
+MOST_CORES = 4  # with more, a shard has too few tiles to go round
+
+
+def map_per_core(compute: Callable[[Tensor], Tensor], tiles: list[Tensor]) -> list[Tensor]:
+    """No core waits at a barrier for one that another process has borrowed.
+
+    Tiles that don't fill a round are computed by all cores together.
+    """
+    cores = torch.get_num_threads()
+    spread = len(tiles) - len(tiles) % cores if 1 < cores <= MOST_CORES else 0
+    results = (
+        list(_pool(cores).map(torch.inference_mode()(compute), tiles[:spread])) if spread else []
+    )
+    torch.set_num_threads(cores)  # the pool's threads have also changed the process's default
+    return results + [compute(tile) for tile in tiles[spread:]]
+
+
+@functools.cache
+def _pool(cores: int) -> ThreadPoolExecutor:
+    def use_one_thread() -> None:
+        torch.get_num_threads()  # a thread's first use of torch would undo the next line
+        torch.set_num_threads(1)
+
+    return ThreadPoolExecutor(cores, "mmbatch-core", use_one_thread)
