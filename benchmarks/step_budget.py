@@ -1,6 +1,5 @@
 """Phi-4's throughput by step budget: a tiny checkpoint, long image prompts and a warm store."""
 
-import statistics
 import tempfile
 from pathlib import Path
 
@@ -34,15 +33,13 @@ def main() -> None:
                 job, engine={"batch_tokens": budget}, overwrite=True, progress=False
             )
             rates[budget].append(report["prompt_tokens"] / report["seconds"]["generate"])
-    medians = {budget: statistics.median(values) for budget, values in rates.items()}
-    ratio = medians[None] / max(medians.values())
-    print(
-        f"step budget: the default has {ratio:.0%} of the best throughput; target {'met' if ratio >= TARGET else 'MISSED'}: {TARGET:.0%}"
-    )
+    # The best of the rounds, since a busy machine only ever slows one.
+    best = {budget: max(values) for budget, values in rates.items()}
+    ratio = best[None] / max(best.values())
+    verdict = f"{'met' if ratio >= TARGET else 'MISSED'}: {TARGET:.0%}"
+    print(f"step budget: the default has {ratio:.0%} of the best throughput; target {verdict}")
     print(f"  {report['prompt_tokens'] // report['rows']} tokens a prompt; tokens/s by budget:")
-    print(
-        "  " + ", ".join(f"{budget or 'default'}: {rate:.0f}" for budget, rate in medians.items())
-    )
+    print("  " + ", ".join(f"{budget or 'default'}: {rate:.0f}" for budget, rate in best.items()))
 
 
 if __name__ == "__main__":

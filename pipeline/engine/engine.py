@@ -32,7 +32,7 @@ class Engine:
         """`weights` is the model's fingerprint."""
         on_cpu = decoder.placement.device.type == "cpu"
         max_sequences = settings.max_sequences or (64 if on_cpu else 256)
-        batch_tokens = settings.batch_tokens or (1024 if on_cpu else 8192)
+        batch_tokens = settings.batch_tokens or (2048 if on_cpu else 8192)
         kv_tokens = _kv_tokens(decoder, settings.kv_tokens, max_sequences)
         blocks = math.ceil(kv_tokens / settings.block_tokens)
         self.prefill_tokens = 0
