@@ -3,7 +3,7 @@ VENV ?= .venv
 BIN := $(VENV)/bin
 INSTALLED := $(VENV)/.installed
 
-.PHONY: setup demo test lint bench
+.PHONY: setup demo test lint bench bench-scale
 
 setup: $(INSTALLED)
 
@@ -29,3 +29,6 @@ bench: $(INSTALLED)
 	$(BIN)/python -m benchmarks.compare $(WORKLOADS) $(BENCH_FLAGS)
 	$(BIN)/python -m benchmarks.step_budget
 	$(BIN)/python -m benchmarks.replicas
+
+bench-scale: $(INSTALLED)
+	$(BIN)/python -m benchmarks.scale

@@ -1,13 +1,15 @@
 """The CPU time that replicas take to start: four at once, against one. A tiny Phi-4 checkpoint."""
 
 import tempfile
+import time
 from contextlib import closing
 from pathlib import Path
 
 import psutil
 
 from mmbatch import Job
-from mmbatch.jobs.cluster import LocalWorkers
+from mmbatch.jobs.cluster.local import LocalWorkers
+from mmbatch.jobs.workers import MODEL
 from mmbatch.models.checkpoint import find_checkpoint
 from mmbatch.pipeline.messages import Setup
 from tests.support import tiny
@@ -17,12 +19,17 @@ TARGET = 5.0
 
 def start_seconds(setup: Setup, replicas: int) -> float:
     with closing(LocalWorkers()) as workers:
-        workers.grow(replicas, 1)
-        for started in [workers.on_replica(setup, n, "hardware") for n in range(replicas)]:
+        workers.begin(replicas, 1)
+        while len(workers.members(MODEL)) < replicas:
+            time.sleep(0.1)
+            workers.poll()
+        for started in [
+            workers.on_replica(setup, one, "hardware") for one in workers.members(MODEL)
+        ]:
             started.result()
-        models = [one for one in psutil.Process().children() if "model" in one.cmdline()]
-        assert len(models) == replicas
-        return sum(sum(process.cpu_times()[:2]) for process in models)
+        processes = psutil.Process().children(recursive=True)
+        assert sum(one.name() == f"mmbatch-{MODEL}" for one in processes) == replicas
+        return sum(sum(process.cpu_times()[:2]) for process in processes)
 
 
 def main() -> None:

@@ -10,8 +10,11 @@ from typing import Annotated, Any
 
 import typer
 
-from mmbatch.jobs.job import Job, default_store
+from mmbatch.jobs import store_commands
+from mmbatch.jobs.job import Job
 from mmbatch.jobs.job_file import load_job, parse_assignments
+from mmbatch.jobs.locations import without_secrets
+from mmbatch.jobs.store_commands import StoreOption
 from mmbatch.jobs.summary import summarise
 from mmbatch.models.errors import JobError, RunError
 
@@ -23,15 +26,13 @@ app = typer.Typer(
     no_args_is_help=True,
     pretty_exceptions_enable=False,
 )
-store_app = typer.Typer(help="Look after the embedding store.", no_args_is_help=True)
-StoreOption = Annotated[Path | None, typer.Option(help="The embedding store's folder.")]
 
 
 def _job_from_flags(
     job_file: Annotated[
         Path | None, typer.Argument(metavar="[JOB.yaml]", help="A job file.")
     ] = None,
-    input: Annotated[str | None, typer.Option(help="A Parquet file, folder or glob.")] = None,
+    input: Annotated[str | None, typer.Option(help="A Parquet file, folder, glob or URL.")] = None,
     output: Annotated[str | None, typer.Option(help="The folder for the answers.")] = None,
     model: Annotated[str | None, typer.Option(help="A hub name or a folder.")] = None,
     prompt: Annotated[
@@ -42,7 +43,9 @@ def _job_from_flags(
     precision: Annotated[
         str | None, typer.Option(help="auto, float32, bfloat16 or float16.")
     ] = None,
-    scheduler: Annotated[str | None, typer.Option(help="'inline' runs in one process.")] = None,
+    scheduler: Annotated[
+        str | None, typer.Option(help="A Dask scheduler's address, or 'inline'.")
+    ] = None,
     limit: Annotated[int | None, typer.Option(help="Take only this many rows.")] = None,
     overwrite: Annotated[bool, typer.Option("--overwrite", help="Discard earlier output.")] = False,
     assignments: Annotated[
@@ -85,7 +88,7 @@ def run(job: Job) -> None:
     from mmbatch.jobs.runner import run_job
 
     report = run_job(job)
-    typer.echo(f"{summarise(report)}\nOutput:  {job.output}")
+    typer.echo(f"{summarise(report)}\nOutput:  {without_secrets(str(job.output))}")
     _exit_for_failures(job, report)
 
 
@@ -121,26 +124,11 @@ def demo(folder: Annotated[Path, typer.Argument(metavar="[DIR]")] = Path("mmbatc
     job = load_job(job_file, {})
     report = run_job(job)
     assert job.output
-    typer.echo(f"{format_answers(job.output)}\n\n{summarise(report)}\nJob:     {job_file}")
+    typer.echo(f"{format_answers(Path(job.output))}\n\n{summarise(report)}\nJob:     {job_file}")
     _exit_for_failures(job, report)
 
 
-app.add_typer(store_app, name="store")
-
-
-@store_app.command()
-def clear(store: StoreOption = None) -> None:
-    """Drop every embedding. Jobs that are running encode again what they miss."""
-    from mmbatch.pipeline.store.store import Store
-
-    folder = store or default_store()
-    if not (folder / "data.mdb").exists():
-        raise JobError(f"There is no store at {folder}.")
-    opened = Store(folder, sys.maxsize)
-    entries, size = opened.usage()
-    opened.clear()
-    opened.close()
-    typer.echo(f"Dropped {entries:,} entries ({size / 1e6:,.1f} MB) from {folder}.")
+app.add_typer(store_commands.app, name="store")
 
 
 def _exit_for_failures(job: Job, report: dict[str, Any]) -> None:
@@ -153,6 +141,9 @@ class _Interrupted(BaseException):
 
 
 def _interrupt(number: int, frame: object) -> None:
+    # A second signal ends the process at once, in place of breaking into the last commit.
+    for stopping in (signal.SIGINT, signal.SIGTERM):
+        signal.signal(stopping, signal.SIG_DFL)
     raise _Interrupted(signal.Signals(number).name)
 
 

@@ -1,15 +1,17 @@
 """A job: every key, with its type and its default."""
 
 import os
+import uuid
 from dataclasses import fields
 from pathlib import Path
 from typing import Any, Literal
 
-from pydantic import ByteSize, Field, NonNegativeInt, PositiveInt, field_validator
+from pydantic import ByteSize, Field, NonNegativeInt, PositiveFloat, PositiveInt, field_validator
 
+from mmbatch.jobs.locations import Location, is_url, without_secrets
 from mmbatch.jobs.template import Template, parse_template
 from mmbatch.models.checkpoint import Checkpoint
-from mmbatch.pipeline.messages import Setup
+from mmbatch.pipeline.messages import Remote, Setup
 from mmbatch.pipeline.settings import AudioSettings, EngineSettings, Limits, Sampling, VideoSettings
 
 IN_PROCESS = "inline"
@@ -23,7 +25,7 @@ class Job(Sampling):
     """What to run. The keys are those of a job file; docs/jobs.md describes each."""
 
     input: Any
-    output: Path | None = None
+    output: Location | None = None
     model: str = Field(min_length=1)
     revision: str | None = None
     system: str | None = None
@@ -39,7 +41,8 @@ class Job(Sampling):
     store: Path = Field(default_factory=default_store)
     store_size: ByteSize = Field(default=ByteSize(20 * 10**9), ge=0)
     engine: EngineSettings = EngineSettings()
-    scheduler: Literal["inline"] | None = None
+    scheduler: str | None = None
+    timeout_seconds: PositiveFloat = 1800.0
     decode_workers: PositiveInt | None = None
     commit_seconds: float = Field(default=30.0, ge=0)
     allow_failed: float = Field(default=0.0, ge=0, le=1)
@@ -58,6 +61,11 @@ class Job(Sampling):
     @classmethod
     def _folder_as_text(cls, model: Any) -> Any:
         return os.fspath(model) if isinstance(model, os.PathLike) else model
+
+    @field_validator("output")
+    @classmethod
+    def _local_output_as_path(cls, output: Location | None) -> Location | None:
+        return output if output is None or is_url(output) else Path(output)
 
     @field_validator("keep", mode="before")
     @classmethod
@@ -78,9 +86,21 @@ class Job(Sampling):
 
     def setup(self, checkpoint: Checkpoint, generates: bool) -> Setup:
         """What the stages are told."""
-        own = {field.name for field in fields(Setup)} - {"checkpoint", "weights", "generates"}
-        values = {name: getattr(self, name) for name in own}
-        return Setup(checkpoint, checkpoint.fingerprint(), generates=generates, **values)
+        remote = None
+        if self.scheduler not in (None, IN_PROCESS):
+            # A hub download's folder is named after its commit.
+            revision = None if Path(self.model).is_dir() else checkpoint.folder.name
+            remote = Remote(
+                self.model, revision, self.store if "store" in self.model_fields_set else None
+            )
+        own: dict[str, Any] = {
+            "checkpoint": checkpoint,
+            "weights": checkpoint.fingerprint(),
+            "generates": generates,
+        }
+        own |= {"remote": remote, "run": uuid.uuid4().hex}
+        shared = {one.name: getattr(self, one.name) for one in fields(Setup) if one.name not in own}
+        return Setup(**shared | own)
 
     def answer_settings(self, weights: str) -> dict[str, Any]:
         """What shapes an answer, apart from its row. `weights` is the model's fingerprint."""
@@ -94,6 +114,9 @@ class Job(Sampling):
         return {"model": weights, **chosen, **self.sampling.model_dump(exclude_defaults=True)}
 
     def describe(self) -> dict[str, Any]:
-        """The job as JSON, for the report."""
+        """The job as JSON, for the report, without the secrets of its URLs."""
         source = self.input if isinstance(self.input, str) else f"<{type(self.input).__name__}>"
-        return {"input": source, **self.model_dump(mode="json", exclude={"input"})}
+        described = {"input": source, **self.model_dump(mode="json", exclude={"input"})}
+        for key in ("input", "output", "scheduler"):
+            described[key] = described[key] and without_secrets(described[key])
+        return described

@@ -10,10 +10,11 @@ from pydantic import BaseModel, ValidationError
 from pydantic_core import ErrorDetails
 
 from mmbatch.jobs.job import Job
+from mmbatch.jobs.locations import is_url
 from mmbatch.models.errors import JobError, suggest
 
 PATH_KEYS = ("input", "output", "store", "media_root")
-TEXT_KEYS = (*PATH_KEYS, "model", "revision", "prompt", "system")
+TEXT_KEYS = (*PATH_KEYS, "model", "revision", "prompt", "system", "scheduler")
 
 
 def load_job(
@@ -104,11 +105,13 @@ def _with_full_paths(keys: Mapping[str, Any], base: Path) -> dict[str, Any]:
     for key in (*PATH_KEYS, "model"):
         if not isinstance(keys.get(key), str | os.PathLike):
             continue
-        text = os.fspath(keys[key])
+        text = os.fspath(keys[key]).removeprefix("file://")
         if not text.strip():
             raise JobError(f"`{key}` is empty.")
-        if "://" in text:
-            raise JobError(f"`{key}` is a URL, and only local paths are supported.")
+        if is_url(text) and key in ("input", "output"):
+            continue
+        if is_url(text):
+            raise JobError(f"`{key}` is a URL. Only `input` and `output` can be.")
         path = base / os.path.expanduser(text)
         if key != "model" or path.is_dir() or text.startswith((".", "~")):
             resolved[key] = str(path)

@@ -1,14 +1,17 @@
 """Drives shards through look-up, prepare, encode and generate, for one replica."""
 
+import math
 from collections import Counter, deque
 from collections.abc import Callable
 from dataclasses import dataclass
 from functools import cache
 
-from mmbatch.jobs.workers import Pending, Workers
+from mmbatch.jobs.backlog import Backlog
+from mmbatch.jobs.workers import DECODE, MODEL, Member, Pending, WorkerLost, Workers
 from mmbatch.pipeline.key_cache import Layouts, Sender
+from mmbatch.pipeline.keys import Digest
+from mmbatch.pipeline.media.source import Source, as_bytes
 from mmbatch.pipeline.messages import SHIPMENT_BYTES, Encoded, Generated, Holdings, Setup
-from mmbatch.pipeline.plan import Plan
 from mmbatch.pipeline.request import Answer, Item, Request, RequestHash
 
 Event = Holdings | Encoded | Generated
@@ -35,42 +38,61 @@ class Lane:
         self,
         workers: Workers,
         setup: Setup,
-        replica: int,
-        plan: Plan,
+        replica: Member,
+        backlog: Backlog,
         emit: Callable[[Event], None],
     ) -> None:
         self._workers, self._setup, self._replica = workers, setup, replica
-        self._plan, self._emit = plan, emit
-        self._sender = Sender(self._look_up, plan.source)
+        self._backlog, self._emit = backlog, emit
+        self._sender = Sender(self._look_up, self._source)
         self._ahead: deque[_Flight] = deque()
         self._again: deque[list[Request]] = deque()
-        self._in_engine: dict[RequestHash, Request] = {}
+        self._in_engine: set[RequestHash] = set()
+        self._unanswered: dict[RequestHash, Request] = {}
         self._misses: Counter[RequestHash] = Counter()
         self._shard_items = 2
 
     def run(self) -> None:
-        self._send_ahead()
+        """Until the backlog is empty, or a worker is lost: then what is unanswered goes back."""
+        try:
+            self._on_replica("reset", self._backlog.halvings).result()
+            self._pump(lambda: self._backlog.next_shard(self._shard_items))
+            while suspect := self._backlog.next_suspect():
+                self._again.append([suspect])
+                self._pump(list)
+        except WorkerLost as loss:
+            replica_died = str(loss) == self._replica.name
+            self._emit(Generated(self._backlog.give_back(self._unanswered.values(), replica_died)))
+            raise
+
+    def _pump(self, next_shard: Callable[[], list[Request]]) -> None:
+        self._send_ahead(next_shard)
         while self._ahead or self._in_engine:
             handoffs, lease = self._receive() if self._ahead else ({}, None)
-            self._send_ahead()
+            self._send_ahead(next_shard)
             generating = self._on_replica("generate", handoffs, lease, not self._ahead)
             if self._ahead:
                 self._encode(self._ahead[0])
             while self._settle(generating.result()):
                 generating = self._on_replica("generate", {}, None, not self._ahead)
-            self._send_ahead()
+            if self._in_engine and not self._ahead:  # drained, so it restarted between two calls
+                raise WorkerLost(self._replica.name)
+            self._send_ahead(next_shard)
 
-    def _send_ahead(self) -> None:
-        while len(self._ahead) < self._workers.preparer_count + 1:
-            requests = (
-                self._again.popleft() if self._again else self._plan.next_shard(self._shard_items)
-            )
-            if not requests:
+    def _send_ahead(self, next_shard: Callable[[], list[Request]]) -> None:
+        preparers, replicas = (len(self._workers.members(role)) or 1 for role in (DECODE, MODEL))
+        while len(self._ahead) <= math.ceil(preparers / replicas):
+            if not (requests := self._again.popleft() if self._again else next_shard()):
                 return
+            self._unanswered |= {request.hash: request for request in requests}
             shard, holdings = self._sender.pack(requests)
             prepared = self._workers.on_preparer(self._setup, "prepare", shard)
             self._sender.sent(holdings.lease, shard, self._describer(prepared))
             self._ahead.append(_Flight(requests, holdings.lease, prepared))
+
+    def _source(self, digest: Digest) -> Source:
+        source = self._backlog.plan.source(digest)
+        return as_bytes(source) if self._setup.remote else source
 
     def _describer(self, prepared: Pending) -> Callable[[], Layouts]:
         return cache(lambda: self._workers.on_preparer(self._setup, "describe", prepared).result())
@@ -102,10 +124,10 @@ class Lane:
                 )
             elif self._setup.generates:
                 handoffs[request.hash] = prepared.handoffs[request.hash]
-                self._in_engine[request.hash] = request
+                self._in_engine.add(request.hash)
             else:
                 settled[request.hash] = Answer(None, "encoded", 0, 0)
-        self._emit(Generated(settled))
+        self._pass_on(Generated(settled))
         if prepared.deferred:
             self._again.append([one for one in flight.requests if one.hash in prepared.deferred])
         return handoffs, flight.lease
@@ -117,12 +139,16 @@ class Lane:
         for name in set(generated.missed) - set(again):
             cause = f"its embeddings vanished from the store {MOST_SENDINGS} times"
             generated.answers[name] = Answer.failed("generate", cause)
-        if again:
-            self._again.append([self._in_engine.pop(name) for name in again])
-        for name in generated.answers:
-            del self._in_engine[name], self._misses[name]
-        self._emit(generated)
+        if again := again + generated.returned:
+            self._again.append([self._unanswered[name] for name in again])
+        self._in_engine.difference_update(again, generated.answers)
+        self._pass_on(generated)
         return generated.busy
+
+    def _pass_on(self, generated: Generated) -> None:
+        for name in generated.answers:
+            del self._unanswered[name], self._misses[name]
+        self._emit(generated)
 
     def _pace(self, encoded: Encoded) -> None:
         """Size shards to a few seconds of work: far above Dask's overhead, well below a commit."""

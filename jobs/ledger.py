@@ -13,6 +13,7 @@ class Ledger:
 
     def __init__(self) -> None:
         self.row_count = 0
+        self._knows_answers = False
         self._database = scratch_database(
             """
             CREATE TABLE rows (row_index INTEGER PRIMARY KEY, request BLOB);
@@ -25,6 +26,7 @@ class Ledger:
         )
 
     def learn(self, answers: Iterable[tuple[RequestHash, Answer]]) -> None:
+        self._knows_answers = True
         self._database.executemany(
             "INSERT OR IGNORE INTO answers VALUES (?, ?, ?, ?, ?, ?)",
             ((request, *answer) for request, answer in answers),
@@ -32,7 +34,7 @@ class Ledger:
 
     def has_answer(self, request: RequestHash) -> bool:
         query = "SELECT 1 FROM answers WHERE request = ? AND error IS NULL"
-        return self._database.execute(query, (request,)).fetchone() is not None
+        return self._knows_answers and bool(self._database.execute(query, (request,)).fetchone())
 
     def add_row(self, request: RequestHash) -> None:
         self._database.execute("INSERT INTO rows VALUES (?, ?)", (self.row_count, request))

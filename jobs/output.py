@@ -10,7 +10,7 @@ import pyarrow as pa
 from mmbatch.jobs.kept import KeptColumns, digest_table
 from mmbatch.jobs.ledger import AnsweredRow, Ledger
 from mmbatch.jobs.output_folder import OutputFolder
-from mmbatch.jobs.parts import Footer, read_footer, read_rows, write_part
+from mmbatch.jobs.parts import Footer, open_part, write_part
 from mmbatch.models.errors import JobError
 
 PART_ROWS = 50_000
@@ -30,19 +30,20 @@ class Output:
     def load_answers(self) -> None:
         """Tell the ledger what earlier runs answered. Refuses answers from other settings."""
         for path in self._folder.parts() + self._folder.parts_set_aside():
-            footer = read_footer(path)
-            if footer.answers:
-                self._refuse_changes(footer.settings)
-                self._ledger.learn(row[1:] for row in read_rows(path))
+            with open_part(self._folder, path) as (footer, rows):
+                if footer.answers:
+                    self._refuse_changes(footer.settings)
+                    self._ledger.learn(row[1:] for row in rows)
 
     def reconcile(self, overwrite: bool) -> None:
         """After the scan: leave the parts that are still right, and rewrite other known rows."""
         for path in self._folder.parts() + self._folder.parts_set_aside() if overwrite else ():
-            path.unlink()
+            self._folder.remove(path)
         for part in self._folder.parts():
-            footer, rows = read_footer(part), list(read_rows(part))
+            with open_part(self._folder, part) as (footer, stored):
+                rows = list(stored)
             if not footer.answers:
-                part.unlink()
+                self._folder.remove(part)
             elif self._is_current(footer, rows):
                 self._ledger.place(row[0] for row in rows)
             else:
@@ -76,7 +77,7 @@ class Output:
             earlier = self._folder.parts_set_aside()
             self._write_aside(self._ledger.answers_without_a_row())
             for path in earlier:
-                path.unlink()
+                self._folder.remove(path)
 
     def _add_part(self, rows: list[AnsweredRow]) -> None:
         kept = self._kept.take([row[0] for row in rows])
@@ -105,7 +106,7 @@ class Output:
         if changes:
             lines = "\n".join(changes)
             raise JobError(
-                f"The answers in {self._folder.path} come from other settings:\n{lines}\n"
+                f"The answers in {self._folder.shown} come from other settings:\n{lines}\n"
                 "Choose another output, or pass --overwrite to discard them."
             )
 

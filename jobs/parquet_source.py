@@ -2,12 +2,13 @@
 
 from collections.abc import Iterator
 from contextlib import contextmanager
-from pathlib import Path
+from pathlib import PurePosixPath
 from urllib.parse import unquote
 
 import pyarrow as pa
 import pyarrow.parquet as pq
 
+from mmbatch.jobs.listing import InputFile
 from mmbatch.models.errors import JobError, cause_of
 
 BATCH_BYTES = 16 << 20
@@ -18,11 +19,11 @@ NULL_PARTITION = "__HIVE_DEFAULT_PARTITION__"
 class ParquetFiles:
     """Columns that a file lacks are null. Hive partitions (`key=value/`) are text columns."""
 
-    def __init__(self, paths: list[Path], folder: Path) -> None:
-        self._partitions = {path: _partitions(path.relative_to(folder)) for path in paths}
+    def __init__(self, parts: list[InputFile]) -> None:
+        self._partitions = [(part, _partitions(part.name)) for part in parts]
         schemas = []
-        for path, partitions in self._partitions.items():
-            with _opened(path) as file:
+        for part, partitions in self._partitions:
+            with _opened(part) as file:
                 schema = file.schema_arrow
             for name in partitions:
                 schema = (
@@ -38,17 +39,17 @@ class ParquetFiles:
             raise JobError(f"The input's files have columns that don't agree: {error}") from error
 
     @staticmethod
-    def holds(path: Path) -> bool:
+    def holds(part: InputFile) -> bool:
         """Some writers give their parts no extension."""
-        if path.suffix:
-            return path.suffix.lower() in (".parquet", ".parq", ".pq")
-        with path.open("rb") as stream:
+        if part.name.suffix:
+            return part.name.suffix.lower() in (".parquet", ".parq", ".pq")
+        with part.open() as stream:
             return stream.read(4) == b"PAR1"
 
     def read(self, names: list[str]) -> Iterator[pa.RecordBatch]:
         schema = pa.schema([self.schema.field(name) for name in names])
-        for path, partitions in self._partitions.items():
-            with _opened(path) as file:
+        for part, partitions in self._partitions:
+            with _opened(part) as file:
                 present = [name for name in names if name in file.schema_arrow.names]
                 # Metadata understates repeated media, so the batch size follows what is read.
                 for batch in file.iter_batches(1, columns=present, use_threads=False):
@@ -65,15 +66,20 @@ class ParquetFiles:
                     yield pa.record_batch(columns, names=names).cast(schema)
 
 
-def _partitions(relative: Path) -> dict[str, str | None]:
+def _partitions(relative: PurePosixPath) -> dict[str, str | None]:
     pairs = (part.split("=", 1) for part in relative.parent.parts if "=" in part)
     return {key: None if value == NULL_PARTITION else unquote(value) for key, value in pairs}
 
 
 @contextmanager
-def _opened(path: Path) -> Iterator[pq.ParquetFile]:
+def _opened(part: InputFile) -> Iterator[pq.ParquetFile]:
     try:
-        with pq.ParquetFile(path, pre_buffer=False, buffer_size=1 << 20) as file:
+        with (
+            part.open() if part.filesystem else pa.OSFile(part.path) as stream,
+            pq.ParquetFile(stream, pre_buffer=False, buffer_size=1 << 20) as file,
+        ):
             yield file
     except (OSError, pa.ArrowException) as error:
-        raise JobError(f"The input {path} can't be read as Parquet. {cause_of(error)}") from error
+        raise JobError(
+            f"The input {part.path} can't be read as Parquet. {cause_of(error)}"
+        ) from error

@@ -2,14 +2,15 @@
 
 import json
 from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
 from dataclasses import asdict, dataclass
-from pathlib import Path
 from typing import Any, BinaryIO
 
 import pyarrow as pa
 import pyarrow.parquet as pq
 
 from mmbatch.jobs.ledger import AnsweredRow
+from mmbatch.jobs.output_folder import OutputFolder
 from mmbatch.models.errors import JobError, cause_of
 from mmbatch.pipeline.request import Answer, RequestHash
 
@@ -55,29 +56,27 @@ def write_part(
         writer.add_key_value_metadata({FOOTER_KEY: json.dumps(asdict(footer))})
 
 
-def read_footer(path: Path) -> Footer:
+@contextmanager
+def open_part(folder: OutputFolder, name: str) -> Iterator[tuple[Footer, Iterator[AnsweredRow]]]:
     try:
-        record = json.loads(pq.read_metadata(path).metadata[FOOTER_KEY])
-    except (OSError, ValueError, KeyError, TypeError) as error:
-        raise _unreadable(path, error) from error
-    if record["version"] > OUTPUT_VERSION:
-        raise JobError(f"A newer mmbatch wrote {path} (format {record['version']}). Upgrade.")
-    return Footer(**record)
+        with folder.open(name) as stream, pq.ParquetFile(stream) as file:
+            record = json.loads((file.metadata.metadata or {})[FOOTER_KEY])
+            if record["version"] > OUTPUT_VERSION:
+                raise JobError(
+                    f"A newer mmbatch wrote {folder.shown} (format {record['version']}). Upgrade."
+                )
+            yield Footer(**record), _rows(file)
+    except JobError:
+        raise
+    except (OSError, ValueError, KeyError) as error:
+        raise JobError(
+            f"{folder.shown}/{name} can't be read as a part that mmbatch wrote "
+            f"({cause_of(error)}). If it is damaged, move it away: its rows will be answered again."
+        ) from error
 
 
-def read_rows(path: Path) -> Iterator[AnsweredRow]:
-    try:
-        with pq.ParquetFile(path) as file:
-            for batch in file.iter_batches(8192, columns=list(OWN_COLUMNS)):
-                columns = (batch[name].to_pylist() for name in OWN_COLUMNS)
-                for row_index, *answer, request in zip(*columns, strict=True):
-                    yield row_index, RequestHash(bytes.fromhex(request)), Answer(*answer)
-    except (OSError, ValueError) as error:
-        raise _unreadable(path, error) from error
-
-
-def _unreadable(path: Path, error: Exception) -> JobError:
-    return JobError(
-        f"{path} is damaged, or not a part that mmbatch wrote ({cause_of(error)}). Move it away, "
-        "and any rows that it held will be answered again."
-    )
+def _rows(file: pq.ParquetFile) -> Iterator[AnsweredRow]:
+    for batch in file.iter_batches(8192, columns=list(OWN_COLUMNS), use_threads=False):
+        columns = (batch[name].to_pylist() for name in OWN_COLUMNS)
+        for row_index, *answer, request in zip(*columns, strict=True):
+            yield row_index, RequestHash(bytes.fromhex(request)), Answer(*answer)

@@ -28,6 +28,7 @@ class ScannedRow(NamedTuple):
 class Scanner:
     def __init__(self, job: Job, columns: Columns, folder: Path, settings: dict[str, Any]) -> None:
         self._job, self._templates, self._kinds = job, job.templates, columns.kinds
+        self.column_names = list(columns.kinds)
         self._root = job.media_root or folder
         self._settings = hash_fields(canonical(settings))
         self._file_digests: dict[Path, Digest] = {}

@@ -1,6 +1,5 @@
 """Opens a job's input as a stream of Arrow batches."""
 
-import glob
 import sys
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
@@ -9,6 +8,8 @@ from typing import Any
 
 import pyarrow as pa
 
+from mmbatch.jobs.listing import list_input
+from mmbatch.jobs.locations import Location, without_secrets
 from mmbatch.jobs.parquet_source import ParquetFiles
 from mmbatch.models.errors import JobError, cause_of
 
@@ -30,7 +31,7 @@ class Rows:
                 return
 
 
-def open_rows(source: Any, output: Path | None = None) -> Rows:
+def open_rows(source: Any, output: Location | None = None) -> Rows:
     """`output` is left out where it lies inside an input folder."""
     rows = _open_path(source, output) if isinstance(source, str) else _open_object(source)
     for name in rows.schema.names:
@@ -39,39 +40,12 @@ def open_rows(source: Any, output: Path | None = None) -> Rows:
     return rows
 
 
-def _open_path(source: str, output: Path | None) -> Rows:
-    path = Path(source)
-    if path.is_file():
-        folder, paths = path.parent, [path]
-    elif path.is_dir():
-        folder, paths = path, _data_files(path, [path], output)
-    else:
-        folder = next(parent for parent in path.parents if parent.is_dir())
-        pattern = str(path.relative_to(folder))
-        if not glob.has_magic(pattern):
-            raise JobError(f"The input {source} does not exist.")
-        matches = [folder / name for name in glob.glob(pattern, root_dir=folder, recursive=True)]
-        paths = _data_files(folder, matches, output)
-    if output and any(file.resolve().is_relative_to(output.resolve()) for file in paths):
-        raise JobError(f"The input lies inside the output folder {output}. Choose another output.")
-    if not paths:
-        raise JobError(f"The input {source} has no Parquet files.")
-    files = ParquetFiles(paths, folder)
+def _open_path(source: str, output: Location | None) -> Rows:
+    listed, folder = list_input(source, output)
+    if not (parts := [file for file in listed if file.named_alone or ParquetFiles.holds(file)]):
+        raise JobError(f"The input {without_secrets(source)} has no Parquet files.")
+    files = ParquetFiles(parts)
     return Rows(files.schema, files.read, folder)
-
-
-def _data_files(folder: Path, roots: list[Path], output: Path | None) -> list[Path]:
-    """The Parquet files at or under `roots`. Names that start with _ or . are bookkeeping."""
-    found = {file for root in roots for file in (root.rglob("*") if root.is_dir() else [root])}
-    own_output = output.resolve() if output and output.resolve() != folder.resolve() else None
-    return sorted(
-        file
-        for file in found
-        if file.is_file()
-        and not any(part.startswith(("_", ".")) for part in file.relative_to(folder).parts)
-        and not (own_output and file.resolve().is_relative_to(own_output))
-        and ParquetFiles.holds(file)
-    )
 
 
 def _open_object(source: Any) -> Rows:

@@ -8,8 +8,8 @@ from importlib.metadata import version
 from typing import Any
 
 from mmbatch.jobs.job import Job
-from mmbatch.jobs.lane import Event
-from mmbatch.pipeline.messages import Encoded, Hardware, Holdings
+from mmbatch.jobs.workers import WorkerLost
+from mmbatch.pipeline.messages import Encoded, Generated, Hardware, Holdings
 from mmbatch.pipeline.request import Answer, Item
 from mmbatch.pipeline.scratch import scratch_database
 
@@ -25,12 +25,23 @@ COUNTS = (
     "media_encoded",
     "store_hits",
     "late_misses",
+    "worker_losses",
     "shipped_bytes",
     "prompt_tokens",
     "prefill_tokens",
     "output_tokens",
 )
-LIBRARIES = ("mmbatch", "torch", "transformers", "pyarrow", "distributed", "lmdb", "pillow", "av")
+LIBRARIES = (
+    "mmbatch",
+    "torch",
+    "torchvision",
+    "transformers",
+    "pyarrow",
+    "distributed",
+    "lmdb",
+    "pillow",
+    "av",
+)
 ERRORS_KEPT = 20
 
 
@@ -54,23 +65,25 @@ class Tally:
     def elapsed(self) -> float:
         return time.perf_counter() - self._started
 
-    def count_distinct(self, name: str, items: Iterable[Item]) -> None:
+    def _count_distinct(self, name: str, items: Iterable[Item]) -> None:
         rows = ((item.digest + item.modality.encode(), name) for item in items)
         self.counts[name] += self._seen.executemany(
             "INSERT OR IGNORE INTO seen VALUES (?, ?)", rows
         ).rowcount
 
-    def count_event(self, event: Event) -> None:
+    def count_event(self, event: object) -> None:
         if isinstance(event, Holdings):
             # What this run encoded itself is no hit.
-            self.count_distinct("store_hits", [i for i in event.layouts if not self._encoded(i)])
+            self._count_distinct("store_hits", [i for i in event.layouts if not self._encoded(i)])
         elif isinstance(event, Encoded):
-            self.count_distinct("media_decoded", event.prepared.decoded)
-            self.count_distinct("media_encoded", event.stored)
+            self._count_distinct("media_decoded", event.prepared.decoded)
+            self._count_distinct("media_encoded", event.stored)
             self.counts["shipped_bytes"] += event.shipped_bytes
             self.seconds["decode"] += event.prepared.seconds
             self.seconds["encode"] += event.seconds
-        else:
+        elif isinstance(event, WorkerLost):
+            self.counts["worker_losses"] += 1
+        elif isinstance(event, Generated):
             self.counts["late_misses"] += len(event.missed)
             self.counts["prefill_tokens"] += event.prefill_tokens
             self.counts["output_tokens"] += sum(one.output_tokens for one in event.answers.values())

@@ -11,6 +11,7 @@ import pyarrow.parquet as pq
 
 from mmbatch.jobs.columns import resolve_columns
 from mmbatch.jobs.job import Job
+from mmbatch.jobs.locations import Location
 from mmbatch.jobs.runner import run_job
 from mmbatch.jobs.scan import ScannedRow, Scanner
 from mmbatch.jobs.sources import open_rows
@@ -59,7 +60,7 @@ def verify_job(job: Job, rows: int) -> Verdict:
     return Verdict(lines, same_prompt == len(ours) and (same_text == len(ours) or not exact))
 
 
-def _plain_answers(job: Job, excluded: Path | None, wanted: list[int]) -> list[tuple[str, int]]:
+def _plain_answers(job: Job, excluded: Location | None, wanted: list[int]) -> list[tuple[str, int]]:
     """transformers gets the same decoded images, frames and samples."""
     if not wanted:
         return []

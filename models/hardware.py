@@ -24,8 +24,15 @@ class Placement:
         return psutil.virtual_memory().available
 
 
+def is_out_of_memory(error: BaseException) -> bool:
+    return isinstance(error, MemoryError | torch.OutOfMemoryError) or "allocate memory" in str(
+        error
+    )
+
+
 def return_freed_memory() -> None:
-    """Packing weights leaves holes in the heap, which glibc would otherwise keep."""
+    """Packing weights leaves holes in the heap, which the allocators would otherwise keep."""
+    torch.cuda.empty_cache()
     if trim := getattr(ctypes.CDLL(None), "malloc_trim", None):
         trim(0)
 

@@ -70,7 +70,7 @@ class Receiver:
             with torch.inference_mode():
                 encoded = zip(items.items(), encoder(list(items.values())), strict=True)
                 return {item: _serialised(one.layout, tensors) for (item, one), tensors in encoded}
-        except (RuntimeError, ValueError, IndexError) as error:
+        except (RuntimeError, ValueError, IndexError, MemoryError) as error:
             if len(items) == 1:
                 return dict.fromkeys(items, cause_of(error))
         return {item: self._encode_batch(encoder, {item: one})[item] for item, one in items.items()}

@@ -1,5 +1,6 @@
 """The last stage: feeds handoffs to the engine, and turns what it generates into answers."""
 
+import logging
 import time
 from collections.abc import Callable
 
@@ -7,6 +8,7 @@ import safetensors.torch
 
 from mmbatch.models.errors import RowError
 from mmbatch.models.families.base import Embeddings
+from mmbatch.models.hardware import is_out_of_memory, return_freed_memory
 from mmbatch.models.layout import ItemKey
 from mmbatch.pipeline.engine.engine import Engine
 from mmbatch.pipeline.engine.sequence import Sequence
@@ -17,6 +19,7 @@ from mmbatch.pipeline.request import Answer, RequestHash
 from mmbatch.pipeline.store.store import Store
 
 SLICE_SECONDS = 2.0
+logger = logging.getLogger("mmbatch")
 
 
 class Generator:
@@ -24,38 +27,76 @@ class Generator:
 
     def __init__(
         self,
-        engine: Engine | Transcriber,
+        make_engine: Callable[[int], Engine | Transcriber],
         store: Store,
         to_text: Callable[[list[int]], str],
         patience: float,
     ) -> None:
-        """A request waits `patience` seconds at most for the batch to fill."""
-        self._engine, self._store, self._to_text, self._patience = engine, store, to_text, patience
-        self._open = 0
-        self._due = time.perf_counter() + patience
+        """`make_engine` takes how often to halve the batch. A request waits `patience` seconds at
+        most for the batch to fill.
+        """
+        self._make_engine, self._store, self._to_text = make_engine, store, to_text
+        self._engine, self._halvings = make_engine(0), 0
+        self._open: dict[RequestHash, None] = {}  # oldest first
+        self._patience, self._due = patience, time.perf_counter() + patience
+
+    def reset(self, halvings: int) -> None:
+        """Drop every request, and halve the batch at least this often."""
+        if self._open or halvings > self._halvings:
+            self._restart(max(halvings, self._halvings))
 
     def generate(self, handoffs: dict[RequestHash, bytes], drain: bool) -> Generated:
         """Take `handoffs`, and step for a slice of time. `drain` says that no more will come."""
         started, result = time.perf_counter(), Generated()
-        computed_before = self._engine.prefill_tokens
         for name, record in handoffs.items():
             try:
                 if self._add(name, Handoff.from_bytes(record)):
-                    self._open += 1
+                    self._open[name] = None
                 else:
                     result.missed.append(name)
             except RowError as error:
                 result.answers[name] = Answer.failed("generate", str(error))
         while self._should_step(drain):
-            for sequence in self._engine.step():
-                result.answers[RequestHash(sequence.name)] = self._answer(sequence)
-                self._open -= 1
+            if not self._step(result):
+                self._shrink(result)
             if time.perf_counter() - started > min(SLICE_SECONDS, self._patience):
                 break
         result.busy = self._should_step(drain)
-        result.prefill_tokens = self._engine.prefill_tokens - computed_before
         result.seconds = time.perf_counter() - started
         return result
+
+    def _step(self, result: Generated) -> bool:
+        """False if memory ran out."""
+        computed_before = self._engine.prefill_tokens
+        try:
+            ended = self._engine.step()
+        except (RuntimeError, MemoryError) as error:
+            if is_out_of_memory(error):
+                return False
+            raise
+        result.prefill_tokens += self._engine.prefill_tokens - computed_before
+        for sequence in ended:
+            name = RequestHash(sequence.name)
+            del self._open[name]
+            result.answers[name] = self._answer(sequence)
+        return True
+
+    def _shrink(self, result: Generated) -> None:
+        """The failed step left its KV half written, so all requests start again."""
+        names = list(self._open)
+        if self._engine.is_smallest:  # so the row was the cause, and not the batch
+            cause = "out of memory, even alone in the smallest batch"
+            result.answers[names.pop(0)] = Answer.failed("generate", cause)
+        else:
+            logger.warning("Out of memory. Going on with half the batch.")
+        result.returned += names
+        self._restart(0 if self._engine.is_smallest else self._halvings + 1)
+
+    def _restart(self, halvings: int) -> None:
+        self._engine.close()
+        del self._engine  # its KV cache must go before the next is sized
+        return_freed_memory()
+        self._engine, self._halvings, self._open = self._make_engine(halvings), halvings, {}
 
     def _should_step(self, drain: bool) -> bool:
         """A step reads all the weights, however few its rows, so steps wait for a full batch.

@@ -19,12 +19,11 @@ SHAPING_LIBRARIES = ("torch", "torchvision", "transformers")
 
 
 def hash_fields(*fields: bytes | str) -> bytes:
-    hasher = blake3()
+    framed: list[bytes] = []
     for field in fields:
         data = field.encode() if isinstance(field, str) else field
-        hasher.update(len(data).to_bytes(8, "little"))
-        hasher.update(data)
-    return hasher.digest()
+        framed += (len(data).to_bytes(8, "little"), data)
+    return blake3(b"".join(framed)).digest()
 
 
 def canonical(settings: Any) -> str:

@@ -19,6 +19,15 @@ SHIPMENT_BYTES = 64 << 20
 
 
 @dataclass(frozen=True)
+class Remote:
+    """How a worker on another host finds its own copies."""
+
+    model: str
+    revision: str | None
+    store: Path | None  # None for the host's default
+
+
+@dataclass(frozen=True)
 class Setup:
     """All that a stage needs to know of the job."""
 
@@ -36,6 +45,8 @@ class Setup:
     sampling: Sampling
     commit_seconds: float
     generates: bool
+    remote: Remote | None
+    run: str
 
     def family(self) -> "Family":
         adapter = self.checkpoint.family.adapter_class()
@@ -96,6 +107,7 @@ class Encoded:
 class Generated:
     answers: dict[RequestHash, Answer] = field(default_factory=dict)
     missed: list[RequestHash] = field(default_factory=list)  # their embeddings left the store
+    returned: list[RequestHash] = field(default_factory=list)  # the engine had to start afresh
     prefill_tokens: int = 0
     busy: bool = False  # the engine wants more steps before it wants more requests
     seconds: float = 0.0

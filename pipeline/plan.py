@@ -1,8 +1,9 @@
 """Orders all requests so that those which share media or a prefix are neighbours."""
 
-import sqlite3
+import os
 import threading
 from collections.abc import Iterator
+from contextlib import suppress
 from pathlib import Path
 
 from blake3 import blake3
@@ -14,59 +15,69 @@ from mmbatch.pipeline.scratch import scratch_database
 
 SHARD_REQUESTS = 256
 SHARD_BYTES = 64 << 20
-BLOB_BYTES = 256 << 20  # SQLite holds no value over 1 GB
+PIECE_BYTES = 256 << 20  # SQLite holds no value over 1 GB
+REMEMBERED_SOURCES = 1_000_000
 
 
 class Plan:
-    """Filled in one pass over the input, then read in shards by any number of threads.
+    """Filled in one pass over the input, sealed, then read in shards by any number of threads.
 
-    It keeps one copy of each distinct request and item, on disk. Files are read where they are.
+    Filling only appends to a file, which is then sorted, so memory does not grow with the input.
+    Bytes from cells are copied there; media files are read where they are.
     """
 
     def __init__(self) -> None:
         self._lock = threading.Lock()
         self._database = scratch_database(
             """
-            CREATE TABLE requests (hash BLOB UNIQUE, sort_key BLOB, record BLOB);
-            CREATE TABLE sources (digest BLOB PRIMARY KEY, size INTEGER, path BLOB) WITHOUT ROWID;
-            CREATE TABLE contents (digest BLOB, content BLOB);
-            CREATE INDEX contents_by_digest ON contents (digest)
+            CREATE TABLE requests (sort_key BLOB, record BLOB);
+            CREATE TABLE sources (digest BLOB, start INTEGER, size INTEGER, path BLOB, piece BLOB)
             """
         )
-        self._sorted: Iterator[Request] | None = None
+        self._copied: set[Digest] = set()  # forgetting one costs only a second copy
+        self._sorted: Iterator[Request] = iter(())
         self._next: Request | None = None
-        self.request_count = 0
         self.source_count = 0
 
+    @property
+    def has_more(self) -> bool:
+        return self._next is not None
+
     def add(self, request: Request, sources: dict[Digest, Source]) -> None:
-        added = self._database.execute(
-            "INSERT OR IGNORE INTO requests VALUES (?, ?, ?)",
-            (request.hash, sort_key(request), request.to_bytes()),
-        )
-        self.request_count += added.rowcount
+        row = sort_key(request) + request.hash, request.to_bytes()
+        self._database.execute("INSERT INTO requests VALUES (?, ?)", row)
         for digest, source in sources.items():
-            self._add_source(digest, source)
+            if digest not in self._copied:
+                self._add_source(digest, source)
+
+    def seal(self) -> None:
+        self._copied.clear()
+        self._database.execute("CREATE INDEX by_digest ON sources (digest, start, size, path)")
+        query = "SELECT count(DISTINCT digest) FROM sources"
+        (self.source_count,) = self._database.execute(query).fetchone()
+        self._sorted = self._distinct_in_order()
+        self._next = next(self._sorted, None)
 
     def source(self, digest: Digest) -> Source:
         with self._lock:
-            _, path = self._size_and_path(digest)
-            if path is not None:
-                return Path(path.decode())
-            query = "SELECT content FROM contents WHERE digest = ? ORDER BY rowid"
-            return b"".join(piece for (piece,) in self._database.execute(query, (digest,)))
+            query = """
+                SELECT piece FROM sources WHERE digest = ? AND path IS NULL
+                GROUP BY start ORDER BY start
+            """
+            if pieces := self._database.execute(query, (digest,)).fetchall():
+                return b"".join(piece for (piece,) in pieces)
+            query = "SELECT path FROM sources WHERE digest = ?"
+            return Path(os.fsdecode(self._database.execute(query, (digest,)).fetchone()[0]))
 
     def next_shard(self, most_items: int) -> list[Request]:
         """The next requests in order. A shard ends where a new item begins, if it can."""
         with self._lock:
-            if self._sorted is None:
-                self._sorted = self._in_order()
-                self._next = next(self._sorted, None)
             shard: list[Request] = []
             items: set[Item] = set()
             size = 0
             while self._next and len(shard) < SHARD_REQUESTS:
                 new = {part.item for part in self._next.media()} - items
-                size += sum(self._size_and_path(item.digest)[0] for item in new)
+                size += sum(self._size(item.digest) for item in new)
                 if shard and new and (len(items) >= most_items or size > SHARD_BYTES):
                     break
                 shard.append(self._next)
@@ -79,23 +90,30 @@ class Plan:
             self._database.close()
 
     def _add_source(self, digest: Digest, source: Source) -> None:
-        size, path = (0, bytes(source)) if isinstance(source, Path) else (len(source), None)
-        query = "INSERT OR IGNORE INTO sources VALUES (?, ?, ?)"
-        if self._database.execute(query, (digest, size, path)).rowcount:
-            self.source_count += 1
-            for start in range(0, size, BLOB_BYTES):
-                assert isinstance(source, bytes)
-                piece = sqlite3.Binary(source)[start : start + BLOB_BYTES]
-                self._database.execute("INSERT INTO contents VALUES (?, ?)", (digest, piece))
+        if len(self._copied) >= REMEMBERED_SOURCES:
+            self._copied.clear()
+        self._copied.add(digest)
+        query = "INSERT INTO sources VALUES (?, ?, ?, ?, ?)"
+        if isinstance(source, Path):
+            size = 0
+            with suppress(OSError):  # its rows will fail when it is read
+                size = source.stat().st_size
+            self._database.execute(query, (digest, 0, size, bytes(source), None))
+            return
+        for start in range(0, len(source), PIECE_BYTES):
+            piece = source[start : start + PIECE_BYTES]
+            self._database.execute(query, (digest, start, len(source), None, piece))
 
-    def _size_and_path(self, digest: Digest) -> tuple[int, bytes | None]:
-        query = "SELECT size, path FROM sources WHERE digest = ?"
-        size, path = self._database.execute(query, (digest,)).fetchone()
-        return size, path
+    def _size(self, digest: Digest) -> int:
+        query = "SELECT size FROM sources WHERE digest = ?"
+        return int(self._database.execute(query, (digest,)).fetchone()[0])
 
-    def _in_order(self) -> Iterator[Request]:
-        for (record,) in self._database.execute("SELECT record FROM requests ORDER BY sort_key"):
-            yield Request.from_bytes(record)
+    def _distinct_in_order(self) -> Iterator[Request]:
+        previous = None
+        for key, record in self._database.execute("SELECT * FROM requests ORDER BY sort_key"):
+            if key != previous:
+                yield Request.from_bytes(record)
+            previous = key
 
 
 def sort_key(request: Request) -> bytes:

@@ -8,7 +8,7 @@ from mmbatch.models.errors import cause_of
 from mmbatch.models.layout import ItemLayout, check_fits
 from mmbatch.models.processed import Processed
 from mmbatch.pipeline.handoff import Handoff
-from mmbatch.pipeline.media.decode import decode
+from mmbatch.pipeline.media.isolated import DECODER
 from mmbatch.pipeline.media.source import check_unchanged
 from mmbatch.pipeline.messages import SHIPMENT_BYTES, Prepared, Setup, Shard
 from mmbatch.pipeline.request import Answer, Item, MediaPart, Request
@@ -51,6 +51,9 @@ class Preparer:
 
     def ready(self) -> None:
         """Returns once the stage is built, which refuses a bad processor or template."""
+
+    def close(self) -> None:
+        """The decoder's process is kept for the next run."""
 
     def describe(self, prepared: Prepared) -> dict[Item, ItemLayout]:
         """For the sender, which must not be sent the pixels."""
@@ -97,9 +100,11 @@ class Preparer:
     def _process(self, item: Item, shard: Shard) -> Processed | _ItemFailed:
         stage, source = "decode", shard.sources[item]
         try:
-            media = decode(item.modality, source, self._video, self._limits)
-            check_unchanged(source, item.digest, self._limits)
+            try:
+                media = DECODER.decode(item.modality, source, self._video, self._limits)
+            finally:
+                check_unchanged(source, item.digest, self._limits)
             stage = "process"
             return self._family.process(item.modality, media)
-        except Exception as error:  # decoders raise all kinds of errors on bad bytes
+        except Exception as error:  # a processor may raise anything
             return _ItemFailed(stage, cause_of(error))

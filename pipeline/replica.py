@@ -1,5 +1,6 @@
 """One device's copy of the model, with the stages that run on it."""
 
+from collections.abc import Callable
 from contextlib import ExitStack, closing
 from functools import partial
 
@@ -29,9 +30,9 @@ class Replica:
             if setup.generates:
                 path = setup.engine.events
                 events = files.enter_context(closing(EventLog(path, index))) if path else None
-                engine = self._load_engine(family, setup, events)
+                make_engine = self._load_decoder(family, setup, events)
                 to_text = partial(family.tokenizer.decode, skip_special_tokens=True)
-                self._generator = Generator(engine, self._store, to_text, setup.commit_seconds)
+                self._generator = Generator(make_engine, self._store, to_text, setup.commit_seconds)
             self.close = files.pop_all().close
         keys = ItemKeys(setup.weights, placement.precision, setup.processor, setup.video)
         receiver = Receiver(family, placement, self._store, keys)
@@ -42,6 +43,12 @@ class Replica:
         replicas = torch.cuda.device_count() if device == "cuda" else 1
         return Hardware(device, self._placement.precision, replicas)
 
+    def reset(self, halvings: int) -> None:
+        """Forget what an earlier lane left here."""
+        self._store.release_all()
+        if self._generator:
+            self._generator.reset(halvings)
+
     def generate(
         self, handoffs: dict[RequestHash, bytes], lease: bytes | None, drain: bool
     ) -> Generated:
@@ -51,14 +58,14 @@ class Replica:
             self._store.release(lease)
         return result
 
-    def _load_engine(
+    def _load_decoder(
         self, family: Family, setup: Setup, events: EventLog | None
-    ) -> Engine | Transcriber:
+    ) -> Callable[[int], Engine | Transcriber]:
         decoder = family.load_decoder(self._placement)
         return_freed_memory()
         sampler = Sampler(
             setup.sampling, family.end_tokens, family.generation.repetition_penalty or 1.0
         )
         if isinstance(decoder, Decoder):
-            return Engine(decoder, setup.engine, sampler, setup.weights, events)
-        return Transcriber(decoder, setup.engine, sampler)
+            return partial(Engine, decoder, setup.engine, sampler, setup.weights, events)
+        return partial(Transcriber, decoder, setup.engine, sampler)

@@ -2,7 +2,7 @@
 
 import sqlite3
 
-CACHE_KIB = 64 * 1024
+CACHE_KIB = 16 * 1024
 
 
 def scratch_database(schema: str) -> sqlite3.Connection:
@@ -10,7 +10,7 @@ def scratch_database(schema: str) -> sqlite3.Connection:
     database = sqlite3.connect("", check_same_thread=False, isolation_level=None)
     database.executescript(
         f"""
-        PRAGMA page_size = 16384; PRAGMA cache_size = -{CACHE_KIB};
+        PRAGMA page_size = 8192; PRAGMA cache_size = -{CACHE_KIB};
         PRAGMA journal_mode = OFF; PRAGMA synchronous = OFF;
         {schema}; BEGIN;
         """

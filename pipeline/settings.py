@@ -75,3 +75,4 @@ class Limits(Settings):
     bytes: ByteSize = Field(default=ByteSize(8 * 10**9), gt=0)
     pixels: PositiveInt = 250_000_000
     seconds: PositiveFloat = 12 * 3600.0
+    decode_seconds: PositiveFloat = 600.0

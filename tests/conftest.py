@@ -1,10 +1,12 @@
 import functools
+from contextlib import closing
 
 import pytest
 
 from mmbatch.pipeline.engine.sampler import Sampler
 from tests.support import tiny
 from tests.support.jobs import Jobs
+from tests.support.processes import Background
 
 
 @pytest.fixture(scope="session")
@@ -30,3 +32,9 @@ def jobs(tmp_path, smolvlm, monkeypatch):
 
     monkeypatch.setattr(Sampler, "__call__", recording)
     return jobs
+
+
+@pytest.fixture
+def background():
+    with closing(Background()) as processes:
+        yield processes

@@ -68,6 +68,11 @@ class BlockPool:
             if self._listener:
                 self._listener("stored", parent, content)
 
+    def forget_all(self) -> None:
+        """Ends the pool's use, and tells the listener that its blocks are gone."""
+        for block in list(self._identity):
+            self._forget(block)
+
     def _forget(self, block: int) -> None:
         parent, content = self._identity.pop(block)
         children = self._children[parent]

@@ -19,6 +19,8 @@ from mmbatch.pipeline.engine.sequence import Sequence
 from mmbatch.pipeline.keys import hash_fields
 from mmbatch.pipeline.settings import EngineSettings
 
+SMALLEST_STEP = 16
+
 
 class Engine:
     def __init__(
@@ -28,13 +30,19 @@ class Engine:
         sampler: Sampler,
         weights: str,
         listener: Listener | None = None,
+        halvings: int = 0,
     ) -> None:
-        """`weights` is the model's fingerprint."""
+        """`weights` is the model's fingerprint. Each of the `halvings` halves a step's size."""
         on_cpu = decoder.placement.device.type == "cpu"
         max_sequences = settings.max_sequences or (64 if on_cpu else 256)
         batch_tokens = settings.batch_tokens or (2048 if on_cpu else 8192)
         kv_tokens = _kv_tokens(decoder, settings.kv_tokens, max_sequences)
         blocks = math.ceil(kv_tokens / settings.block_tokens)
+        max_sequences, batch_tokens = (
+            max(1, max_sequences >> halvings),
+            max(min(batch_tokens, SMALLEST_STEP), batch_tokens >> halvings),
+        )
+        self.is_smallest = max_sequences == 1 and batch_tokens <= SMALLEST_STEP
         self.prefill_tokens = 0
         self.embeddings = HeldEmbeddings()
         self._decoder, self._settings, self._sampler = decoder, settings, sampler
@@ -88,6 +96,9 @@ class Engine:
         for sequence in ended:
             self.embeddings.release(sequence.prompt)
         return ended
+
+    def close(self) -> None:
+        self._scheduler.pool.forget_all()
 
     def _chain(self, prompt: Prompt, length: int) -> BlockChain | None:
         if not self._settings.prefix_cache:

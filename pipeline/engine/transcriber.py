@@ -27,11 +27,13 @@ class _Recording:
 class Transcriber:
     """Windows of all recordings share batches. `max_tokens` holds for each window."""
 
-    def __init__(self, decoder: SpeechDecoder, settings: EngineSettings, sampler: Sampler) -> None:
+    def __init__(
+        self, decoder: SpeechDecoder, settings: EngineSettings, sampler: Sampler, halvings: int = 0
+    ) -> None:
         self._decoder, self._sampler = decoder, sampler
-        self._batch_size = settings.max_sequences or (
-            16 if decoder.placement.device.type == "cpu" else 64
-        )
+        full_size = settings.max_sequences or (16 if decoder.placement.device.type == "cpu" else 64)
+        self._batch_size = max(1, full_size >> halvings)
+        self.is_smallest = self._batch_size == 1
         self._recordings: deque[_Recording] = deque()
         self._waiting: deque[tuple[Sequence, Tensor, bool]] = deque()
         self._running: list[Sequence] = []
@@ -78,6 +80,9 @@ class Transcriber:
         while self._recordings and all(window.outcome for window in self._recordings[0].windows):
             ended.append(_joined(self._recordings.popleft()))
         return ended
+
+    def close(self) -> None:
+        """It caches nothing."""
 
     def _begin(self) -> None:
         batch = [self._waiting.popleft() for _ in range(min(len(self._waiting), self._batch_size))]

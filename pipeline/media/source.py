@@ -32,8 +32,16 @@ def hash_source(source: Source, limits: Limits) -> Digest:
 
 def check_unchanged(source: Source, digest: Digest, limits: Limits) -> None:
     """A file replaced since the scan must not be stored under the old file's key."""
-    if isinstance(source, Path) and hash_source(source, limits) != digest:
-        raise RowError(f"{source} changed during the run")
+    if not source or hash_source(source, limits) != digest:
+        raise RowError("the file changed or vanished during the run")
+
+
+def as_bytes(source: Source) -> bytes:
+    """For a worker that doesn't share this filesystem. Empty if the file has gone."""
+    try:
+        return source if isinstance(source, bytes) else source.read_bytes()
+    except OSError:
+        return b""
 
 
 def _check_size(size: int, limits: Limits) -> None:

@@ -1,6 +1,8 @@
-"""One LMDB handle per process and path, whose map grows as the file does."""
+"""One LMDB handle per process and path. Its map grows with the file, and damage resets it."""
 
+import logging
 import os
+import tempfile
 import threading
 from collections.abc import Callable
 from pathlib import Path
@@ -8,9 +10,21 @@ from typing import Any, TypeVar
 
 import lmdb
 
+from mmbatch.models.errors import RunError
+from mmbatch.pipeline.store.files import StoreFiles
+
 Result = TypeVar("Result")
 TABLES = ("meta", "descriptors", "tensors", "usage", "by_age", "pins")
 FIRST_MAP_BYTES = 256 << 20
+DAMAGE = (
+    lmdb.CorruptedError,
+    lmdb.IncompatibleError,
+    lmdb.InvalidError,
+    lmdb.PageNotFoundError,
+    lmdb.PanicError,
+    lmdb.VersionMismatchError,
+)
+logger = logging.getLogger("mmbatch")
 
 _open: dict[Path, "Environment"] = {}
 _open_lock = threading.Lock()
@@ -20,22 +34,15 @@ class Environment:
     """LMDB refuses a second handle in one process, so `acquire` shares the first."""
 
     def __init__(self, folder: Path) -> None:
-        folder.mkdir(parents=True, exist_ok=True)
-        self._folder, self._users = folder, 0
+        self._files, self._users = StoreFiles(folder), 0
         self._lock = threading.Lock()  # the map may be resized only while no transaction is open
-        # Without metasync a power cut may undo the last write, but can't damage the file.
-        self._lmdb = lmdb.open(
-            os.fspath(folder),
-            map_size=FIRST_MAP_BYTES,
-            max_dbs=len(TABLES),
-            max_readers=1024,
-            metasync=False,
-            readahead=False,
-        )
-        self._lmdb.reader_check()
-        self.tables: dict[str, Any] = self.write(
-            lambda txn: {name: self._lmdb.open_db(name.encode(), txn=txn) for name in TABLES}
-        )
+        self._lmdb: Any = None
+        self.tables: dict[str, Any] = {}
+        with self._files.opening():
+            try:
+                self._connect()
+            except DAMAGE as error:
+                self._rebuild(error)
 
     @classmethod
     def acquire(cls, folder: Path) -> "Environment":
@@ -50,7 +57,9 @@ class Environment:
         with _open_lock:
             self._users -= 1
             if not self._users:
-                _open.pop(self._folder)._lmdb.close()
+                del _open[self._files.folder]
+                self._lmdb.close()
+                self._files.close()
 
     def read(self, action: Callable[[Any], Result]) -> Result:
         return self._transact(action, write=False)
@@ -59,11 +68,76 @@ class Environment:
         """Run `action` in a transaction, again from its start if the map had to grow."""
         return self._transact(action, write=True)
 
+    def compact(self) -> bool:
+        """Give free pages back to the disk. False if another process has the store open."""
+        with self._lock, self._files.alone() as alone:
+            if alone:
+                with tempfile.TemporaryDirectory(dir=self._files.folder) as copy:
+                    self._lmdb.copy(copy, compact=True)
+                    self._lmdb.close()
+                    self._files.discard()
+                    os.replace(Path(copy) / "data.mdb", self._files.data)
+                self._connect()
+            return alone
+
+    def _connect(self) -> None:
+        # Without metasync a power cut may undo the last write, but can't damage the file.
+        self._lmdb = lmdb.open(
+            os.fspath(self._files.folder),
+            map_size=FIRST_MAP_BYTES,
+            max_dbs=len(TABLES),
+            max_readers=1024,
+            metasync=False,
+            readahead=False,
+        )
+        self._inode = self._files.data.stat().st_ino
+        # Before any page is touched: reading past the file's end would kill the process.
+        if self._used_bytes() > self._files.data.stat().st_size:
+            raise lmdb.CorruptedError("its file is truncated")
+        self._lmdb.reader_check()
+        self.tables |= self._attempt(
+            lambda txn: {name: self._lmdb.open_db(name.encode(), txn=txn) for name in TABLES}, True
+        )
+
+    def _rebuild(self, cause: Exception) -> None:
+        logger.warning(
+            "The store at %s is damaged (%s), so it starts afresh.", self._files.folder, cause
+        )
+        if self._lmdb is not None:
+            self._lmdb.close()
+        self._files.discard()
+        self._connect()
+
     def _transact(self, action: Callable[[Any], Result], write: bool) -> Result:
         with self._lock:
-            while True:
+            try:
                 try:
-                    with self._lmdb.begin(write=write) as txn:
-                        return action(txn)
-                except (lmdb.MapFullError, lmdb.MapResizedError):
-                    self._lmdb.set_mapsize(2 * self._lmdb.info()["map_size"])
+                    return self._attempt(action, write)
+                except DAMAGE as error:
+                    with self._files.opening():
+                        self._rebuild(error)
+                    return self._attempt(action, write)
+            except (lmdb.Error, OSError) as error:
+                raise RunError(
+                    f"The store at {self._files.folder} failed: {error}. If its disk is full, free "
+                    "some space, or lower `store_size`."
+                ) from error
+
+    def _attempt(self, action: Callable[[Any], Result], write: bool) -> Result:
+        while True:
+            try:
+                with self._lmdb.begin(write=write) as txn:
+                    result = action(txn)
+            except (lmdb.MapFullError, lmdb.MapResizedError):
+                self._lmdb.set_mapsize(2 * self._lmdb.info()["map_size"])
+                continue
+            if (
+                write
+                and self._files.data.exists()
+                and self._files.data.stat().st_ino == self._inode
+            ):
+                self._files.extend(self._used_bytes())
+            return result
+
+    def _used_bytes(self) -> int:
+        return int((self._lmdb.info()["last_pgno"] + 1) * self._lmdb.stat()["psize"])

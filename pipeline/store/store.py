@@ -2,6 +2,8 @@
 
 import logging
 from collections.abc import Iterable, Mapping
+from contextlib import suppress
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -9,7 +11,7 @@ import lmdb
 import msgpack
 from blake3 import blake3
 
-from mmbatch.models.errors import JobError
+from mmbatch.models.errors import JobError, RunError
 from mmbatch.models.layout import ItemKey, ItemLayout
 from mmbatch.pipeline.store.environment import TABLES, Environment
 from mmbatch.pipeline.store.pins import pin, pinned_keys
@@ -27,6 +29,7 @@ class Store:
 
     def __init__(self, folder: Path, capacity: int) -> None:
         self._capacity = capacity
+        self._leases: set[bytes] = set()
         try:
             self._environment = Environment.acquire(folder)
         except (OSError, lmdb.Error) as error:
@@ -55,14 +58,24 @@ class Store:
                     self._mark_used(txn, key, self._unmark(txn, key))
             return pin(txn, self._tables["pins"], wanted), layouts
 
-        return self._environment.write(action)
+        lease, layouts = self._environment.write(action)
+        self._leases.add(lease)
+        return lease, layouts
 
-    def release(self, lease: bytes) -> None:
+    def release(self, *leases: bytes) -> None:
+        """Unpin, and evict down to the cap."""
+        self._leases.difference_update(leases)
+
         def action(txn: Any) -> None:
-            txn.delete(lease, db=self._tables["pins"])
+            for lease in leases:
+                txn.delete(lease, db=self._tables["pins"])
             self._evict(txn)
 
         self._environment.write(action)
+
+    def release_all(self) -> None:
+        if self._leases:
+            self.release(*self._leases)
 
     def put(self, entries: Mapping[ItemKey, tuple[ItemLayout, bytes]]) -> None:
         """Write descriptors and tensors (as safetensors) in one transaction."""
@@ -100,7 +113,33 @@ class Store:
 
         self._environment.write(action)
 
+    def pinned_count(self) -> int:
+        return len(self._environment.write(lambda txn: pinned_keys(txn, self._tables["pins"])))
+
+    def drop_damaged(self) -> int:
+        """Read every entry, each in a transaction of its own, so that running jobs go on."""
+
+        def next_entry(txn: Any) -> tuple[ItemKey, bool] | None:
+            cursor = txn.cursor(self._tables["usage"])
+            if not cursor.set_range(last + b"\0"):
+                return None
+            key = cursor.key()
+            return key, all(self._read(txn, table, key) for table in ("descriptors", "tensors"))
+
+        last, damaged = b"", 0
+        while entry := self._environment.read(next_entry):
+            last, whole = entry
+            if not whole:
+                self._environment.write(partial(self._delete, key=entry[0]))
+                damaged += 1
+        return damaged
+
+    def compact(self) -> bool:
+        return self._environment.compact()
+
     def close(self) -> None:
+        with suppress(RunError):  # the pins of a process die with it anyway
+            self.release_all()
         self._environment.release()
 
     def _format_version(self, txn: Any) -> int:

@@ -1,37 +1,20 @@
 """Commands as users type them. The tests with a cluster run them in processes of their own."""
 
-import json
 import signal
 import subprocess
 import sys
 import time
-from pathlib import Path
 
 import psutil
-import pyarrow as pa
-import pyarrow.parquet as pq
 import pytest
-import yaml
 
 from mmbatch.jobs import cli
 from mmbatch.models.reference import Reference
 from tests.support.jobs import questions, read_output
 from tests.support.media import movie
+from tests.support.processes import COMMAND, report_of, write_job
 
 ROWS = questions(4, 3)
-COMMAND = [sys.executable, "-m", "mmbatch"]
-
-
-def write_job(jobs, rows, **settings):
-    pq.write_table(pa.Table.from_pylist(rows), jobs.folder / "in.parquet")
-    job = jobs.settings(input="in.parquet", output="out", progress=True, **settings)
-    job = {key: str(value) if isinstance(value, Path) else value for key, value in job.items()}
-    (jobs.folder / "job.yaml").write_text(yaml.safe_dump(job))
-    return jobs.folder / "job.yaml"
-
-
-def report_of(jobs):
-    return json.loads((jobs.folder / "out" / "_mmbatch" / "report.json").read_text())
 
 
 @pytest.fixture
@@ -87,6 +70,20 @@ def test_encode_then_run_then_clear(jobs, mmbatch):
     assert report_of(jobs)["media_encoded"] == 4
 
 
+def test_store_commands(jobs, mmbatch):
+    def store(*arguments):
+        return mmbatch("store", *arguments, "--store", jobs.folder / "store")
+
+    assert store("stats")[0] == 2
+    jobs.run(ROWS)
+    assert "Entries: 4 " in store("stats")[1]
+    assert "Dropped 1 entries" in store("prune", "--size", "13kB")[1]
+    data = jobs.folder / "store" / "data.mdb"
+    data.write_bytes(data.read_bytes().replace(b"F32", b"F16", 1))
+    assert "2 entries are whole; dropped 1 damaged" in store("check")[1]
+    assert jobs.run(ROWS).report["media_encoded"] == 2
+
+
 def test_verify(jobs, mmbatch, monkeypatch):
     job = write_job(jobs, ROWS)
     code, text = mmbatch("verify", job, "--rows", 5)
@@ -126,7 +123,7 @@ def test_a_script_without_a_main_guard_runs_on_a_cluster(jobs, checkpoint):
     assert read_output(jobs.folder / "out") == inline.rows
 
 
-@pytest.mark.parametrize("ending", [signal.SIGTERM, signal.SIGKILL])
+@pytest.mark.parametrize("ending", [signal.SIGINT, signal.SIGTERM, signal.SIGKILL])
 def test_the_cluster_stays_on_loopback_and_ends_with_the_driver(jobs, ending):
     job = write_job(jobs, questions(100, 6), scheduler=None, commit_seconds=0.1, max_tokens=100)
     driver = psutil.Popen([*COMMAND, "run", job], stderr=subprocess.PIPE, text=True)
@@ -136,7 +133,7 @@ def test_the_cluster_stays_on_loopback_and_ends_with_the_driver(jobs, ending):
             time.sleep(0.05)
         workers = driver.children(recursive=True)
         sockets = [one for process in [driver, *workers] for one in process.net_connections()]
-        assert len(workers) == 2
+        assert len(workers) == 4  # the supervisor, two workers and a decoder
         assert {one.laddr.ip for one in sockets} == {"127.0.0.1"}
     finally:
         driver.send_signal(ending)
@@ -144,5 +141,5 @@ def test_the_cluster_stays_on_loopback_and_ends_with_the_driver(jobs, ending):
     _, alive = psutil.wait_procs(workers, timeout=10)
     assert all(worker.status() == psutil.STATUS_ZOMBIE for worker in alive)
     assert "Traceback" not in errors
-    assert driver.returncode == (1 if ending == signal.SIGTERM else -ending)
+    assert driver.returncode == (-ending if ending == signal.SIGKILL else 1)
     assert 0 < len(read_output(jobs.folder / "out")) < 600

@@ -11,7 +11,7 @@ import pytest
 from mmbatch import JobError, RunError
 from mmbatch.jobs import output as output_module
 from mmbatch.jobs import workers
-from mmbatch.jobs.output_folder import OutputFolder
+from mmbatch.jobs.output_folder import open_output
 from tests.support.jobs import questions, read_output
 
 ROWS = [{"id": index, **row} for index, row in enumerate(questions(3, 3))]
@@ -98,7 +98,7 @@ def test_a_part_appears_whole_or_not_at_all(run, jobs, tmp_path, monkeypatch):
 
 
 def test_an_output_in_use_is_refused(run, tmp_path):
-    with closing(OutputFolder(tmp_path / "out")), pytest.raises(JobError, match="Another run"):
+    with closing(open_output(tmp_path / "out")), pytest.raises(JobError, match="Another run"):
         run(ROWS)
 
 
@@ -108,3 +108,16 @@ def test_other_files_are_never_overwritten(run, tmp_path):
     with pytest.raises(JobError, match=r"mine\.parquet"):
         run(ROWS, overwrite=True)
     assert len(pq.read_table(tmp_path / "out")) == 1
+
+
+def test_ctrl_c_commits_what_is_finished(run, tmp_path, monkeypatch):
+    def interrupt(self, done, *rest):
+        if done:
+            raise KeyboardInterrupt
+
+    monkeypatch.setattr("mmbatch.jobs.progress.ProgressDisplay.update", interrupt)
+    with pytest.raises(KeyboardInterrupt):
+        run(ROWS, commit_seconds=3600, engine={"max_sequences": 1})
+    report = json.loads((tmp_path / "out" / "_mmbatch" / "report.json").read_text())
+    assert 0 < report["rows_answered"] == len(read_output(tmp_path / "out"))
+    assert not report["finished"]

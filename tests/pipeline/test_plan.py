@@ -16,6 +16,7 @@ def planned(prompts):
             p if isinstance(p, str) else MediaPart(Item("image", digest_of(p)), "c") for p in parts
         ]
         plan.add(Request(hash_fields(*parts), b"", [Message("user", content)]), sources)
+    plan.seal()
     return plan
 
 
@@ -38,8 +39,9 @@ def test_texts_that_begin_alike_are_neighbours():
 
 
 def test_duplicates_are_kept_once_and_large_sources_whole(monkeypatch):
-    monkeypatch.setattr(plan_module, "BLOB_BYTES", 7)
+    monkeypatch.setattr(plan_module, "PIECE_BYTES", 7)
+    monkeypatch.setattr(plan_module, "REMEMBERED_SOURCES", 1)
     content = bytes(range(100))
-    plan = planned([[content, "a"], [content, "a"], [content, "b"]])
-    assert (plan.request_count, plan.source_count) == (2, 1)
+    plan = planned([[content, "a"], [content, "a"], *([content, b"%d" % n] for n in range(3))])
+    assert (len(plan.next_shard(8)), plan.source_count) == (4, 4)
     assert plan.source(digest_of(content)) == content

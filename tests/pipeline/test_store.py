@@ -1,5 +1,7 @@
 import subprocess
 import sys
+from contextlib import closing
+from types import SimpleNamespace
 
 import pytest
 
@@ -101,3 +103,67 @@ def test_a_newer_format_is_refused(tmp_path, monkeypatch):
         Store(tmp_path, 0).close()
     with pytest.raises(JobError, match="format 99"):
         Store(tmp_path, 0)
+
+
+@pytest.mark.parametrize(
+    "damage",
+    [lambda data: data[: len(data) // 2], lambda data: data[:5000], lambda data: b"x" * len(data)],
+)
+def test_a_truncated_or_overwritten_file_is_rebuilt(tmp_path, caplog, damage):
+    with closing(Store(tmp_path, 10**9)) as store:
+        store.put({A: (LAYOUT, bytes(1 << 20))})
+    (tmp_path / "data.mdb").write_bytes(damage((tmp_path / "data.mdb").read_bytes()))
+    with closing(Store(tmp_path, 10**9)) as store:
+        put(store, B)
+        assert held(store) == [B]
+    assert "starts afresh" in caplog.text
+
+
+def test_a_network_mount_is_refused(tmp_path, monkeypatch):
+    mounts = {"/": "nfs4", f"{tmp_path}/local": "ext4"}
+    listed = [SimpleNamespace(mountpoint=path, fstype=kind) for path, kind in mounts.items()]
+    monkeypatch.setattr("psutil.disk_partitions", lambda all: listed)
+    Store(tmp_path / "local" / "store", 0).close()
+    with pytest.raises(JobError, match=r"network filesystem \(nfs4\).*local disk"):
+        Store(tmp_path / "local-not", 0)
+
+
+CHURN = """
+import random
+store._capacity, rng = 200_000, random.Random(sys.argv[2])
+for _ in range(200):
+    key = bytes([rng.randrange(40)]) * 32
+    lease, found = store.look_up([key])
+    if not found:
+        store.put({key: (ItemLayout((), ()), key * 1000)})
+    assert store.tensors(key) == key * 1000
+    store.release(lease)
+"""
+
+
+def test_processes_that_evict_each_others_entries_keep_what_they_pinned(tmp_path, background):
+    jobs = [
+        background.start(sys.executable, "-c", OPEN + CHURN, tmp_path, seed, stderr=subprocess.PIPE)
+        for seed in range(3)
+    ]
+    assert [(job.communicate()[1], job.returncode) for job in jobs] == [(b"", 0)] * 3
+    with closing(Store(tmp_path, 10**9)) as store:
+        assert store.drop_damaged() == 0
+        assert 0 < store.usage()[1] <= 200_000
+
+
+def test_the_file_shrinks_only_when_nobody_else_has_it(tmp_path, background):
+    with closing(Store(tmp_path, 10**9)) as store:
+        store.put({A: (LAYOUT, bytes(4 << 20))})
+        store.clear()
+        put(store, B)
+        pipes = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE}
+        other = background.start(
+            sys.executable, "-uc", OPEN + "print(); input()", tmp_path, **pipes
+        )
+        other.stdout.readline()
+        assert not store.compact()
+        other.communicate(b"\n")
+        assert store.compact()
+        assert held(store) == [B]
+    assert (tmp_path / "data.mdb").stat().st_size < 1 << 20

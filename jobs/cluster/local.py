@@ -1,0 +1,94 @@
+"""The local Dask cluster: a scheduler in the driver, and workers under a supervisor."""
+
+import logging
+import os
+import signal
+import subprocess
+import sys
+import tempfile
+from contextlib import ExitStack, suppress
+
+import dask
+from distributed import Client, LocalCluster
+
+from mmbatch.jobs.cluster.client import DaskWorkers
+from mmbatch.jobs.cluster.supervisor import DASK_SETTINGS, LOOPBACK
+from mmbatch.jobs.cluster.tasks import host_cores
+from mmbatch.jobs.workers import DECODE, MODEL, Member
+from mmbatch.models.errors import RunError
+
+
+class LocalWorkers(DaskWorkers):
+    """Dask's own way to start workers would run the caller's script again in each."""
+
+    def __init__(self) -> None:
+        self._counts = {MODEL: 0, DECODE: 0}
+        with ExitStack() as stack:
+            stack.enter_context(dask.config.set(DASK_SETTINGS))
+            scratch = stack.enter_context(tempfile.TemporaryDirectory(prefix="mmbatch-"))
+            cluster = LocalCluster(
+                n_workers=0,
+                dashboard_address=None,
+                scheduler_kwargs={"dashboard": False, "dashboard_address": "127.0.0.1:0"},
+                silence_logs=logging.CRITICAL,
+                **LOOPBACK,
+            )
+            address = stack.enter_context(cluster).scheduler_address
+            self._supervisor = subprocess.Popen(
+                # -P keeps files in the working directory from shadowing libraries.
+                [sys.executable, "-P", "-m", "mmbatch.jobs.cluster.supervisor", address, scratch],
+                stdin=subprocess.PIPE,
+                bufsize=0,
+                start_new_session=True,  # Ctrl-C is for the driver, which commits first
+                env=_worker_environment(),
+            )
+            stack.callback(self._end_processes)
+            self.begin(replicas=1, preparers=1)
+            super().__init__(stack.enter_context(Client(cluster, set_as_default=False)))
+            self._resources = stack.pop_all()
+
+    def begin(self, replicas: int, preparers: int) -> None:
+        chosen = os.environ.get("OMP_NUM_THREADS", "")
+        threads = (chosen.isdigit() and int(chosen)) or max(1, host_cores() // replicas)
+        for role, count, own_threads in ((MODEL, replicas, threads), (DECODE, preparers, 1)):
+            while self._counts[role] < count:
+                self._order_supervisor(f"start {role} {self._counts[role]} {own_threads}")
+                self._counts[role] += 1
+
+    def poll(self) -> None:
+        if (status := self._supervisor.poll()) is not None:
+            raise RunError(f"The process that starts the workers ended with status {status}.")
+        super().poll()
+
+    def lose(self, member: Member) -> None:
+        super().lose(member)
+        self._order_supervisor(f"end {member.name}")  # the scheduler also drops one that is frozen
+
+    def close(self) -> None:
+        self._resources.close()
+
+    def _welcome(self, newcomer: Member) -> Member | None:
+        return newcomer._replace(number=int(newcomer.name.split("-")[1]))
+
+    def _order_supervisor(self, line: str) -> None:
+        assert self._supervisor.stdin
+        with suppress(BrokenPipeError):  # the next poll reports it
+            self._supervisor.stdin.write(f"{line}\n".encode())
+
+    def _end_processes(self) -> None:
+        # Its own process group holds only it and its workers. It may still be importing.
+        with suppress(ProcessLookupError):
+            os.killpg(self._supervisor.pid, signal.SIGKILL)
+        self._supervisor.communicate()
+
+
+def _worker_environment() -> dict[str, str]:
+    defaults = {
+        "TRANSFORMERS_VERBOSITY": "error",
+        "TOKENIZERS_PARALLELISM": "false",
+        # glibc would map and unmap each large activation, and pay its page faults every time.
+        "MALLOC_MMAP_THRESHOLD_": str(32 << 20),
+        "MALLOC_TRIM_THRESHOLD_": str(128 << 20),
+        "GLIBC_TUNABLES": "glibc.malloc.hugetlb=1",  # huge pages, where the system offers them
+    }
+    return {**defaults, **os.environ, "OPENBLAS_NUM_THREADS": "1"}

@@ -1,0 +1,145 @@
+"""The local cluster's workers: one process imports torch and transformers, and forks them all.
+
+So the libraries are loaded and held once, and a worker that dies is back in a moment. The arguments
+are the scheduler's address and a scratch folder. Each line of input is `start ROLE NUMBER THREADS`
+or `end NAME`. The input closes however the driver dies, and that ends every worker.
+"""
+
+import asyncio
+import gc
+import itertools
+import logging
+import os
+import select
+import shutil
+import signal
+import sys
+import time
+from contextlib import suppress
+from pathlib import Path
+from typing import Any, NamedTuple, NoReturn
+
+import dask
+from distributed import Worker
+
+LOOPBACK: dict[str, Any] = {"host": "127.0.0.1", "protocol": "tcp://"}
+DASK_SETTINGS = {
+    # Every wake-up of an idle thread stalls all of the model's threads at their next barrier.
+    "distributed.worker.profile.enabled": False,
+    "distributed.admin.tick.interval": "1s",
+    "distributed.admin.system-monitor.interval": "5s",
+    "distributed.admin.system-monitor.gil.enabled": False,
+    "distributed.diagnostics.nvml": False,
+    "distributed.admin.large-graph-warning-threshold": "1TB",
+    "distributed.scheduler.allowed-failures": 0,  # a task's worker died: say so at once
+}
+RESTART_SECONDS = 0.1
+
+
+class _Post(NamedTuple):
+    role: str
+    number: str
+    threads: str
+
+
+class Supervisor:
+    """It starts no thread and touches no GPU, so that forking it is safe."""
+
+    def __init__(self, address: str, scratch: str) -> None:
+        self._address, self._scratch = address, scratch
+        self._workers: dict[int, tuple[str, _Post]] = {}  # by process id
+        self._serials = itertools.count(1)
+
+    def run(self) -> None:
+        with open(0, "rb", buffering=0, closefd=False) as orders:
+            while True:
+                if select.select([orders], [], [], RESTART_SECONDS)[0]:
+                    if not (words := orders.readline().decode().split()):
+                        return
+                    self._obey(*words)
+                for pid in list(self._workers):
+                    if os.waitpid(pid, os.WNOHANG)[0]:
+                        self._fork(self._workers.pop(pid)[1])
+
+    def end_workers(self) -> None:
+        # Nothing is lost: only the driver writes output, and the store's writes are atomic.
+        for pid in self._workers:
+            os.kill(pid, signal.SIGKILL)
+        for pid in self._workers:
+            os.waitpid(pid, 0)
+
+    def _obey(self, order: str, *details: str) -> None:
+        if order == "start":
+            self._fork(_Post(*details))
+        for pid, (name, _) in self._workers.items():
+            if (order, *details) == ("end", name):
+                os.kill(pid, signal.SIGKILL)
+
+    def _fork(self, post: _Post) -> None:
+        name = f"{post.role}-{post.number}-{next(self._serials)}"
+        if pid := os.fork():
+            self._workers[pid] = name, post
+        else:
+            self._work(name, post)
+
+    def _work(self, name: str, post: _Post) -> NoReturn:
+        try:
+            import torch
+
+            with suppress(OSError):  # shown by top and ps
+                Path("/proc/self/comm").write_text(f"mmbatch-{post.role}")
+            torch.set_num_threads(int(post.threads))
+            asyncio.run(self._serve(name, post.role))
+        except Exception:
+            logging.getLogger("mmbatch").exception("The worker %s failed.", name)
+            time.sleep(5)  # before it is started again
+        finally:
+            os._exit(1)
+
+    async def _serve(self, name: str, role: str) -> None:
+        async with Worker(
+            self._address,
+            name=name,
+            nthreads=1,
+            resources={role: 1},
+            memory_limit=0,  # the store's mapped pages would count against a limit
+            local_directory=self._scratch,
+            dashboard=False,
+            dashboard_address="127.0.0.1:0",
+            **LOOPBACK,
+        ) as worker:
+            await worker.finished()
+
+
+def _import_libraries() -> None:
+    # They make millions of lasting objects. The collector would scan them again and again, and
+    # in a fork that would also copy their pages.
+    gc.disable()
+    import transformers
+
+    import mmbatch.jobs.cluster.tasks
+    import mmbatch.pipeline.prepare
+    import mmbatch.pipeline.replica  # noqa: F401
+
+    _ = transformers.AutoConfig, transformers.AutoProcessor, transformers.AutoTokenizer
+    gc.freeze()
+    gc.enable()
+
+
+def main() -> None:
+    # A task's exception reaches the user through the driver.
+    logging.getLogger("distributed").setLevel(logging.CRITICAL)
+    dask.config.set(DASK_SETTINGS)
+    _import_libraries()
+    address, scratch = sys.argv[1:]
+    supervisor = Supervisor(address, scratch)
+    try:
+        supervisor.run()
+    finally:
+        supervisor.end_workers()
+        shutil.rmtree(scratch, ignore_errors=True)
+    os._exit(0)
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,106 @@
+"""Finds the files of an input: one file, a folder or a glob, on disk or in an object store."""
+
+import glob
+import os
+from dataclasses import dataclass
+from pathlib import Path, PurePosixPath
+from typing import Any, BinaryIO
+
+from mmbatch.jobs.locations import Location, is_url, open_url, without_secrets
+from mmbatch.models.errors import JobError, cause_of
+
+
+@dataclass(frozen=True)
+class InputFile:
+    path: str
+    name: PurePosixPath  # from the input's folder
+    filesystem: Any = None  # None on disk
+    named_alone: bool = False
+
+    def open(self) -> BinaryIO:
+        if self.filesystem:
+            return self.filesystem.open(self.path, "rb", block_size=8 << 20)  # type: ignore[no-any-return]
+        return open(self.path, "rb")
+
+
+def list_input(source: str, output: Location | None) -> tuple[list[InputFile], Path]:
+    """The files in name order, and where relative media paths start.
+
+    Names that begin with _ or . are bookkeeping. An `output` inside the input is left out.
+    """
+    filesystem, inside = None, None
+    if is_url(source):
+        filesystem, pattern = open_url(source)
+        try:
+            folder, paths = _in_object_store(filesystem, pattern)
+        except Exception as error:  # each filesystem has errors of its own
+            raise JobError(
+                without_secrets(f"The input {source} can't be listed. {cause_of(error)}")
+            ) from error
+        if output and str(output).partition("://")[0] == source.partition("://")[0]:
+            inside = open_url(str(output))[1]
+    else:
+        pattern = source
+        folder, paths = _on_disk(source)
+        inside = os.path.realpath(output) if output and not is_url(output) else None
+    real = str if filesystem else os.path.realpath
+    if inside and PurePosixPath(real(folder)).is_relative_to(inside):
+        raise JobError(
+            f"The input lies inside the output {without_secrets(str(output))}. Choose another."
+        )
+    files = [
+        InputFile(path, PurePosixPath(path).relative_to(folder), filesystem, path == pattern)
+        for path in sorted(set(paths), key=lambda path: path.split("/"))
+        if not (inside and PurePosixPath(real(path)).is_relative_to(inside))
+    ]
+    visible = [
+        file
+        for file in files
+        if file.named_alone or not any(part[0] in "_." for part in file.name.parts)
+    ]
+    return visible, Path.cwd() if filesystem else Path(folder)
+
+
+def _on_disk(source: str) -> tuple[str, list[str]]:
+    path = Path(source)
+    if path.is_file():
+        return str(path.parent), [source]
+    if path.is_dir():
+        return source, _files_under(source)
+    folder = next(parent for parent in path.parents if parent.is_dir())
+    if not glob.has_magic(pattern := str(path.relative_to(folder))):
+        raise JobError(f"The input {source} does not exist.")
+    matches = (str(folder / name) for name in glob.glob(pattern, root_dir=folder, recursive=True))
+    return str(folder), [file for match in matches for file in _files_under(match)]
+
+
+def _files_under(root: str) -> list[str]:
+    def refuse(error: OSError) -> None:
+        raise JobError(f"The input folder {error.filename} can't be read: {error.strerror}.")
+
+    if not os.path.isdir(root):
+        return [root]
+    files, seen = [], set()
+    for folder, subfolders, names in os.walk(root, onerror=refuse, followlinks=True):
+        if (real := os.path.realpath(folder)) in seen:  # links may form a loop
+            subfolders.clear()
+            continue
+        seen.add(real)
+        subfolders[:] = sorted(name for name in subfolders if name[0] not in "_.")
+        files += [os.path.join(folder, name) for name in names]
+    return files
+
+
+def _in_object_store(filesystem: Any, pattern: str) -> tuple[str, list[str]]:
+    if filesystem.isfile(pattern):
+        return pattern.rpartition("/")[0], [pattern]
+    if not glob.has_magic(pattern):
+        return pattern, [path for path in filesystem.find(pattern) if not path.endswith("/")]
+    folder = next(
+        str(one) for one in PurePosixPath(pattern).parents if not glob.has_magic(str(one))
+    )
+    matches = filesystem.glob(pattern, detail=True).items()
+    found = (
+        [path] if entry["type"] == "file" else filesystem.find(path) for path, entry in matches
+    )
+    return folder, [path for paths in found for path in paths if not path.endswith("/")]

@@ -1,0 +1,98 @@
+"""Decodes in a child process, so that a file which crashes or hangs a decoder fails alone."""
+
+import os
+import pickle
+import signal
+import subprocess
+import sys
+import threading
+import time
+from contextlib import suppress
+from typing import Any
+
+from mmbatch.models.errors import RowError, cause_of
+from mmbatch.pipeline.media.source import Source
+from mmbatch.pipeline.settings import Limits, VideoSettings
+
+
+class IsolatedDecoder:
+    """The child imports no torch, so replacing it takes a fraction of a second."""
+
+    def __init__(self) -> None:
+        self._child: subprocess.Popen[bytes] | None = None
+        self._lock = threading.Lock()
+
+    def start(self) -> "subprocess.Popen[bytes]":
+        if self._child is None or self._child.poll() is not None:
+            self._child = subprocess.Popen(
+                [sys.executable, "-P", "-m", __name__, str(os.getpid())],
+                stdin=subprocess.PIPE,
+                stdout=subprocess.PIPE,
+                start_new_session=True,
+            )
+        return self._child
+
+    def decode(self, modality: str, source: Source, video: VideoSettings, limits: Limits) -> Any:
+        with self._lock:
+            for _ in range(2):  # the first death may not be this file's doing
+                child = self.start()
+                assert child.stdin and child.stdout
+                try:
+                    pickle.dump((modality, source, video, limits), child.stdin, 5)
+                    child.stdin.flush()
+                    media, cause = pickle.load(child.stdout)
+                except (OSError, EOFError, pickle.UnpicklingError):
+                    if (status := self._end(child)) == -signal.SIGALRM:
+                        raise RowError(
+                            f"it took over limits.decode_seconds ({limits.decode_seconds:g})"
+                        ) from None
+                    continue
+                except BaseException:  # its late reply must not be taken for the next file's
+                    self._end(child)
+                    raise
+                if cause:
+                    raise RowError(cause)
+                return media
+        raise RowError(f"the file crashed the decoder (status {status})")
+
+    @staticmethod
+    def _end(child: "subprocess.Popen[bytes]") -> int:
+        child.kill()
+        with suppress(OSError), child:
+            pass
+        return child.wait()
+
+
+def _exit_with(parent: int) -> None:
+    while os.getppid() == parent:
+        time.sleep(0.5)
+    os._exit(0)
+
+
+def _serve() -> None:
+    threading.Thread(target=_exit_with, args=[int(sys.argv[1])], daemon=True).start()
+    replies = os.fdopen(os.dup(1), "wb")
+    os.dup2(2, 1)  # what a codec prints must not get into the replies
+    from mmbatch.pipeline.media.decode import decode
+
+    with suppress(EOFError, BrokenPipeError, pickle.UnpicklingError):
+        while True:
+            modality, source, video, limits = pickle.load(sys.stdin.buffer)
+            # With no handler the alarm ends the process, even inside a codec that never returns.
+            signal.setitimer(signal.ITIMER_REAL, limits.decode_seconds)
+            try:
+                reply: tuple[Any, str | None] = decode(modality, source, video, limits), None
+            except Exception as error:  # decoders raise all kinds of errors on bad bytes
+                reply = None, cause_of(error)
+            signal.setitimer(signal.ITIMER_REAL, 0)
+            pickle.dump(reply, replies, 5)
+            replies.flush()
+            del reply, source
+    os._exit(0)
+
+
+DECODER = IsolatedDecoder()
+"""One for the process, kept between runs."""
+
+if __name__ == "__main__":
+    _serve()

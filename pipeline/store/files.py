@@ -1,0 +1,71 @@
+"""The store's files: where they may lie, who has them open, and whether they are whole."""
+
+import fcntl
+import os
+from collections.abc import Iterator
+from contextlib import contextmanager
+from pathlib import Path
+
+import psutil
+
+from mmbatch.models.errors import JobError
+
+NETWORK_FILESYSTEMS = (
+    *("nfs", "cifs", "smb", "afs", "afpfs", "lustre", "gpfs", "ceph", "glusterfs", "beegfs"),
+    *("wekafs", "panfs", "sshfs", "s3fs", "gcsfuse", "rclone", "mountpoint-s3", "juicefs"),
+)
+
+
+class StoreFiles:
+    def __init__(self, folder: Path) -> None:
+        _refuse_network_mount(folder)
+        folder.mkdir(parents=True, exist_ok=True)
+        self.folder, self.data = folder, folder / "data.mdb"
+        self._users = (folder / "users.lock").open("a")
+        fcntl.flock(self._users, fcntl.LOCK_SH)
+
+    @contextmanager
+    def opening(self) -> Iterator[None]:
+        """Held while the LMDB is opened or replaced, so that its two files stay a pair."""
+        with (self.folder / "opening.lock").open("a") as lock:
+            fcntl.flock(lock, fcntl.LOCK_EX)
+            yield
+
+    @contextmanager
+    def alone(self) -> Iterator[bool]:
+        """True, and keeps others out meanwhile, if no other process has the store open."""
+        try:
+            try:
+                fcntl.flock(self._users, fcntl.LOCK_EX | fcntl.LOCK_NB)
+            except BlockingIOError:
+                yield False
+            else:
+                yield True
+        finally:
+            fcntl.flock(self._users, fcntl.LOCK_SH)
+
+    def discard(self) -> None:
+        """A process that has the old files open goes on with them, unharmed."""
+        for name in ("data.mdb", "lock.mdb"):
+            (self.folder / name).unlink(missing_ok=True)
+
+    def extend(self, size: int) -> None:
+        """LMDB may leave its last free pages unwritten, which would look like a truncation."""
+        if (short_at := self.data.stat().st_size) < size and hasattr(os, "posix_fallocate"):
+            with self.data.open("r+b") as file:
+                os.posix_fallocate(file.fileno(), short_at, size - short_at)
+
+    def close(self) -> None:
+        self._users.close()
+
+
+def _refuse_network_mount(folder: Path) -> None:
+    mounts = [
+        one for one in psutil.disk_partitions(all=True) if folder.is_relative_to(one.mountpoint)
+    ]
+    mount = max(reversed(mounts), key=lambda one: len(one.mountpoint), default=None)
+    if mount and mount.fstype.removeprefix("fuse.").startswith(NETWORK_FILESYSTEMS):
+        raise JobError(
+            f"The store {folder} is on a network filesystem ({mount.fstype}), where LMDB's locks "
+            "and memory maps are unsafe. Pass --store with a folder on a local disk."
+        )

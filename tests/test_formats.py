@@ -1,0 +1,45 @@
+"""Outputs and stores that earlier releases wrote still open whole."""
+
+import gzip
+import json
+import shutil
+from contextlib import closing
+from pathlib import Path
+
+import pytest
+
+import mmbatch
+from mmbatch.pipeline import keys
+from mmbatch.pipeline.store.store import Store
+from tests.support.jobs import read_output
+
+
+@pytest.fixture(
+    params=sorted((Path(__file__).parent / "fixtures").glob("format-*")), ids=lambda p: p.name
+)
+def old(request, tmp_path):
+    folder = shutil.copytree(request.param, tmp_path / "old")
+    (folder / "store").mkdir()
+    (folder / "store" / "data.mdb").write_bytes(
+        gzip.decompress((folder / "data.mdb.gz").read_bytes())
+    )
+    return folder
+
+
+def test_every_answer_is_reused(old):
+    before = read_output(old / "output")
+    report = mmbatch.run(old / "job.yaml")
+    assert (report["rows"], report["rows_reused"], report["rows_failed"]) == (5, 4, 1)
+    assert read_output(old / "output")[: len(before)] == before
+
+
+def test_every_stored_entry_is_whole_and_found(old, monkeypatch):
+    with closing(Store(old / "store", 10**9)) as store:
+        assert (store.drop_damaged(), store.usage()[0]) == (0, 2)
+    # Other library versions rightly give other keys.
+    versions = json.loads((old / "output" / "_mmbatch" / "report.json").read_text())["versions"]
+    monkeypatch.setattr(keys, "version", versions.get)
+    before = read_output(old / "output")
+    report = mmbatch.run(old / "job.yaml", overwrite=True)
+    assert (report["store_hits"], report["media_encoded"]) == (2, 0)
+    assert read_output(old / "output")[: len(before)] == before
