@@ -8,11 +8,13 @@ from mmbatch.pipeline.plan import Plan
 from mmbatch.pipeline.request import Answer, Request, RequestHash
 
 LOSSES_BEFORE_ISOLATION = 2
-LOSSES_BEFORE_FAILURE = 4
+LOSSES_BEFORE_FAILURE = 5
+SUSPECTS_AT_ONCE = 32
+MOST_HALVINGS = 3
 
 
 class Backlog:
-    """A request that keeps being there when a worker dies is run alone, and at last fails alone."""
+    """A request that keeps being there when a worker dies runs in a small group, then alone."""
 
     def __init__(self, plan: Plan) -> None:
         self.plan = plan
@@ -34,9 +36,15 @@ class Backlog:
                 most_items
             )
 
-    def next_suspect(self) -> Request | None:
+    def next_suspects(self) -> list[Request]:
+        """To be run with nothing else. Most were only there when a host was preempted."""
+        group: list[Request] = []
         with self._lock:
-            return self._suspects.popleft() if self._suspects else None
+            while self._suspects and len(group) < SUSPECTS_AT_ONCE:
+                if self._losses[self._suspects[0].hash] > LOSSES_BEFORE_ISOLATION:
+                    return group or [self._suspects.popleft()]
+                group.append(self._suspects.popleft())
+        return group
 
     def give_back(
         self, requests: Iterable[Request], replica_died: bool
@@ -54,5 +62,7 @@ class Backlog:
                     suspects += 1
                 else:
                     self._returned.append(request)
-            self.halvings += replica_died and suspects > 1
+            # Small batches are slow, so deaths alone don't shrink them far.
+            if replica_died and suspects > SUSPECTS_AT_ONCE:
+                self.halvings = min(self.halvings + 1, MOST_HALVINGS)
         return failures

@@ -57,8 +57,8 @@ class Lane:
         try:
             self._on_replica("reset", self._backlog.halvings).result()
             self._pump(lambda: self._backlog.next_shard(self._shard_items))
-            while suspect := self._backlog.next_suspect():
-                self._again.append([suspect])
+            while suspects := self._backlog.next_suspects():
+                self._again.append(suspects)
                 self._pump(list)
         except WorkerLost as loss:
             replica_died = str(loss) == self._replica.name

@@ -127,8 +127,9 @@ def _import_libraries() -> None:
 
 
 def main() -> None:
-    # A task's exception reaches the user through the driver.
-    logging.getLogger("distributed").setLevel(logging.CRITICAL)
+    # A task's exception, and the loss of a peer, reach the user through the driver.
+    for name in ("distributed", "tornado.application", "asyncio"):
+        logging.getLogger(name).setLevel(logging.CRITICAL)
     dask.config.set(DASK_SETTINGS)
     _import_libraries()
     address, scratch = sys.argv[1:]

@@ -91,7 +91,7 @@ def test_a_row_that_kills_its_worker_fails_alone(jobs, monkeypatch):
     poison = bytes.fromhex(expected[5]["request_hash"])
     dying_workers(monkeypatch, lambda method, args: method == "generate" and poison in args[0])
     result = jobs.run(ROWS)
-    assert "a worker died 4 times" in result.rows.pop(5)["error"]
+    assert "a worker died 5 times" in result.rows.pop(5)["error"]
     assert result.rows == expected[:5] + expected[6:]
 
 
