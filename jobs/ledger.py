@@ -3,7 +3,7 @@
 from collections.abc import Iterable, Iterator
 
 from mmbatch.pipeline.request import Answer, RequestHash
-from mmbatch.pipeline.scratch import scratch_database
+from mmbatch.pipeline.scratch import Appender, scratch_database
 
 AnsweredRow = tuple[int, RequestHash, Answer]
 
@@ -24,6 +24,7 @@ class Ledger:
             )
             """
         )
+        self._rows = Appender(self._database, "rows")
 
     def learn(self, answers: Iterable[tuple[RequestHash, Answer]]) -> None:
         self._knows_answers = True
@@ -37,10 +38,11 @@ class Ledger:
         return self._knows_answers and bool(self._database.execute(query, (request,)).fetchone())
 
     def add_row(self, request: RequestHash) -> None:
-        self._database.execute("INSERT INTO rows VALUES (?, ?)", (self.row_count, request))
+        self._rows.add((self.row_count, request))
         self.row_count += 1
 
     def end_scan(self) -> None:
+        self._rows.flush()
         self._database.execute("CREATE INDEX rows_by_request ON rows (request)")
 
     def rows_of(self, request: RequestHash) -> Iterator[int]:

@@ -11,7 +11,7 @@ from blake3 import blake3
 from mmbatch.pipeline.keys import Digest
 from mmbatch.pipeline.media.source import Source
 from mmbatch.pipeline.request import Item, Request
-from mmbatch.pipeline.scratch import scratch_database
+from mmbatch.pipeline.scratch import Appender, scratch_database
 
 SHARD_REQUESTS = 256
 SHARD_BYTES = 64 << 20
@@ -34,6 +34,8 @@ class Plan:
             CREATE TABLE sources (digest BLOB, start INTEGER, size INTEGER, path BLOB, piece BLOB)
             """
         )
+        self._requests = Appender(self._database, "requests")
+        self._sources = Appender(self._database, "sources")
         self._copied: set[Digest] = set()  # forgetting one costs only a second copy
         self._sorted: Iterator[Request] = iter(())
         self._next: Request | None = None
@@ -44,13 +46,15 @@ class Plan:
         return self._next is not None
 
     def add(self, request: Request, sources: dict[Digest, Source]) -> None:
-        row = sort_key(request) + request.hash, request.to_bytes()
-        self._database.execute("INSERT INTO requests VALUES (?, ?)", row)
+        record = request.to_bytes()
+        self._requests.add((sort_key(request) + request.hash, record), len(record))
         for digest, source in sources.items():
             if digest not in self._copied:
                 self._add_source(digest, source)
 
     def seal(self) -> None:
+        self._requests.flush()
+        self._sources.flush()
         self._copied.clear()
         self._database.execute("CREATE INDEX by_digest ON sources (digest, start, size, path)")
         query = "SELECT count(DISTINCT digest) FROM sources"
@@ -93,16 +97,15 @@ class Plan:
         if len(self._copied) >= REMEMBERED_SOURCES:
             self._copied.clear()
         self._copied.add(digest)
-        query = "INSERT INTO sources VALUES (?, ?, ?, ?, ?)"
         if isinstance(source, Path):
             size = 0
             with suppress(OSError):  # its rows will fail when it is read
                 size = source.stat().st_size
-            self._database.execute(query, (digest, 0, size, bytes(source), None))
+            self._sources.add((digest, 0, size, bytes(source), None))
             return
         for start in range(0, len(source), PIECE_BYTES):
             piece = source[start : start + PIECE_BYTES]
-            self._database.execute(query, (digest, start, len(source), None, piece))
+            self._sources.add((digest, start, len(source), None, piece), len(piece))
 
     def _size(self, digest: Digest) -> int:
         query = "SELECT size FROM sources WHERE digest = ?"

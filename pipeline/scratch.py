@@ -3,6 +3,7 @@
 import sqlite3
 
 CACHE_KIB = 16 * 1024
+BUNCH_BYTES = 256 << 10
 
 
 def scratch_database(schema: str) -> sqlite3.Connection:
@@ -16,3 +17,24 @@ def scratch_database(schema: str) -> sqlite3.Connection:
         """
     )
     return database
+
+
+class Appender:
+    """Inserts rows in bunches, which is several times faster than one by one."""
+
+    def __init__(self, database: sqlite3.Connection, table: str) -> None:
+        self._database, self._table = database, table
+        self._rows: list[tuple[object, ...]] = []
+        self._size = 0
+
+    def add(self, row: tuple[object, ...], size: int = 0) -> None:
+        self._rows.append(row)
+        self._size += size + 256
+        if self._size > BUNCH_BYTES:
+            self.flush()
+
+    def flush(self) -> None:
+        rows, self._rows, self._size = self._rows, [], 0
+        if rows:
+            places = ", ".join("?" * len(rows[0]))
+            self._database.executemany(f"INSERT INTO {self._table} VALUES ({places})", rows)
