@@ -13,7 +13,7 @@ from mmbatch.jobs.output_folder import OutputFolder
 from mmbatch.jobs.parts import Footer, open_part, write_part
 from mmbatch.models.errors import JobError
 
-PART_ROWS = 50_000
+PART_ROWS = 25_000
 PART_BYTES = 128 << 20
 
 

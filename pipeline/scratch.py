@@ -2,7 +2,7 @@
 
 import sqlite3
 
-CACHE_KIB = 16 * 1024
+CACHE_KIB = 8 * 1024
 BUNCH_BYTES = 256 << 10
 
 

@@ -52,7 +52,7 @@ class DaskWorkers:
             call_stage,
             *(setup, replica, max(1, len(self._neighbours(replica.role, replica.address))), method),
             *(one.future if isinstance(one, Call) else one for one in args),
-            key=f"{method}-{setup.run}-{order}",
+            key=(f"{method}-{setup.run}", order),  # one Dask task group for each method
             priority=-order,
             workers=[replica.address],
             resources={replica.role: 1},

@@ -86,6 +86,9 @@ def _worker_environment() -> dict[str, str]:
     defaults = {
         "TRANSFORMERS_VERBOSITY": "error",
         "TOKENIZERS_PARALLELISM": "false",
+        # oneDNN keeps compiled code for each number of rows it has seen: 400 MB by default.
+        "ONEDNN_PRIMITIVE_CACHE_CAPACITY": "96",
+        "LRU_CACHE_CAPACITY": "96",
         # glibc would map and unmap each large activation, and pay its page faults every time.
         "MALLOC_MMAP_THRESHOLD_": str(32 << 20),
         "MALLOC_TRIM_THRESHOLD_": str(128 << 20),

@@ -5,9 +5,11 @@ from contextlib import suppress
 from importlib.metadata import version
 from typing import Any
 
+import dask
 from distributed import Client, fire_and_forget
 
 from mmbatch.jobs.cluster.client import Call, DaskWorkers
+from mmbatch.jobs.cluster.supervisor import CLIENT_SETTINGS
 from mmbatch.jobs.cluster.tasks import CannotStart, end_run
 from mmbatch.jobs.locations import without_secrets
 from mmbatch.jobs.workers import Member
@@ -23,9 +25,11 @@ class RemoteWorkers(DaskWorkers):
 
     def __init__(self, address: str) -> None:
         self._run, self._begun = "", False
+        self._settings = dask.config.set(CLIENT_SETTINGS)
         try:
             super().__init__(Client(address, set_as_default=False))
         except (OSError, ValueError, TypeError, RuntimeError) as error:
+            self._settings.__exit__(None, None, None)
             raise JobError(
                 f"No Dask scheduler answers at {without_secrets(address)}. {cause_of(error)}"
             ) from error
@@ -49,7 +53,8 @@ class RemoteWorkers(DaskWorkers):
                 where = {"workers": [address], "resources": {role: 1}}
                 fire_and_forget(self._client.submit(end_run, self._run, role, pure=False, **where))
             self._client.scheduler_info()  # a round trip, so that they are sent
-        self._client.close()
+        with self._settings:
+            self._client.close()
 
     def _welcome(self, newcomer: Member) -> Member | None:
         for library in MUST_MATCH:

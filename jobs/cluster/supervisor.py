@@ -23,14 +23,19 @@ import dask
 from distributed import Worker
 
 LOOPBACK: dict[str, Any] = {"host": "127.0.0.1", "protocol": "tcp://"}
+CLIENT_SETTINGS: dict[str, Any] = {
+    # Tasks carry media, and Dask would keep the last thousand messages for debugging.
+    "distributed.admin.low-level-log-length": 0,
+    "distributed.admin.large-graph-warning-threshold": "1TB",
+}
 DASK_SETTINGS = {
+    **CLIENT_SETTINGS,
     # Every wake-up of an idle thread stalls all of the model's threads at their next barrier.
     "distributed.worker.profile.enabled": False,
     "distributed.admin.tick.interval": "1s",
     "distributed.admin.system-monitor.interval": "5s",
     "distributed.admin.system-monitor.gil.enabled": False,
     "distributed.diagnostics.nvml": False,
-    "distributed.admin.large-graph-warning-threshold": "1TB",
     "distributed.scheduler.allowed-failures": 0,  # a task's worker died: say so at once
 }
 RESTART_SECONDS = 0.1
