@@ -1,7 +1,7 @@
 """Joins a cluster that is already running. Its workers may come and go."""
 
 import logging
-from contextlib import suppress
+from contextlib import ExitStack, suppress
 from importlib.metadata import version
 from typing import Any
 
@@ -25,11 +25,12 @@ class RemoteWorkers(DaskWorkers):
 
     def __init__(self, address: str) -> None:
         self._run, self._begun = "", False
-        self._settings = dask.config.set(CLIENT_SETTINGS)
+        self._settings = ExitStack()
+        self._settings.enter_context(dask.config.set(CLIENT_SETTINGS))
         try:
             super().__init__(Client(address, set_as_default=False))
         except (OSError, ValueError, TypeError, RuntimeError) as error:
-            self._settings.__exit__(None, None, None)
+            self._settings.close()
             raise JobError(
                 f"No Dask scheduler answers at {without_secrets(address)}. {cause_of(error)}"
             ) from error
