@@ -94,9 +94,9 @@ import itertools, os, pathlib, signal, time
 from mmbatch.pipeline.replica import Replica
 
 own = pathlib.Path(os.environ["XDG_CACHE_HOME"])
-generate, calls = Replica.generate, itertools.count()
+calls = itertools.count()
 
-def generate_until_fate(*args):
+def generate_until_fate(*args, generate=Replica.generate):
     if own.name == "two" or next(calls) == 2:
         (own.parent / f"{own.name}.waits").touch()
         while len(list(own.parent.glob("*.waits"))) < 2:
@@ -105,7 +105,8 @@ def generate_until_fate(*args):
             os.kill(os.getpid(), signal.SIGKILL)
     return generate(*args)
 
-Replica.generate = generate_until_fate
+if Replica.generate.__name__ == "generate":  # Dask may load this file twice
+    Replica.generate = generate_until_fate
 """
 
 
