@@ -38,7 +38,7 @@ class Host:
             "--resources",
             resources,
             "--nthreads",
-            2,
+            1,
             "--memory-limit",
             0,
             "--no-nanny",
@@ -88,48 +88,32 @@ def hosts(background):
         ip(f"netns delete {name}")
 
 
-FATE = """
-# Worker one is killed at its third batch, once both have work. Worker two waits for that.
-import itertools, os, pathlib, signal, time
-from mmbatch.pipeline.replica import Replica
-
-own = pathlib.Path(os.environ["XDG_CACHE_HOME"])
-calls = itertools.count()
-
-def generate_until_fate(*args, generate=Replica.generate):
-    if own.name == "two" or next(calls) == 2:
-        (own.parent / f"{own.name}.waits").touch()
-        while len(list(own.parent.glob("*.waits"))) < 2:
-            time.sleep(0.05)
-        if own.name == "one":
-            os.kill(os.getpid(), signal.SIGKILL)
-    return generate(*args)
-
-if Replica.generate.__name__ == "generate":  # Dask may load this file twice
-    Replica.generate = generate_until_fate
-"""
-
-
 def test_two_hosts_and_one_dies(jobs, hosts, tmp_path):
-    rows = questions(60, 2)
+    rows = questions(200, 2)
     for index, row in enumerate(rows):  # paths that only the driver needs to reach
-        (tmp_path / f"{index % 60}.png").write_bytes(row["image"])
-        row["image"] = str(tmp_path / f"{index % 60}.png")
+        (tmp_path / f"{index % 200}.png").write_bytes(row["image"])
+        row["image"] = str(tmp_path / f"{index % 200}.png")
     scheduler, stores = hosts[0].scheduler(tmp_path), [tmp_path / "one", tmp_path / "two"]
-    job = write_job(jobs, rows, scheduler=scheduler, store=None, commit_seconds=0, max_tokens=8)
-    (tmp_path / "fate.py").write_text(FATE)
-    for host, store in zip(hosts[1:], stores, strict=True):
-        environment = {
-            "XDG_CACHE_HOME": store,
-            "DASK_DISTRIBUTED__WORKER__PRELOAD": [f"{tmp_path}/fate.py"],
-        }
-        host.worker(scheduler, store.name, "model=1 decode=1", **environment)
+    job = write_job(jobs, rows, scheduler=scheduler, store=None, commit_seconds=0, max_tokens=30)
+    workers = [
+        host.worker(
+            scheduler, store.name, "model=1 decode=1", XDG_CACHE_HOME=store, OMP_NUM_THREADS=1
+        )
+        for host, store in zip(hosts[1:], stores, strict=True)
+    ]
     driver = hosts[0].start(*COMMAND, "run", job, stderr=subprocess.PIPE, text=True)
+
+    def has_encoded(store):
+        data = store / "mmbatch" / "store" / "data.mdb"
+        return driver.poll() is not None or (data.exists() and data.stat().st_size > 150_000)
+
+    # The first to have stored a few dozen items is surely still at work.
+    (doomed, *_) = wait_until(lambda: [n for n, store in enumerate(stores) if has_encoded(store)])
+    workers[doomed].kill()
     errors = driver.communicate(timeout=300)[1]
-    assert (driver.returncode, "The worker one is gone" in errors) == (0, True), errors
+    assert (driver.returncode, f"{stores[doomed].name} is gone" in errors) == (0, True), errors
     assert report_of(jobs)["worker_losses"] >= 1
-    assert all((store / "mmbatch" / "store" / "data.mdb").exists() for store in stores)
-    assert read_output(tmp_path / "out") == jobs.run(rows, max_tokens=8).rows
+    assert read_output(tmp_path / "out") == jobs.run(rows, max_tokens=30).rows
 
 
 def test_waiting_joining_and_other_versions(jobs, background, tmp_path):
