@@ -3,6 +3,7 @@
 import dataclasses
 import gc
 import os
+import threading
 from typing import Any
 
 import psutil
@@ -16,6 +17,7 @@ from mmbatch.pipeline.messages import Setup
 
 _stages: dict[str, tuple[str, Any]] = {}  # role: (run, stage)
 _ended_runs: set[tuple[str, str]] = set()
+_starting = threading.Lock()  # a worker in both roles must not import transformers in two threads
 
 
 class CannotStart(JobError):
@@ -28,7 +30,8 @@ def call_stage(setup: Setup, member: Member, neighbours: int, method: str, *args
         raise RunError(f"Another job has taken the worker {member.name}. Give each job its own.")
     if _stages.get(member.role, ("",))[0] != setup.run:
         _end_stage(member.role)  # a killed driver's model would otherwise stay in memory
-        _stages[member.role] = setup.run, _start(setup, member, neighbours)
+        with _starting:
+            _stages[member.role] = setup.run, _start(setup, member, neighbours)
     return getattr(_stages[member.role][1], method)(*args)
 
 
