@@ -1,13 +1,13 @@
-"""Reads cells: a media cell to its sources, any other to text."""
+"""Reads cells: a media cell to its items, any other to text."""
 
+import json
 from collections.abc import Iterator
-from pathlib import Path
+from contextlib import suppress
 from typing import Any
 
 import pyarrow as pa
 
 from mmbatch.models.errors import RowError, cause_of
-from mmbatch.pipeline.media.source import Source
 
 
 def cells_of(column: pa.Array) -> list[Any]:
@@ -21,27 +21,18 @@ def cells_of(column: pa.Array) -> list[Any]:
 
 
 def media_values(cell: Any) -> Iterator[Any]:
-    """The bytes or path of each item in a cell. A null holds none."""
+    """The bytes, path or URL of each item in a cell. A null holds none."""
+    if isinstance(cell, str) and cell.startswith(("[", '{"')):  # as text files hold lists
+        with suppress(ValueError, RecursionError):
+            cell = json.loads(cell)
     if isinstance(cell, list):
         for element in cell:
             yield from media_values(element)
-    elif isinstance(cell, dict) and cell.keys() & {"bytes", "path"}:
-        content, path = cell.get("bytes"), cell.get("path")
+    elif isinstance(cell, dict) and cell.keys() & {"bytes", "path", "url"}:
+        content, path = cell.get("bytes"), cell.get("path") or cell.get("url")
         yield from media_values(content if content or not path else path)
     elif cell is not None:
         yield cell
-
-
-def source_of(value: Any, root: Path) -> Source:
-    if isinstance(value, bytes):
-        return value
-    if not isinstance(value, str):
-        raise RowError(f"a media cell holds bytes or a path, not {type(value).__name__}")
-    if "://" in value or value.startswith("data:"):
-        raise RowError("the cell holds a URL, and only bytes and local paths are supported")
-    if not value.strip() or "\0" in value:
-        raise RowError("the cell holds no usable path")
-    return root / value
 
 
 def text_of(cell: Any) -> str:

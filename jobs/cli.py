@@ -32,7 +32,9 @@ def _job_from_flags(
     job_file: Annotated[
         Path | None, typer.Argument(metavar="[JOB.yaml]", help="A job file.")
     ] = None,
-    input: Annotated[str | None, typer.Option(help="A Parquet file, folder, glob or URL.")] = None,
+    input: Annotated[
+        str | None, typer.Option(help="A file, folder, glob, URL or hub dataset.")
+    ] = None,
     output: Annotated[str | None, typer.Option(help="The folder for the answers.")] = None,
     model: Annotated[str | None, typer.Option(help="A hub name or a folder.")] = None,
     prompt: Annotated[

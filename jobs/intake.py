@@ -1,15 +1,19 @@
 """The one pass over the input, which fills the ledger, the plan and the kept columns."""
 
+from collections import Counter
 from collections.abc import Callable
 from contextlib import closing
 from dataclasses import dataclass
+from functools import reduce
+from operator import or_
 
 from mmbatch.jobs.kept import KeptColumns
+from mmbatch.jobs.labels import LabelReader
 from mmbatch.jobs.ledger import Ledger
-from mmbatch.jobs.scan import Scanner
-from mmbatch.jobs.sources import Rows
+from mmbatch.jobs.rows import Rows
+from mmbatch.jobs.scan import Scanned, Scanner
 from mmbatch.pipeline.plan import Plan
-from mmbatch.pipeline.request import Answer
+from mmbatch.pipeline.request import Answer, Request
 
 
 @dataclass(frozen=True)
@@ -17,6 +21,7 @@ class Intake:
     ledger: Ledger
     plan: Plan
     kept: KeptColumns
+    labels: LabelReader | None = None
 
     def take(
         self,
@@ -26,26 +31,43 @@ class Intake:
         on_settled: Callable[[Answer | None], None],
         on_batch: Callable[[], None],
     ) -> int:
-        """`on_settled` gets each failure, and None for a row that an earlier run answered.
+        """`on_settled` hears of each row with nothing to run: its failure, or None if an earlier
+        run answered it.
 
         Returns the number of media items in the rows that are left to run.
         """
-        ledger, items = self.ledger, 0
-        names = list(dict.fromkeys([*scanner.column_names, *self.kept.schema.names]))
+        items = 0
+        names = [*scanner.column_names, *self.kept.schema.names]
+        names += self.labels.column_names if self.labels else []
         with closing(scanner):
-            for batch in rows.batches(names, limit):
+            for batch, scanned in scanner.scan(rows.batches(list(dict.fromkeys(names)), limit)):
                 self.kept.append(batch)
-                for request, sources, failure in scanner.scan(batch):
-                    ledger.add_row(request.hash)
-                    if failure:
-                        ledger.learn([(request.hash, failure)])
-                        on_settled(failure)
-                    elif ledger.has_answer(request.hash):
-                        on_settled(None)
+                if self.labels:
+                    self.ledger.add_labels(self.labels.read(batch))
+                for tasks in scanned:
+                    if planned := [one.request for one in tasks if self._take_task(one)]:
+                        items += _media_cells(planned)
                     else:
-                        self.plan.add(request, sources)
-                        items += sum(1 for _ in request.media())
+                        on_settled(next((one.failure for one in tasks if one.failure), None))
                 on_batch()
-        ledger.end_scan()
+        self.ledger.end_scan()
         self.plan.seal()
         return items
+
+    def _take_task(self, scanned: Scanned) -> bool:
+        """True if it is still to be answered."""
+        request, sources, failure = scanned
+        self.ledger.add(request.hash)
+        if failure:
+            self.ledger.learn([(request.hash, failure)])
+        elif not self.ledger.has_answer(request.hash):
+            self.plan.add(request, sources)
+            return True
+        return False
+
+
+def _media_cells(requests: list[Request]) -> int:
+    """A cell that several tasks use counts once."""
+    if len(requests) == 1:
+        return sum(1 for _ in requests[0].media())
+    return reduce(or_, (Counter(request.media()) for request in requests)).total()

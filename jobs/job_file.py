@@ -1,20 +1,24 @@
 """Builds a `Job` from a file, a dict and overrides, and explains what is wrong with one."""
 
 import os
+import re
 from collections.abc import Iterable, Mapping
 from pathlib import Path
 from typing import Any
 
-import yaml
 from pydantic import BaseModel, ValidationError
 from pydantic_core import ErrorDetails
 
+from mmbatch.jobs.hub_names import is_hub_name
 from mmbatch.jobs.job import Job
+from mmbatch.jobs.job_yaml import parse_yaml
 from mmbatch.jobs.locations import is_url
+from mmbatch.jobs.task import Task
 from mmbatch.models.errors import JobError, suggest
 
-PATH_KEYS = ("input", "output", "store", "media_root")
-TEXT_KEYS = (*PATH_KEYS, "model", "revision", "prompt", "system", "scheduler")
+URL_KEYS = ("input", "output", "media_root")
+PATH_KEYS = (*URL_KEYS, "store")
+TEXT_KEYS = (*PATH_KEYS, "model", "revision", "prompt", "system", "scheduler", "csv.delimiter")
 
 
 def load_job(
@@ -38,38 +42,22 @@ def parse_assignments(assignments: Iterable[str]) -> dict[str, Any]:
         key, equals, text = assignment.partition("=")
         if not (key and equals):
             raise JobError(f"--set takes key=value, not '{assignment}'.")
-        value: Any = text if key in TEXT_KEYS else _parse_yaml(text, f"The value of --set {key}")
+        value: Any = (
+            text if _takes_text(key) else parse_yaml(text, f"The value of --set {key}", key)
+        )
         for name in reversed(key.split(".")):
             value = {name: value}
         overrides = _merged(overrides, value)
     return overrides
 
 
-class _StrictLoader(yaml.SafeLoader):
-    def construct_mapping(self, node: yaml.MappingNode, deep: bool = False) -> dict[Any, Any]:
-        seen = set()
-        for key, _ in node.value:
-            if str(key.value) in seen:
-                raise yaml.YAMLError(
-                    f"the key '{key.value}' repeats on line {key.start_mark.line + 1}"
-                )
-            seen.add(str(key.value))
-        return super().construct_mapping(node, deep)
-
-
-def _parse_yaml(text: str | bytes, what: str) -> Any:
-    try:
-        return yaml.load(text, _StrictLoader)
-    except (yaml.YAMLError, ValueError) as error:
-        raise JobError(
-            f"{what} is not valid YAML: {error}\n"
-            "Text that starts with { or holds ': ' needs quotes, as in prompt: \"{image}Why?\"."
-        ) from None
+def _takes_text(key: str) -> bool:
+    return key in TEXT_KEYS or bool(re.fullmatch(r"tasks\.[^.]+\.(prompt|system)", key))
 
 
 def _read_file(path: Path) -> dict[str, Any]:
     try:
-        keys = _parse_yaml(path.read_bytes(), f"The job file {path}")
+        keys = parse_yaml(path.read_bytes(), f"The job file {path}")
     except OSError as error:
         raise JobError(f"The job file {path} can't be read: {error.strerror}.") from None
     if not isinstance(keys, dict):
@@ -85,7 +73,8 @@ def _read_file(path: Path) -> dict[str, Any]:
 
 def _as_dict(keys: Mapping[str, Any] | BaseModel) -> dict[str, Any]:
     if isinstance(keys, BaseModel):
-        return {name: getattr(keys, name) for name in keys.model_fields_set}
+        fields = type(keys).model_fields
+        return {fields[name].alias or name: getattr(keys, name) for name in keys.model_fields_set}
     return dict(keys)
 
 
@@ -93,6 +82,7 @@ def _merged(base: Mapping[str, Any], overrides: Mapping[str, Any]) -> dict[str, 
     merged = dict(base)
     for key, value in overrides.items():
         nested = isinstance(value, Mapping) and isinstance(base.get(key), Mapping | BaseModel)
+        nested = nested and not (key == "schema" and "type" in value)  # a whole one replaces
         merged[key] = _merged(_as_dict(base[key]), value) if nested else value
     return merged
 
@@ -102,20 +92,34 @@ def _with_full_paths(keys: Mapping[str, Any], base: Path) -> dict[str, Any]:
     engine = keys.get("engine")
     if isinstance(engine, Mapping) and isinstance(engine.get("events"), str | os.PathLike):
         resolved["engine"] = {**engine, "events": base / os.path.expanduser(engine["events"])}
+    if isinstance(tasks := keys.get("tasks"), Mapping):
+        resolved["tasks"] = {name: _with_schema_path(task, base) for name, task in tasks.items()}
     for key in (*PATH_KEYS, "model"):
-        if not isinstance(keys.get(key), str | os.PathLike):
-            continue
-        text = os.fspath(keys[key]).removeprefix("file://")
-        if not text.strip():
-            raise JobError(f"`{key}` is empty.")
-        if is_url(text) and key in ("input", "output"):
-            continue
-        if is_url(text):
-            raise JobError(f"`{key}` is a URL. Only `input` and `output` can be.")
-        path = base / os.path.expanduser(text)
-        if key != "model" or path.is_dir() or text.startswith((".", "~")):
-            resolved[key] = str(path)
-    return resolved
+        if isinstance(keys.get(key), str | os.PathLike):
+            resolved[key] = _full_path(key, keys[key], base)
+    if isinstance(source := keys.get("input"), str) and is_hub_name(
+        source, base, "dataset" in keys
+    ):
+        resolved["input"] = source
+    return dict(_with_schema_path(resolved, base))
+
+
+def _full_path(key: str, given: str | os.PathLike[str], base: Path) -> str:
+    text = os.fspath(given).removeprefix("file://")
+    if not text.strip() or "\0" in text or len(text) > 4096:
+        raise JobError(f"`{key}` is empty, or no path.")
+    if is_url(text) and key not in URL_KEYS:
+        raise JobError(f"`{key}` is a URL. Only `input`, `output` and `media_root` can be.")
+    path = base / os.path.expanduser(text)
+    is_name = key == "model" and not (os.path.isdir(path) or text.startswith((".", "~")))
+    return text if is_url(text) or is_name else str(path)
+
+
+def _with_schema_path(task: Any, base: Path) -> Any:
+    schema = task.get("schema") if isinstance(task, Mapping) else None
+    if isinstance(schema, str | os.PathLike) and not os.fspath(schema).lstrip().startswith("{"):
+        return {**task, "schema": str(base / os.path.expanduser(schema))}
+    return task
 
 
 def _explain(error: ErrorDetails) -> str:
@@ -124,11 +128,14 @@ def _explain(error: ErrorDetails) -> str:
     if error["type"] == "missing":
         return f"The job has no `{key}`. Set it in the job file, or pass --{key}."
     if error["type"] == "extra_forbidden":
-        model: Any = Job
-        for name in place[:-1]:
+        model: Any = Task if place[0] == "tasks" and len(place) > 1 else Job
+        for name in place[:-1] if model is Job else ():
             model = model.model_fields[name].annotation
-        return f"The key '{key}' is unknown. {suggest(place[-1], model.model_fields)}"
+        known = (field.alias or name for name, field in model.model_fields.items())
+        return f"The key '{key}' is unknown. {suggest(place[-1], known)}"
     if error["type"] == "string_type":
         return f"`{key}` must be text, but reads as {error['input']!r:.80}. Put it in quotes."
     reason = error["msg"].removeprefix("Value error, ")
+    if not key:
+        return f"The job's keys don't go together: {reason}."
     return f"`{key}` can't be {error['input']!r:.80}: {reason[0].lower()}{reason[1:]}."

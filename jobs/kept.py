@@ -16,7 +16,8 @@ WITHOUT_VIEWS = {pa.string_view(): pa.large_string(), pa.binary_view(): pa.large
 class KeptColumns:
     def __init__(self, schema: pa.Schema) -> None:
         self.schema = pa.schema(
-            [field.with_type(WITHOUT_VIEWS.get(field.type, field.type)) for field in schema]
+            [field.with_type(WITHOUT_VIEWS.get(field.type, field.type)) for field in schema],
+            schema.metadata,
         )
         self._file = tempfile.TemporaryFile()  # noqa: SIM115
         self._first_rows, self._offsets = [0], [0]
@@ -28,7 +29,11 @@ class KeptColumns:
 
     def append(self, batch: pa.RecordBatch) -> None:
         if self.schema.names and len(batch):
-            self._file.write(_serialised(batch.select(self.schema.names).cast(self.schema)))
+            self._file.write(
+                _serialised(
+                    batch.select(self.schema.names).cast(self.schema).replace_schema_metadata()
+                )
+            )
             self._first_rows.append(self._first_rows[-1] + len(batch))
             self._offsets.append(self._file.tell())
 

@@ -122,7 +122,7 @@ class Lane:
                 settled[request.hash] = Answer.failed(
                     "encode", encoded.errors[part.item], part.column
                 )
-            elif self._setup.generates:
+            elif self._setup.generates or self._setup.pools:
                 handoffs[request.hash] = prepared.handoffs[request.hash]
                 self._in_engine.add(request.hash)
             else:

@@ -1,35 +1,55 @@
-"""Which request each input row makes, which rows the output holds, and the answers known."""
+"""Which requests each input row makes, which rows the output holds, and the answers known."""
 
 from collections.abc import Iterable, Iterator
+from itertools import groupby
+from typing import NamedTuple
 
 from mmbatch.pipeline.request import Answer, RequestHash
 from mmbatch.pipeline.scratch import Appender, scratch_database
 
-AnsweredRow = tuple[int, RequestHash, Answer]
+
+class AnsweredRow(NamedTuple):
+    """With one request, and its answer, for each task."""
+
+    row_index: int
+    requests: list[RequestHash]
+    answers: list[Answer]
+
+    @property
+    def failure(self) -> Answer | None:
+        return next((answer for answer in self.answers if answer.error), None)
 
 
 class Ledger:
-    """Scratch state of one run, rebuilt from the input and the output's parts every time."""
+    """Scratch state of one run, rebuilt from the input and the output's parts every time.
 
-    def __init__(self) -> None:
-        self.row_count = 0
+    A slot is one task of one row, and its number is `row_index * tasks + task`.
+    """
+
+    def __init__(self, tasks: int = 1) -> None:
+        self._tasks, self._slot_count, self._label_count = tasks, 0, 0
         self._knows_answers = False
         self._database = scratch_database(
             """
-            CREATE TABLE rows (row_index INTEGER PRIMARY KEY, request BLOB);
+            CREATE TABLE slots (slot INTEGER PRIMARY KEY, request BLOB);
+            CREATE TABLE labels (slot INTEGER PRIMARY KEY, label TEXT);
             CREATE TABLE placed (row_index INTEGER PRIMARY KEY);
             CREATE TABLE answers (
                 request BLOB UNIQUE, response TEXT, finish_reason TEXT,
-                prompt_tokens INTEGER, output_tokens INTEGER, error TEXT
+                prompt_tokens INTEGER, output_tokens INTEGER, error TEXT, details BLOB
             )
             """
         )
-        self._rows = Appender(self._database, "rows")
+        self._slots = Appender(self._database, "slots")
+
+    @property
+    def row_count(self) -> int:
+        return self._slot_count // self._tasks
 
     def learn(self, answers: Iterable[tuple[RequestHash, Answer]]) -> None:
         self._knows_answers = True
         self._database.executemany(
-            "INSERT OR IGNORE INTO answers VALUES (?, ?, ?, ?, ?, ?)",
+            "INSERT OR IGNORE INTO answers VALUES (?, ?, ?, ?, ?, ?, ?)",
             ((request, *answer) for request, answer in answers),
         )
 
@@ -37,41 +57,74 @@ class Ledger:
         query = "SELECT 1 FROM answers WHERE request = ? AND error IS NULL"
         return self._knows_answers and bool(self._database.execute(query, (request,)).fetchone())
 
-    def add_row(self, request: RequestHash) -> None:
-        self._rows.add((self.row_count, request))
-        self.row_count += 1
+    def add(self, request: RequestHash) -> None:
+        """Fills the next slot."""
+        self._slots.add((self._slot_count, request))
+        self._slot_count += 1
+
+    def add_labels(self, labels: list[str | None]) -> None:
+        """Those of the next slots."""
+        numbered = enumerate(labels, self._label_count)
+        self._database.executemany(
+            "INSERT INTO labels VALUES (?, ?)", (one for one in numbered if one[1] is not None)
+        )
+        self._label_count += len(labels)
 
     def end_scan(self) -> None:
-        self._rows.flush()
-        self._database.execute("CREATE INDEX rows_by_request ON rows (request)")
+        self._slots.flush()
+        self._database.execute("CREATE INDEX slots_by_request ON slots (request)")
 
-    def rows_of(self, request: RequestHash) -> Iterator[int]:
-        query = "SELECT row_index FROM rows WHERE request = ?"
-        return (row for (row,) in self._database.execute(query, (request,)))
+    def uses_of(self, request: RequestHash) -> int:
+        query = "SELECT count(*) FROM slots WHERE request = ?"
+        return int(self._database.execute(query, (request,)).fetchone()[0])
 
-    def awaits(self, row_index: int, request: RequestHash) -> bool:
-        """Whether the input makes this request at this row, and no part holds the row yet."""
-        query = """
-            SELECT 1 FROM rows WHERE row_index = ?1 AND request = ?2
-            AND NOT EXISTS (SELECT 1 FROM placed WHERE row_index = ?1)
+    def rows_completed_by(self, request: RequestHash) -> Iterator[AnsweredRow]:
+        """Those that make this request, and have an answer for every task."""
+        return self._whole_rows(
+            f"""
+            (SELECT DISTINCT slot / {self._tasks} * {self._tasks} AS first FROM slots
+                WHERE request = ?)
+            CROSS JOIN slots ON slot >= first AND slot < first + {self._tasks}
+            CROSS JOIN answers USING (request)
+            """,
+            request,
+        )
+
+    def awaits(self, row: AnsweredRow) -> bool:
+        """Whether the input makes these requests at this row, and no part holds the row yet."""
+        query = f"""
+            SELECT request FROM slots WHERE slot >= ?1 * {self._tasks}
+            AND slot < (?1 + 1) * {self._tasks}
+            AND NOT EXISTS (SELECT 1 FROM placed WHERE row_index = ?1) ORDER BY slot
         """
-        return self._database.execute(query, (row_index, request)).fetchone() is not None
+        return [one for (one,) in self._database.execute(query, (row.row_index,))] == row.requests
 
     def place(self, row_indices: Iterable[int]) -> None:
         self._database.executemany("INSERT INTO placed VALUES (?)", ((row,) for row in row_indices))
 
     def answered_but_not_placed(self) -> Iterator[AnsweredRow]:
-        query = """
-            SELECT row_index, answers.* FROM rows JOIN answers USING (request)
-            WHERE row_index NOT IN placed
-        """
-        for row_index, request, *answer in self._database.execute(query):
-            yield row_index, request, Answer(*answer)
+        return self._whole_rows(
+            f"slots CROSS JOIN answers USING (request) WHERE slot / {self._tasks} NOT IN placed"
+        )
 
-    def answers_without_a_row(self) -> Iterator[AnsweredRow]:
-        query = "SELECT * FROM answers WHERE request NOT IN (SELECT request FROM rows)"
-        for request, *answer in self._database.execute(query):
-            yield -1, request, Answer(*answer)
+    def answers_without_a_row(self) -> Iterator[tuple[RequestHash, Answer]]:
+        query = "SELECT * FROM answers WHERE request NOT IN (SELECT request FROM slots)"
+        return ((request, Answer(*answer)) for request, *answer in self._database.execute(query))
+
+    def labelled(self, task: int) -> Iterator[tuple[int, str, str]]:
+        """The index, label and response of each answered row that has a label."""
+        query = f"""
+            SELECT slot / {self._tasks}, label, response FROM labels CROSS JOIN slots USING (slot)
+            CROSS JOIN answers USING (request) WHERE slot % {self._tasks} = ? AND error IS NULL
+        """
+        return self._database.execute(query, (task,))
 
     def close(self) -> None:
         self._database.close()
+
+    def _whole_rows(self, joined: str, *values: object) -> Iterator[AnsweredRow]:
+        query = f"SELECT slot / {self._tasks}, answers.* FROM {joined} ORDER BY slot"
+        for row_index, group in groupby(self._database.execute(query, values), lambda one: one[0]):
+            if len(slots := list(group)) == self._tasks:
+                requests = [slot[1] for slot in slots]
+                yield AnsweredRow(row_index, requests, [Answer(*slot[2:]) for slot in slots])

@@ -1,13 +1,28 @@
 """Finds the files of an input: one file, a folder or a glob, on disk or in an object store."""
 
+import bz2
 import glob
+import gzip
+import io
+import lzma
 import os
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager, suppress
 from dataclasses import dataclass
 from pathlib import Path, PurePosixPath
 from typing import Any, BinaryIO
 
+import pyarrow as pa
+
 from mmbatch.jobs.locations import Location, is_url, open_url, without_secrets
 from mmbatch.models.errors import JobError, cause_of
+
+COMPRESSIONS: dict[str, Callable[[BinaryIO], Any]] = {
+    ".gz": gzip.open,
+    ".bz2": bz2.open,
+    ".xz": lzma.open,
+    ".zst": lambda stream: io.BufferedReader(pa.CompressedInputStream(stream, "zstd")),
+}
 
 
 @dataclass(frozen=True)
@@ -16,6 +31,31 @@ class InputFile:
     name: PurePosixPath  # from the input's folder
     filesystem: Any = None  # None on disk
     named_alone: bool = False
+    matched: bool = False  # by a glob
+
+    @property
+    def shown(self) -> str:
+        return os.fsencode(self.name).decode(errors="replace")
+
+    @property
+    def suffix(self) -> str:
+        """In lower case, and without that of its compression."""
+        name = PurePosixPath(self.name.name.lower())
+        return (name.with_suffix("") if name.suffix in COMPRESSIONS else name).suffix
+
+    def start(self, size: int) -> bytes:
+        """Nothing if it can't be read, or is a pipe or the like."""
+        if self.filesystem or os.path.isfile(self.path):
+            with suppress(OSError), self.open() as stream:
+                return stream.read(size)
+        return b""
+
+    @contextmanager
+    def open_plain(self) -> Iterator[BinaryIO]:
+        """Decompressed, if its name says so."""
+        with self.open() as stream:
+            unpack = COMPRESSIONS.get(self.name.suffix.lower())
+            yield unpack(stream) if unpack else stream
 
     def open(self) -> BinaryIO:
         if self.filesystem:
@@ -23,10 +63,12 @@ class InputFile:
         return open(self.path, "rb")
 
 
-def list_input(source: str, output: Location | None) -> tuple[list[InputFile], Path]:
+def list_input(
+    source: str, output: Location | None, hidden: str = "_."
+) -> tuple[list[InputFile], Location]:
     """The files in name order, and where relative media paths start.
 
-    Names that begin with _ or . are bookkeeping. An `output` inside the input is left out.
+    Names that begin with a character of `hidden` are left out, as is an `output` inside the input.
     """
     filesystem, inside = None, None
     if is_url(source):
@@ -41,40 +83,43 @@ def list_input(source: str, output: Location | None) -> tuple[list[InputFile], P
             inside = open_url(str(output))[1]
     else:
         pattern = source
-        folder, paths = _on_disk(source)
+        folder, paths = _on_disk(source, hidden)
         inside = os.path.realpath(output) if output and not is_url(output) else None
     real = str if filesystem else os.path.realpath
     if inside and PurePosixPath(real(folder)).is_relative_to(inside):
         raise JobError(
             f"The input lies inside the output {without_secrets(str(output))}. Choose another."
         )
+    is_glob = PurePosixPath(pattern) != PurePosixPath(folder)
     files = [
-        InputFile(path, PurePosixPath(path).relative_to(folder), filesystem, path == pattern)
+        InputFile(
+            path, PurePosixPath(path).relative_to(folder), filesystem, path == pattern, is_glob
+        )
         for path in sorted(set(paths), key=lambda path: path.split("/"))
         if not (inside and PurePosixPath(real(path)).is_relative_to(inside))
     ]
     visible = [
         file
         for file in files
-        if file.named_alone or not any(part[0] in "_." for part in file.name.parts)
+        if file.named_alone or not any(part[0] in hidden for part in file.name.parts)
     ]
-    return visible, Path.cwd() if filesystem else Path(folder)
+    return visible, filesystem.unstrip_protocol(folder) if filesystem else Path(folder)
 
 
-def _on_disk(source: str) -> tuple[str, list[str]]:
+def _on_disk(source: str, hidden: str) -> tuple[str, list[str]]:
     path = Path(source)
     if path.is_file():
         return str(path.parent), [source]
     if path.is_dir():
-        return source, _files_under(source)
+        return source, _files_under(source, hidden)
     folder = next(parent for parent in path.parents if parent.is_dir())
     if not glob.has_magic(pattern := str(path.relative_to(folder))):
         raise JobError(f"The input {source} does not exist.")
     matches = (str(folder / name) for name in glob.glob(pattern, root_dir=folder, recursive=True))
-    return str(folder), [file for match in matches for file in _files_under(match)]
+    return str(folder), [file for match in matches for file in _files_under(match, hidden)]
 
 
-def _files_under(root: str) -> list[str]:
+def _files_under(root: str, hidden: str) -> list[str]:
     def refuse(error: OSError) -> None:
         raise JobError(f"The input folder {error.filename} can't be read: {error.strerror}.")
 
@@ -86,7 +131,7 @@ def _files_under(root: str) -> list[str]:
             subfolders.clear()
             continue
         seen.add(real)
-        subfolders[:] = sorted(name for name in subfolders if name[0] not in "_.")
+        subfolders[:] = sorted(name for name in subfolders if name[0] not in hidden)
         files += [os.path.join(folder, name) for name in names]
     return files
 

@@ -8,7 +8,7 @@ from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from pathlib import Path
-from typing import BinaryIO
+from typing import Any, BinaryIO
 
 from filelock import FileLock, Timeout
 
@@ -32,25 +32,61 @@ def open_output(location: Location) -> "OutputFolder":
         raise JobError(without_secrets(f"The output {location} can't be used: {cause}.")) from error
 
 
-class OutputFolder(ABC):
-    """Files are named from the folder. Each appears whole, or not at all."""
+class OutputFiles:
+    """Reads an output. It takes no lock and changes nothing, so a run may be at work there."""
 
     def __init__(self, location: Location) -> None:
         self.shown = without_secrets(str(location))
+        self._filesystem: Any
+        self._filesystem, self._root = (
+            open_url(str(location)) if is_url(location) else (None, str(location))
+        )
+
+    def parts(self) -> list[str]:
+        with self._failing_clearly("read"):
+            return sorted(filter(PART_NAME.fullmatch, self._names("")))
+
+    def parts_set_aside(self) -> list[str]:
+        with self._failing_clearly("read"):
+            return sorted(f"{OWN}/{name}" for name in self._names(OWN) if name.endswith(".aside"))
+
+    def open(self, name: str) -> BinaryIO:
+        opener = self._filesystem.open if self._filesystem else open
+        stream: BinaryIO = opener(f"{self._root}/{name}", "rb")
+        return stream
+
+    def _names(self, subfolder: str) -> list[str]:
+        folder = f"{self._root}/{subfolder}".rstrip("/")
+        try:
+            if not self._filesystem:
+                return os.listdir(folder or "/")
+            paths = [path.rstrip("/") for path in self._filesystem.ls(folder, detail=False)]
+        except FileNotFoundError:
+            return []
+        return [path.rpartition("/")[2] for path in paths if path != folder]
+
+    @contextmanager
+    def _failing_clearly(self, verb: str = "write to") -> Iterator[None]:
+        try:
+            yield
+        except RunError:
+            raise
+        except Exception as error:
+            cause = getattr(error, "strerror", None) or cause_of(error)
+            raise RunError(without_secrets(f"Can't {verb} {self.shown}: {cause}.")) from error
+
+
+class OutputFolder(OutputFiles, ABC):
+    """Files are named from the folder. Each appears whole, or not at all."""
+
+    def __init__(self, location: Location) -> None:
+        super().__init__(location)
         for name in self._names(""):
             if not (name.startswith(("_", ".")) or PART_NAME.fullmatch(name)):
                 raise JobError(
                     f"The output {self.shown} holds '{name}', which mmbatch did not write, so it "
                     "would not read as one table. Choose a new or empty folder."
                 )
-
-    def parts(self) -> list[str]:
-        with self._failing_clearly():
-            return sorted(filter(PART_NAME.fullmatch, self._names("")))
-
-    def parts_set_aside(self) -> list[str]:
-        with self._failing_clearly():
-            return sorted(f"{OWN}/{name}" for name in self._names(OWN) if name.endswith(".aside"))
 
     def add_part(self, write: Writer) -> None:
         self._add(f"part-{uuid.uuid4().hex}.parquet", write)
@@ -74,24 +110,8 @@ class OutputFolder(ABC):
         with self._failing_clearly():
             self._commit(name, write)
 
-    @contextmanager
-    def _failing_clearly(self) -> Iterator[None]:
-        try:
-            yield
-        except RunError:
-            raise
-        except Exception as error:
-            cause = getattr(error, "strerror", None) or cause_of(error)
-            raise RunError(without_secrets(f"Can't write to {self.shown}: {cause}.")) from error
-
-    @abstractmethod
-    def open(self, name: str) -> BinaryIO: ...
-
     @abstractmethod
     def close(self) -> None: ...
-
-    @abstractmethod
-    def _names(self, subfolder: str) -> list[str]: ...
 
     @abstractmethod
     def _commit(self, name: str, write: Writer) -> None: ...
@@ -118,14 +138,8 @@ class DiskOutput(OutputFolder):
         for unfinished in (path / OWN).glob("*.partial"):
             unfinished.unlink()
 
-    def open(self, name: str) -> BinaryIO:
-        return (self._path / name).open("rb")
-
     def close(self) -> None:
         self._lock.release()
-
-    def _names(self, subfolder: str) -> list[str]:
-        return os.listdir(self._path / subfolder) if self._path.exists() else []
 
     def _commit(self, name: str, write: Writer) -> None:
         unfinished = f"{OWN}/{uuid.uuid4().hex}.partial"
@@ -154,35 +168,22 @@ class ObjectStoreOutput(OutputFolder):
     """An upload is atomic. A move is a copy and a delete, and a kill between them is harmless."""
 
     def __init__(self, url: str) -> None:
-        self._filesystem, self._path = open_url(url)
         super().__init__(url)
-        self._lease = Lease(self._filesystem, f"{self._path}/{OWN}/lease", self.shown)
-
-    def open(self, name: str) -> BinaryIO:
-        stream: BinaryIO = self._filesystem.open(f"{self._path}/{name}", "rb")
-        return stream
+        self._lease = Lease(self._filesystem, f"{self._root}/{OWN}/lease", self.shown)
 
     def close(self) -> None:
         self._lease.release()
 
-    def _names(self, subfolder: str) -> list[str]:
-        folder = f"{self._path}/{subfolder}".rstrip("/")
-        try:
-            paths = [path.rstrip("/") for path in self._filesystem.ls(folder, detail=False)]
-        except FileNotFoundError:
-            return []
-        return [path.rpartition("/")[2] for path in paths if path != folder]
-
     def _commit(self, name: str, write: Writer) -> None:
         write(buffer := io.BytesIO())
         self._lease.confirm()
-        self._filesystem.pipe_file(f"{self._path}/{name}", buffer.getvalue())
+        self._filesystem.pipe_file(f"{self._root}/{name}", buffer.getvalue())
 
     def _move(self, name: str, target: str) -> None:
         self._lease.confirm()
-        self._filesystem.cp_file(f"{self._path}/{name}", f"{self._path}/{target}")
+        self._filesystem.cp_file(f"{self._root}/{name}", f"{self._root}/{target}")
         self._remove(name)
 
     def _remove(self, name: str) -> None:
         self._lease.confirm()
-        self._filesystem.rm_file(f"{self._path}/{name}")
+        self._filesystem.rm_file(f"{self._root}/{name}")

@@ -9,9 +9,9 @@ import pyarrow as pa
 import pyarrow.parquet as pq
 
 from mmbatch.jobs.listing import InputFile
+from mmbatch.jobs.rows import BATCH_BYTES
 from mmbatch.models.errors import JobError, cause_of
 
-BATCH_BYTES = 16 << 20
 MOST_BATCH_ROWS = 512
 NULL_PARTITION = "__HIVE_DEFAULT_PARTITION__"
 

@@ -2,84 +2,80 @@
 
 import json
 import os
-import sqlite3
-import tempfile
 import time
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack, closing, contextmanager, suppress
 from functools import partial
 from typing import Any
 
-import pyarrow as pa
-
+from mmbatch.jobs.answer_columns import AnswerColumns
 from mmbatch.jobs.backlog import Backlog
 from mmbatch.jobs.breaker import Breaker
-from mmbatch.jobs.columns import resolve_columns
+from mmbatch.jobs.checked import CheckedJob, check_job
 from mmbatch.jobs.dispatch import Dispatcher, Task
+from mmbatch.jobs.features import kept_schema
 from mmbatch.jobs.intake import Intake
 from mmbatch.jobs.job import IN_PROCESS, Job
 from mmbatch.jobs.kept import KeptColumns
+from mmbatch.jobs.labels import LabelReader, score_job
 from mmbatch.jobs.lane import Event, Lane
 from mmbatch.jobs.ledger import Ledger
 from mmbatch.jobs.locations import Location
 from mmbatch.jobs.output import Output
 from mmbatch.jobs.output_folder import open_output
 from mmbatch.jobs.progress import ProgressDisplay
-from mmbatch.jobs.scan import Scanner
-from mmbatch.jobs.sources import open_rows
+from mmbatch.jobs.rates import remember_rates
 from mmbatch.jobs.tally import Tally
 from mmbatch.jobs.workers import DECODE, MODEL, InlineWorkers, Member, WorkerLost, Workers
-from mmbatch.models.checkpoint import find_checkpoint
-from mmbatch.models.errors import JobError, RunError, cause_of
+from mmbatch.models.errors import JobError, RunError
 from mmbatch.pipeline.messages import Generated, Hardware
 from mmbatch.pipeline.plan import Plan
 from mmbatch.pipeline.request import Answer
+from mmbatch.pipeline.scratch import scratch_errors_explained
 
 MOST_FAILED_LOADS = 3
 
 
-def run_job(job: Job, generates: bool = True, excluded: Location | None = None) -> dict[str, Any]:
-    """Without `generates`, only the stages up to the store run, and no output is touched.
+def run_job(
+    job: Job, generates: bool = True, excluded: Location | None = None, pools: bool = False
+) -> dict[str, Any]:
+    """Without `generates`, only the stages up to the store run. No output is then touched, unless
+    the run `pools`: that writes each row's embedding in place of an answer.
 
     `excluded` is a folder that is no part of the input; by default, the output.
     """
     if generates and not job.output:
         raise JobError("The job has no `output`. Set it in the job file, or pass --output.")
-    try:
-        with ExitStack() as resources:
-            return _Run(job, generates, excluded or job.output, resources).run()
-    except (OSError, sqlite3.OperationalError) as error:
-        raise RunError(
-            f"{cause_of(error)}. If the disk under {tempfile.tempdir or 'TMPDIR'} is full, "
-            "free some space, or point TMPDIR at another."
-        ) from error
+    with scratch_errors_explained(), ExitStack() as resources:
+        return _Run(check_job(job, excluded or job.output), generates, pools, resources).run()
 
 
 class _Run:
     def __init__(
-        self, job: Job, generates: bool, excluded: Location | None, resources: ExitStack
+        self, checked: CheckedJob, generates: bool, pools: bool, resources: ExitStack
     ) -> None:
         def owned(resource: Any) -> Any:
             return resources.enter_context(closing(resource))
 
-        self._job, self._breaker = job, Breaker(job.allow_failed)
-        self._tally: Tally = owned(Tally())
-        self._rows = open_rows(job.input, excluded)
-        columns = resolve_columns(job, self._rows)
-        checkpoint = find_checkpoint(job.model, job.revision)
-        self._columns = columns.for_model(job, checkpoint.family)
-        self._folder = owned(open_output(job.output)) if generates and job.output else None
-        self._ledger: Ledger = owned(Ledger())
+        job, writes = checked.job, generates or pools
+        self._job, self._checked, self._breaker = job, checked, Breaker(job.allow_failed)
+        self._tally: Tally = owned(Tally(checked.started))
+        self._folder = owned(open_output(job.output)) if writes and job.output else None
+        tasks = (AnswerColumns(form="embedding"),) if pools else checked.tasks
+        self._ledger: Ledger = owned(Ledger(len(tasks)))
         self._plan: Plan = owned(Plan())
         # Started now, the workers come up while the model is hashed and the input scanned.
         self._workers = _start_workers(job)
         self._dispatcher: Dispatcher = owned(Dispatcher(self._workers, job.timeout_seconds))
-        self._setup = job.setup(checkpoint, generates)
-        self._settings = job.answer_settings(self._setup.weights)
-        kept = [self._rows.schema.field(name) for name in self._columns.kept if generates]
-        self._kept: KeptColumns = owned(KeptColumns(pa.schema(kept)))
+        self._setup = job.setup(checked.checkpoint, generates, pools)
+        self._settings = job.answer_settings(self._setup.weights, pools)
+        schema, columns = checked.rows.schema, checked.columns
+        kept = kept_schema(schema, columns.kept if writes else [], job.media | columns.kinds)
+        self._kept: KeptColumns = owned(KeptColumns(kept))
+        has_labels = generates and job.named_columns()["`label`"]
+        self._labels = LabelReader(job, schema) if has_labels else None
         self._output = self._folder and Output(
-            self._folder, self._ledger, self._kept, self._settings
+            self._folder, self._ledger, self._kept, self._settings, tasks
         )
         self._progress: ProgressDisplay = owned(ProgressDisplay(job.progress))
 
@@ -121,9 +117,9 @@ class _Run:
             else:
                 tally.counts["rows_reused"] += 1
 
-        items = Intake(ledger, self._plan, self._kept).take(
-            self._rows,
-            Scanner(self._job, self._columns, self._rows.folder, self._settings),
+        items = Intake(ledger, self._plan, self._kept, self._labels).take(
+            self._checked.rows,
+            self._checked.scanner(self._settings),
             self._job.limit,
             on_settled,
             lambda: self._progress.note(f"scanned {ledger.row_count:,} rows"),
@@ -189,17 +185,25 @@ class _Run:
             self._progress.update(done, total, counts["rows_failed"], counts["media_encoded"])
 
     def _record(self, event: object) -> None:
+        ledger, output = self._ledger, self._output
         self._tally.count_event(event)
         for request, answer in event.answers.items() if isinstance(event, Generated) else ():
-            for row_index in self._ledger.rows_of(request):
-                self._tally.count_row(answer)
-                if self._output:
-                    self._output.add((row_index, request, answer))
+            ledger.learn([(request, answer)])
+            self._tally.counts["prompt_tokens"] += answer.prompt_tokens * ledger.uses_of(request)
+            if output:
+                output.add_early(request, answer)
+            for row in ledger.rows_completed_by(request):
+                self._tally.count_row(row.failure)
+                if output:
+                    output.add(row)
 
     def _report(self, finished: bool) -> dict[str, Any]:
-        report = self._tally.report(self._job, finished)
+        scores = score_job(self._job, self._ledger) if self._labels else {}
+        report = self._tally.report(self._job, finished) | scores
         if self._folder:
             self._folder.write_report(json.dumps(report, indent=2) + "\n")
+        if finished:
+            remember_rates(self._setup, self._tally.work())
         return report
 
     @contextmanager

@@ -1,58 +1,116 @@
-"""Opens a job's input as a stream of Arrow batches."""
+"""Works out what form a job's input has, and opens it."""
 
+import os
 import sys
-from collections.abc import Callable, Iterator
-from dataclasses import dataclass
+from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
 import pyarrow as pa
 
-from mmbatch.jobs.listing import list_input
-from mmbatch.jobs.locations import Location, without_secrets
+from mmbatch.jobs import dataset_source, folder_source
+from mmbatch.jobs.csv_source import CsvFiles
+from mmbatch.jobs.input_settings import CsvSettings, DatasetSettings
+from mmbatch.jobs.job import Job
+from mmbatch.jobs.json_source import JsonFiles
+from mmbatch.jobs.listing import InputFile, list_input
+from mmbatch.jobs.locations import Location, is_url, without_secrets
 from mmbatch.jobs.parquet_source import ParquetFiles
+from mmbatch.jobs.rows import BATCH_ROWS, Rows
 from mmbatch.models.errors import JobError, cause_of
 
-BATCH_ROWS = 256
+__all__ = ["Rows", "open_input", "open_rows"]
 
 
-@dataclass(frozen=True)
-class Rows:
-    schema: pa.Schema
-    read: Callable[[list[str]], Iterator[pa.RecordBatch]]  # these columns, from the first row
-    folder: Path  # where relative media paths start
-
-    def batches(self, columns: list[str], limit: int | None = None) -> Iterator[pa.RecordBatch]:
-        left = sys.maxsize if limit is None else limit
-        # Without any column a batch would lose its length.
-        for batch in self.read(columns or self.schema.names[:1]) if left else ():
-            yield batch.slice(0, min(left, len(batch)))
-            if (left := left - len(batch)) <= 0:
-                return
+def open_input(job: Job, excluded: Location | None) -> Rows:
+    wanted = dict.fromkeys(name for names in job.named_columns().values() for name in names)
+    return open_rows(job.input, excluded, list(wanted), job.csv, job.dataset)
 
 
-def open_rows(source: Any, output: Location | None = None) -> Rows:
-    """`output` is left out where it lies inside an input folder."""
-    rows = _open_path(source, output) if isinstance(source, str) else _open_object(source)
+def open_rows(
+    source: Any,
+    output: Location | None = None,
+    wanted: Sequence[str] = (),
+    csv: CsvSettings | None = None,
+    dataset: DatasetSettings | None = None,
+) -> Rows:
+    """`output` is left out where it lies inside an input folder.
+
+    `wanted` are the columns that the job names. They tell a CSV's header from a title above it,
+    and a folder of media from a folder of tables.
+    """
+    dataset = dataset or DatasetSettings()
+    if not isinstance(source, str):
+        rows = _open_object(source, dataset)
+    elif dataset != DatasetSettings() or not (
+        os.path.isabs(source) or is_url(source) or os.path.exists(source)
+    ):
+        rows = dataset_source.open_named(source, dataset)
+    else:
+        rows = _open_path(source, output, wanted, csv or CsvSettings())
     for name in rows.schema.names:
         if rows.schema.names.count(name) > 1:
             raise JobError(f"The input has several columns named '{name}'. Rename all but one.")
     return rows
 
 
-def _open_path(source: str, output: Location | None) -> Rows:
+def _open_path(
+    source: str, output: Location | None, wanted: Sequence[str], csv: CsvSettings
+) -> Rows:
     listed, folder = list_input(source, output)
-    if not (parts := [file for file in listed if file.named_alone or ParquetFiles.holds(file)]):
-        raise JobError(f"The input {without_secrets(source)} has no Parquet files.")
-    files = ParquetFiles(parts)
+    if dataset_source.is_saved(listed):
+        return dataset_source.open_named(source, DatasetSettings())
+    forms = [(file, _form_of(file)) for file in listed]
+    found = {form for _, form in forms}
+    if "parquet" not in found and set(wanted) <= set(folder_source.COLUMNS) and wanted:
+        # Cameras give photos names such as _DSC0001.JPG.
+        every = list_input(source, output, hidden=".")[0]
+        media = folder_source.media_files(every)
+        if media or (not every and os.path.isdir(source)):
+            return folder_source.open_folder(media, len(every), folder, wanted)
+    if "parquet" not in found and {"csv", "json"} <= found:
+        raise JobError(
+            f"The input {without_secrets(source)} has both CSV and JSON files. Choose some with a "
+            "glob, such as *.csv."
+        )
+    files: ParquetFiles | JsonFiles | CsvFiles
+    if parts := [file for file, form in forms if form == "parquet"]:
+        files = ParquetFiles(parts)
+    elif parts := [file for file, form in forms if form == "json"]:
+        files = JsonFiles(parts, wanted)
+    elif parts := [file for file, form in forms if form == "csv"]:
+        files = CsvFiles(parts, wanted, csv)
+    elif media := folder_source.media_files(listed):
+        return folder_source.open_folder(media, len(listed), folder, wanted)
+    else:
+        raise JobError(
+            f"The input {without_secrets(source)} has no Parquet files, and no JSON Lines, CSV or "
+            "media files."
+        )
     return Rows(files.schema, files.read, folder)
 
 
-def _open_object(source: Any) -> Rows:
+def _form_of(file: InputFile) -> str | None:
+    if file.suffix in (".jsonl", ".ndjson"):
+        return "json"
+    if file.suffix in (".csv", ".tsv", ".tab"):
+        return "csv"
+    if ParquetFiles.holds(file):
+        return "parquet"
+    if not file.named_alone or folder_source.media_files([file]):
+        return "json" if file.suffix == ".json" and file.matched else None
+    if file.suffix in (".xlsx", ".xls", ".ods", ".numbers"):
+        raise JobError(f"The input {file.name} is a workbook. Save its sheet as CSV.")
+    if file.suffix == ".json" or file.start(64).lstrip(b"\xef\xbb\xbf \r\n").startswith(b'{"'):
+        return "json"
+    return "csv" if file.suffix == ".txt" else "parquet"
+
+
+def _open_object(source: Any, settings: DatasetSettings) -> Rows:
     # A caller with such an object has imported its library; nobody else should pay for that.
     datasets, pandas = sys.modules.get("datasets"), sys.modules.get("pandas")
-    if datasets and isinstance(source, datasets.Dataset):
-        return _open_dataset(source)
+    if datasets and isinstance(source, datasets.Dataset | datasets.DatasetDict):
+        return dataset_source.open_dataset(source, settings, Path.cwd())
     if pandas and isinstance(source, pandas.DataFrame):
         try:
             named_index = any(name is not None for name in source.index.names)
@@ -67,12 +125,3 @@ def _open_object(source: Any) -> Rows:
     return Rows(
         source.schema, lambda names: iter(source.select(names).to_batches(BATCH_ROWS)), Path.cwd()
     )
-
-
-def _open_dataset(dataset: Any) -> Rows:
-    def read(names: list[str]) -> Iterator[pa.RecordBatch]:
-        # Unlike `dataset.data`, this follows filters; unlike plain rows, it decodes no media.
-        for table in dataset.with_format("arrow", columns=names).iter(BATCH_ROWS):
-            yield from table.select(names).combine_chunks().to_batches()
-
-    return Rows(dataset.features.arrow_schema, read, Path.cwd())

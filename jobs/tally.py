@@ -8,6 +8,7 @@ from importlib.metadata import version
 from typing import Any
 
 from mmbatch.jobs.job import Job
+from mmbatch.jobs.rates import Work
 from mmbatch.jobs.workers import WorkerLost
 from mmbatch.pipeline.messages import Encoded, Generated, Hardware, Holdings
 from mmbatch.pipeline.request import Answer, Item
@@ -46,8 +47,9 @@ ERRORS_KEPT = 20
 
 
 class Tally:
-    def __init__(self) -> None:
-        self._started = time.perf_counter()
+    def __init__(self, started: float) -> None:
+        self._started = started
+        self._encoder_units = self._requests = 0
         self.counts = dict.fromkeys(COUNTS, 0)
         self.seconds = dict.fromkeys(
             ("startup", "scan", "decode", "encode", "generate", "commit"), 0.0
@@ -79,6 +81,7 @@ class Tally:
             self._count_distinct("media_decoded", event.prepared.decoded)
             self._count_distinct("media_encoded", event.stored)
             self.counts["shipped_bytes"] += event.shipped_bytes
+            self._encoder_units += event.units
             self.seconds["decode"] += event.prepared.seconds
             self.seconds["encode"] += event.seconds
         elif isinstance(event, WorkerLost):
@@ -87,13 +90,19 @@ class Tally:
             self.counts["late_misses"] += len(event.missed)
             self.counts["prefill_tokens"] += event.prefill_tokens
             self.counts["output_tokens"] += sum(one.output_tokens for one in event.answers.values())
+            self._requests += sum(1 for one in event.answers.values() if one.output_tokens)
             self.seconds["generate"] += event.seconds
 
-    def count_row(self, answer: Answer) -> None:
-        self.counts["rows_failed" if answer.error else "rows_answered"] += 1
-        self.counts["prompt_tokens"] += answer.prompt_tokens
-        if answer.error and (answer.error in self._errors or len(self._errors) < ERRORS_KEPT):
-            self._errors[answer.error] += 1
+    def count_row(self, failure: Answer | None) -> None:
+        self.counts["rows_failed" if failure else "rows_answered"] += 1
+        error = failure and failure.error
+        if error and (error in self._errors or len(self._errors) < ERRORS_KEPT):
+            self._errors[error] += 1
+
+    def work(self) -> Work:
+        seconds, counts = self.seconds, self.counts
+        tokens = counts["prefill_tokens"], counts["output_tokens"]
+        return Work(self._encoder_units, *tokens, self._requests, self.elapsed, seconds)
 
     def report(self, job: Job, finished: bool) -> dict[str, Any]:
         seconds = {"total": self.elapsed, **self.seconds}

@@ -1,22 +1,22 @@
 """Answers a job's first rows with mmbatch and with plain transformers, and compares."""
 
+import json
 import tempfile
 from contextlib import closing
 from dataclasses import dataclass
-from itertools import chain
 from pathlib import Path
 from typing import Any
 
 import pyarrow.parquet as pq
 
-from mmbatch.jobs.columns import resolve_columns
+from mmbatch.jobs.checked import check_job
 from mmbatch.jobs.job import Job
 from mmbatch.jobs.locations import Location
 from mmbatch.jobs.runner import run_job
-from mmbatch.jobs.scan import ScannedRow, Scanner
-from mmbatch.jobs.sources import open_rows
-from mmbatch.models.checkpoint import find_checkpoint
+from mmbatch.jobs.task import Task
 from mmbatch.models.errors import cause_of
+from mmbatch.pipeline.keys import Digest
+from mmbatch.pipeline.media.source import Source
 from mmbatch.pipeline.request import MediaPart
 
 
@@ -27,11 +27,27 @@ class Verdict:
 
 
 def verify_job(job: Job, rows: int) -> Verdict:
-    """Both sides answer greedily, in the job's precision. The job's output is left alone."""
+    """Both sides answer greedily, in free text. The job's output is left alone."""
+    verdicts = {name: _verify_task(job, task, rows) for name, task in job.questions.items()}
+    lines = [
+        f"{name}: {line}" if name else line for name, one in verdicts.items() for line in one.lines
+    ]
+    return Verdict(lines, all(one.passed for one in verdicts.values()))
+
+
+def _verify_task(job: Job, task: Task, rows: int) -> Verdict:
+    asking = {key: getattr(task, key) for key in ("prompt", "system", "messages", "max_tokens")}
+    free: dict[str, Any] = {
+        "choices": None,
+        "schema_": None,
+        "stop": [],
+        "temperature": 0.0,
+        "label": None,
+    }
     with tempfile.TemporaryDirectory(prefix="mmbatch-") as folder:
         limit = rows if job.limit is None else min(rows, job.limit)
-        changes = {"output": Path(folder), "limit": limit, "temperature": 0.0, "keep": []}
-        trial = job.model_copy(update=changes)
+        changes = {"output": Path(folder), "limit": limit, "keep": [], "tasks": {}}
+        trial = job.model_copy(update=changes | asking | free)
         report = run_job(trial, excluded=job.output)
         ours = pq.read_table(folder).sort_by("row_index").to_pylist()
     answered = [row for row in ours if not row["error"]]
@@ -71,32 +87,32 @@ def _plain_answers(job: Job, excluded: Location | None, wanted: list[int]) -> li
 
     transformers.logging.set_verbosity_error()
     transformers.logging.disable_progress_bar()
-    rows, checkpoint = open_rows(job.input, excluded), find_checkpoint(job.model, job.revision)
-    columns = resolve_columns(job, rows).for_model(job, checkpoint.family)
-    with closing(Scanner(job, columns, rows.folder, {})) as scanner:
-        batches = rows.batches(list(columns.kinds), job.limit)
-        scanned = list(chain.from_iterable(map(scanner.scan, batches)))
-    family = job.setup(checkpoint, generates=True).family()
+    checked = check_job(job, excluded)
+    with closing(checked.scanner({})) as scanner:
+        batches = scanner.scan(checked.rows.batches(scanner.column_names, job.limit))
+        scanned = [tasks[0].with_content() for _, rows in batches for tasks in rows]
+    family = job.setup(checked.checkpoint, generates=True).family()
     reference = family.reference(choose_placement(job.device, job.precision))
     video = job.video.with_defaults(*family.video_defaults())
 
-    def content(part: str | MediaPart, row: ScannedRow) -> dict[str, Any]:
+    def content(part: str | MediaPart, sources: dict[Digest, Source]) -> dict[str, Any]:
         if isinstance(part, str):
             return {"type": "text", "text": part}
         modality, digest = part.item
         return {
             "type": modality,
-            modality: decode(modality, row.sources[digest], video, job.limits),
+            modality: decode(modality, sources[digest], video, job.limits),
         }
 
     answers = []
-    for row in (scanned[index] for index in wanted):
+    for request, sources in (scanned[index] for index in wanted):
         chat = [
-            {"role": role, "content": [content(part, row) for part in parts]}
-            for role, parts in row.request.messages
+            {"role": role, "content": [content(part, sources) for part in parts]}
+            for role, parts in request.messages
         ]
+        own = json.loads(request.options or "{}")
         try:
-            answers.append(reference.answer(chat, job.max_tokens))
+            answers.append(reference.answer(chat, own.get("max_tokens", job.max_tokens)))
         except (ValueError, RuntimeError) as error:  # such as for "<image>" in a text cell
             answers.append((f"[{cause_of(error)}]", 0))
     return answers

@@ -2,9 +2,11 @@
 
 import ctypes
 from dataclasses import dataclass
+from typing import Any
 
 import psutil
 import torch
+from numpy.typing import NDArray
 
 from mmbatch.models.errors import JobError
 
@@ -22,6 +24,14 @@ class Placement:
         if self.device.type == "cuda":
             return torch.cuda.mem_get_info(self.device)[0]
         return psutil.virtual_memory().available
+
+
+def to_device(values: NDArray[Any] | torch.Tensor, device: torch.device) -> torch.Tensor:
+    """To a GPU through pinned memory, so that the host goes on while it is copied."""
+    tensor = values if isinstance(values, torch.Tensor) else torch.from_numpy(values)
+    if device.type == "cuda" and tensor.is_cpu:
+        return tensor.pin_memory().to(device, non_blocking=True)
+    return tensor.to(device)
 
 
 def is_out_of_memory(error: BaseException) -> bool:

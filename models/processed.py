@@ -6,7 +6,7 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from mmbatch.models.layout import ItemLayout
+from mmbatch.models.layout import ItemLayout, embedding_count
 
 AUDIO_RATE = 16_000
 Samples = NDArray[np.float32]
@@ -27,6 +27,12 @@ class Processed:
     modality: str
     layout: ItemLayout
     arrays: dict[str, NDArray[Any]]  # the encoder's input, in its smallest exact form
+    windows: int = 1  # how often the prompt is computed for it
+
+    @property
+    def units(self) -> int:
+        """In step with the encoder's work on it."""
+        return embedding_count(self.layout.runs) or self.windows
 
     @property
     def size(self) -> int:

@@ -15,7 +15,9 @@ class Reference:
 
     def text(self, chat: Chat) -> str:
         if not hasattr(self.processor, "tokenizer"):  # a text model's template takes strings
-            chat = [{**turn, "content": turn["content"][0]["text"]} for turn in chat]
+            chat = [
+                {**turn, "content": "".join(p["text"] for p in turn["content"])} for turn in chat
+            ]
         bare = [
             {**turn, "content": [_without_media(part) for part in turn["content"]]}
             if isinstance(turn["content"], list)

@@ -45,6 +45,7 @@ class Receiver:
             errors=errors,
             shipped_bytes=sum(processed.size for processed in shipped.values()),
             seconds=time.perf_counter() - started,
+            units=sum(shipped[item].units for item in entries),
         )
 
     def _encoder(self, kind: str) -> Encoder:

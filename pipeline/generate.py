@@ -10,8 +10,8 @@ from mmbatch.models.errors import RowError
 from mmbatch.models.families.base import Embeddings
 from mmbatch.models.hardware import is_out_of_memory, return_freed_memory
 from mmbatch.models.layout import ItemKey
+from mmbatch.pipeline.answering import Question, Questions
 from mmbatch.pipeline.engine.engine import Engine
-from mmbatch.pipeline.engine.sequence import Sequence
 from mmbatch.pipeline.engine.transcriber import Transcriber
 from mmbatch.pipeline.handoff import Handoff
 from mmbatch.pipeline.messages import Generated
@@ -29,15 +29,15 @@ class Generator:
         self,
         make_engine: Callable[[int], Engine | Transcriber],
         store: Store,
-        to_text: Callable[[list[int]], str],
+        questions: Questions,
         patience: float,
     ) -> None:
         """`make_engine` takes how often to halve the batch. A request waits `patience` seconds at
         most for the batch to fill.
         """
-        self._make_engine, self._store, self._to_text = make_engine, store, to_text
+        self._make_engine, self._store, self._questions = make_engine, store, questions
         self._engine, self._halvings = make_engine(0), 0
-        self._open: dict[RequestHash, None] = {}  # oldest first
+        self._open: dict[RequestHash, Question] = {}  # oldest first
         self._patience, self._due = patience, time.perf_counter() + patience
 
     def reset(self, halvings: int) -> None:
@@ -50,9 +50,7 @@ class Generator:
         started, result = time.perf_counter(), Generated()
         for name, record in handoffs.items():
             try:
-                if self._add(name, Handoff.from_bytes(record)):
-                    self._open[name] = None
-                else:
+                if not self._add(name, Handoff.from_bytes(record)):
                     result.missed.append(name)
             except RowError as error:
                 result.answers[name] = Answer.failed("generate", str(error))
@@ -77,8 +75,7 @@ class Generator:
         result.prefill_tokens += self._engine.prefill_tokens - computed_before
         for sequence in ended:
             name = RequestHash(sequence.name)
-            del self._open[name]
-            result.answers[name] = self._answer(sequence)
+            result.answers[name] = self._open.pop(name).answer(sequence)
         return True
 
     def _shrink(self, result: Generated) -> None:
@@ -118,15 +115,7 @@ class Generator:
                 embeddings[key] = safetensors.torch.load(stored)
             else:
                 return False
-        self._engine.add(name, handoff.prompt, handoff.seed, embeddings)
+        question = self._questions(handoff.task, handoff.options)
+        self._engine.add(name, handoff.prompt, handoff.seed, embeddings, question.rules)
+        self._open[name] = question
         return True
-
-    def _answer(self, sequence: Sequence) -> Answer:
-        if sequence.outcome not in ("stop", "length"):
-            return Answer.failed(
-                "generate",
-                f"the row needs at least {sequence.length} tokens of KV cache, more than there "
-                "are; raise engine.kv_tokens",
-            )
-        text = self._to_text(sequence.output).strip()
-        return Answer(text, sequence.outcome, sequence.prompt_length, len(sequence.output))

@@ -15,6 +15,8 @@ HANDOFF_VERSION = 1
 class Handoff:
     prompt: Prompt
     seed: bytes
+    task: int = 0
+    options: str = ""
 
     def to_bytes(self) -> bytes:
         items = [[item.key, [run.to_record() for run in item.runs]] for item in self.prompt.items]
@@ -27,6 +29,8 @@ class Handoff:
             "variant": self.prompt.variant,
             "attended": self.prompt.attended,
             "seed": self.seed,
+            "task": self.task,
+            "options": self.options,
         }
         return bytes(msgpack.packb(record))
 
@@ -47,6 +51,6 @@ class Handoff:
                 record["token_ids"], items, positions, record["variant"], tuple(record["attended"])
             )
             prompt.validate()
-            return cls(prompt, record["seed"])
+            return cls(prompt, record["seed"], record.get("task", 0), record.get("options", ""))
         except (ValueError, KeyError, TypeError) as error:
             raise RowError(f"the handoff is malformed: {cause_of(error)}") from error

@@ -9,7 +9,13 @@ from mmbatch.models.layout import ItemKey, ItemLayout
 from mmbatch.models.processed import Processed
 from mmbatch.pipeline.media.source import Source
 from mmbatch.pipeline.request import Answer, Item, Request, RequestHash
-from mmbatch.pipeline.settings import AudioSettings, EngineSettings, Limits, Sampling, VideoSettings
+from mmbatch.pipeline.settings import (
+    AnswerSettings,
+    AudioSettings,
+    EngineSettings,
+    Limits,
+    VideoSettings,
+)
 
 if TYPE_CHECKING:
     from mmbatch.models.families.base import Family
@@ -42,9 +48,10 @@ class Setup:
     store_size: int
     limits: Limits
     engine: EngineSettings
-    sampling: Sampling
+    answering: tuple[AnswerSettings, ...]  # for each task
     commit_seconds: float
     generates: bool
+    pools: bool  # answers each request with the mean of its embeddings
     remote: Remote | None
     run: str
 
@@ -101,6 +108,7 @@ class Encoded:
     errors: dict[Item, str]
     shipped_bytes: int
     seconds: float
+    units: int = 0  # of the stored items
 
 
 @dataclass

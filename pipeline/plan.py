@@ -2,7 +2,7 @@
 
 import os
 import threading
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator, Mapping
 from contextlib import suppress
 from pathlib import Path
 
@@ -45,12 +45,13 @@ class Plan:
     def has_more(self) -> bool:
         return self._next is not None
 
-    def add(self, request: Request, sources: dict[Digest, Source]) -> None:
+    def add(self, request: Request, sources: Mapping[Digest, Source | Callable[[], bytes]]) -> None:
+        """A source that is a function is called only if the plan lacks its content."""
         record = request.to_bytes()
         self._requests.add((sort_key(request) + request.hash, record), len(record))
         for digest, source in sources.items():
             if digest not in self._copied:
-                self._add_source(digest, source)
+                self._add_source(digest, source() if callable(source) else source)
 
     def seal(self) -> None:
         self._requests.flush()
@@ -103,7 +104,7 @@ class Plan:
                 size = source.stat().st_size
             self._sources.add((digest, 0, size, bytes(source), None))
             return
-        for start in range(0, len(source), PIECE_BYTES):
+        for start in range(0, len(source) or 1, PIECE_BYTES):
             piece = source[start : start + PIECE_BYTES]
             self._sources.add((digest, start, len(source), None, piece), len(piece))
 

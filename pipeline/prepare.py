@@ -83,7 +83,7 @@ class Preparer:
             check_fits(len(prompt.token_ids), self._context_tokens)
         except Exception as error:  # a chat template may raise anything
             return Answer.failed("prompt", cause_of(error))
-        return Handoff(prompt, request.seed)
+        return Handoff(prompt, request.seed, request.task, request.options)
 
     def _item_part(
         self, item: Item, shard: Shard, done: dict[Item, Processed | _ItemFailed]
@@ -105,6 +105,6 @@ class Preparer:
             finally:
                 check_unchanged(source, item.digest, self._limits)
             stage = "process"
-            return self._family.process(item.modality, media)
+            return self._family.process_any(item.modality, media)
         except Exception as error:  # a processor may raise anything
             return _ItemFailed(stage, cause_of(error))

@@ -9,6 +9,7 @@ import torch
 from mmbatch.models.decoder import Decoder
 from mmbatch.models.families.base import Family
 from mmbatch.models.hardware import choose_placement, return_freed_memory
+from mmbatch.pipeline.answering import Questions
 from mmbatch.pipeline.encode import Receiver
 from mmbatch.pipeline.engine.engine import Engine
 from mmbatch.pipeline.engine.events import EventLog
@@ -17,6 +18,7 @@ from mmbatch.pipeline.engine.transcriber import Transcriber
 from mmbatch.pipeline.generate import Generator
 from mmbatch.pipeline.keys import ItemKeys
 from mmbatch.pipeline.messages import Generated, Hardware, Setup
+from mmbatch.pipeline.pooling import Pooler
 from mmbatch.pipeline.request import RequestHash
 from mmbatch.pipeline.store.store import Store
 
@@ -24,15 +26,20 @@ from mmbatch.pipeline.store.store import Store
 class Replica:
     def __init__(self, setup: Setup, index: int) -> None:
         placement = self._placement = choose_placement(setup.device, setup.precision, index)
-        family, self._generator = setup.family(), None
+        family = setup.family()
+        self._generator: Generator | Pooler | None = None
         with ExitStack() as files:
             self._store = files.enter_context(closing(Store(setup.store, setup.store_size)))
             if setup.generates:
                 path = setup.engine.events
                 events = files.enter_context(closing(EventLog(path, index))) if path else None
+                questions = Questions(family, setup.answering)
                 make_engine = self._load_decoder(family, setup, events)
-                to_text = partial(family.tokenizer.decode, skip_special_tokens=True)
-                self._generator = Generator(make_engine, self._store, to_text, setup.commit_seconds)
+                self._generator = Generator(
+                    make_engine, self._store, questions, setup.commit_seconds
+                )
+            elif setup.pools:
+                self._generator = Pooler(self._store, family.config.get_text_config().hidden_size)
             self.close = files.pop_all().close
         keys = ItemKeys(setup.weights, placement.precision, setup.processor, setup.video)
         receiver = Receiver(family, placement, self._store, keys)
@@ -64,7 +71,7 @@ class Replica:
         decoder = family.load_decoder(self._placement)
         return_freed_memory()
         sampler = Sampler(
-            setup.sampling, family.end_tokens, family.generation.repetition_penalty or 1.0
+            setup.answering[0], family.end_tokens, family.generation.repetition_penalty or 1.0
         )
         if isinstance(decoder, Decoder):
             return partial(Engine, decoder, setup.engine, sampler, setup.weights, events)

@@ -1,6 +1,11 @@
 """Tables that may outgrow memory, in a temporary file that vanishes with the process."""
 
 import sqlite3
+import tempfile
+from collections.abc import Iterator
+from contextlib import contextmanager
+
+from mmbatch.models.errors import RunError, cause_of
 
 CACHE_KIB = 8 * 1024
 BUNCH_BYTES = 256 << 10
@@ -17,6 +22,17 @@ def scratch_database(schema: str) -> sqlite3.Connection:
         """
     )
     return database
+
+
+@contextmanager
+def scratch_errors_explained() -> Iterator[None]:
+    try:
+        yield
+    except (OSError, sqlite3.OperationalError) as error:
+        raise RunError(
+            f"{cause_of(error)}. If the disk under {tempfile.tempdir or 'TMPDIR'} is full, "
+            "free some space, or point TMPDIR at another."
+        ) from error
 
 
 class Appender:

@@ -1,8 +1,11 @@
 """The parts of a job that the stages read."""
 
+import json
+from collections import Counter
 from pathlib import Path
-from typing import Literal, Self
+from typing import Any, Literal, Self
 
+import yaml
 from pydantic import (
     BaseModel,
     ByteSize,
@@ -27,13 +30,69 @@ class Sampling(Settings):
     seed: int = 0
 
 
+class AnswerSettings(Sampling):
+    """How one question is answered."""
+
+    model_config = ConfigDict(validate_by_name=True, serialize_by_alias=True)
+
+    stop: list[str] = []
+    choices: list[str] | None = None
+    # Pydantic's models have a method named `schema`.
+    schema_: dict[str, Any] | None = Field(default=None, alias="schema")
+    logprobs: bool = False
+
+    @field_validator("stop", mode="before")
+    @classmethod
+    def _one_stop_as_list(cls, stop: Any) -> Any:
+        stop = [stop] if isinstance(stop, str) else [] if stop is None else stop
+        if isinstance(stop, list | tuple) and "" in stop:
+            raise ValueError("one of them is empty")
+        return stop
+
+    @field_validator("choices", mode="before")
+    @classmethod
+    def _distinct_words(cls, choices: Any) -> Any:
+        if not isinstance(choices, list | tuple):
+            return choices
+        words = [str(one).strip() if isinstance(one, str | int | float) else one for one in choices]
+        if len(words) < 2 or "" in words:
+            raise ValueError("give two or more, none of them empty")
+        if repeated := [word for word, n in Counter(map(str, words)).items() if n > 1]:
+            raise ValueError(f"'{repeated[0]}' is there twice")
+        return words
+
+    @field_validator("schema_", mode="before")
+    @classmethod
+    def _from_model_or_file(cls, schema: Any) -> Any:
+        if isinstance(schema, type) and issubclass(schema, BaseModel):
+            return schema.model_json_schema()
+        return _read_schema(schema) if isinstance(schema, str | Path) else schema
+
+    @model_validator(mode="after")
+    def _one_kind_of_answer(self) -> Self:
+        if bool(self.choices) + (self.schema_ is not None) + bool(self.stop) > 1:
+            raise ValueError("give only one of `choices`, `schema` and `stop`")
+        return self
+
+
+def _read_schema(source: str | Path) -> Any:
+    is_inline = isinstance(source, str) and source.lstrip().startswith("{")
+    try:
+        text = str(source).encode() if is_inline else Path(source).read_bytes()
+        return yaml.safe_load(text) if str(source).endswith((".yaml", ".yml")) else json.loads(text)
+    except OSError as error:
+        raise ValueError(f"the file can't be read: {error.strerror}") from None
+    except (ValueError, yaml.YAMLError) as error:
+        raise ValueError(f"it is not valid JSON: {error}") from None
+
+
 class EngineSettings(Settings):
     """Sizes left out are chosen from the device and its free memory."""
 
     kv_tokens: PositiveInt | None = None
     batch_tokens: PositiveInt | None = None
     max_sequences: PositiveInt | None = None
-    block_tokens: PositiveInt = 16
+    block_tokens: int = Field(default=16, gt=0, le=1 << 16)
     prefix_cache: bool = True
     events: Path | None = None
 

@@ -2,11 +2,19 @@ import functools
 from contextlib import closing
 
 import pytest
+from huggingface_hub import constants
 
 from mmbatch.pipeline.engine.sampler import Sampler
 from tests.support import tiny
 from tests.support.jobs import Jobs
 from tests.support.processes import Background
+
+
+@pytest.fixture(autouse=True)
+def own_cache_folder(tmp_path_factory, monkeypatch):
+    """Runs note their rates there. Downloaded models stay where they are."""
+    monkeypatch.setenv("HF_HOME", constants.HF_HOME)
+    monkeypatch.setenv("XDG_CACHE_HOME", str(tmp_path_factory.mktemp("cache")))
 
 
 @pytest.fixture(scope="session")

@@ -1,12 +1,15 @@
 """What a family adapter provides."""
 
+import math
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Sequence
+from contextlib import suppress
 from functools import cached_property
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, ClassVar
 
 import transformers
+from PIL import ImageOps
 from torch import Tensor
 
 from mmbatch.models.chat import ChatFormat, Turn
@@ -20,6 +23,7 @@ from mmbatch.models.reference import Reference
 if TYPE_CHECKING:
     from mmbatch.models.families.whisper import SpeechDecoder
 
+THINNEST = (200, 40)  # ratios of an image's sides that the processors of Qwen and Phi-4 take
 EMBEDDINGS = "embeddings"
 Embeddings = dict[str, Tensor]
 """An item's encoder rows, in the order of its runs, under `EMBEDDINGS`. A prompt whose variant
@@ -58,6 +62,16 @@ class Family(ABC):
     def check(self) -> None:
         """Refuse the job's settings, or the model's files, before any work."""
         _ = self.settings, self.chat
+
+    def process_any(self, modality: str, media: Any) -> Processed:
+        """Like `process`. An image that is too thin for the processor gets white margins."""
+        for ratio in THINNEST if modality == "image" else ():
+            if max(media.size) > ratio * min(media.size):
+                with suppress(ValueError):
+                    return self.process(modality, media)
+                size = [max(side, math.ceil(max(media.size) / ratio)) for side in media.size]
+                media = ImageOps.pad(media, (size[0], size[1]), color="white")
+        return self.process(modality, media)
 
     def prompt(self, turns: Sequence[Turn]) -> Prompt:
         return self.chat.prompt(turns)

@@ -78,7 +78,7 @@ class Whisper(Family):
             "features": np.array(features, np.float32).reshape(shape),
             STEADY: np.array(list(map(is_steady, windows)), bool),
         }
-        return Processed(modality, ItemLayout((), ()), arrays)
+        return Processed(modality, ItemLayout((), ()), arrays, len(windows))
 
     def load_encoder(self, placement: Placement, kind: str) -> Encoder:
         from transformers.models.whisper.modeling_whisper import WhisperEncoder

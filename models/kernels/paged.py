@@ -22,10 +22,11 @@ class PagedChunk:
     blocks: Sequence[int]
     start: int
     stop: int
+    horizons: Ints | None = None  # in a tree: for each token, the first that no longer sees it
 
     def pieces(self, length: int) -> Iterator["PagedChunk"]:
         for start in range(self.start, self.stop, length):
-            yield PagedChunk(self.blocks, start, min(start + length, self.stop))
+            yield PagedChunk(self.blocks, start, min(start + length, self.stop), self.horizons)
 
 
 class KVCache:
@@ -84,9 +85,12 @@ class PagedAttention:
             queries = np.arange(len(written[members[0]]))
             context = np.arange(chunks[members[0]].stop)
             starts = np.array([chunks[member].start for member in members])
-            unseen = (
-                self._on_device(context) > self._on_device(starts[:, None] + queries)[..., None]
-            )
+            asking = self._on_device(starts[:, None] + queries)[..., None]
+            unseen = self._on_device(context) > asking
+            for place, member in enumerate(members):
+                if (horizons := chunks[member].horizons) is not None:
+                    ends = self._on_device(horizons.take(context, mode="clip"))
+                    unseen[place] |= ends <= asking[place]
             mask = cache.layers.new_zeros(unseen.shape).masked_fill_(unseen, -torch.inf)
             slots = np.concatenate([contexts[m].take(context, mode="clip") for m in members])
             rows = (first_rows[members][:, None] + queries).ravel()

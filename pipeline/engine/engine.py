@@ -9,13 +9,14 @@ from mmbatch.models.decoder import Decoder
 from mmbatch.models.errors import JobError, RowError
 from mmbatch.models.families.base import EMBEDDINGS, Embeddings
 from mmbatch.models.layout import ItemKey, Prompt, check_embedding_count, check_fits
+from mmbatch.pipeline.engine.ballots import Ballots, note_scores
 from mmbatch.pipeline.engine.block_keys import BlockChain, BlockKey
 from mmbatch.pipeline.engine.block_pool import BlockPool, Listener
 from mmbatch.pipeline.engine.held import HeldEmbeddings
 from mmbatch.pipeline.engine.runner import Runner
 from mmbatch.pipeline.engine.sampler import Sampler
 from mmbatch.pipeline.engine.scheduler import Scheduler
-from mmbatch.pipeline.engine.sequence import Sequence
+from mmbatch.pipeline.engine.sequence import Rules, Sequence
 from mmbatch.pipeline.keys import hash_fields
 from mmbatch.pipeline.settings import EngineSettings
 
@@ -46,7 +47,7 @@ class Engine:
         self.prefill_tokens = 0
         self.embeddings = HeldEmbeddings()
         self._decoder, self._settings, self._sampler = decoder, settings, sampler
-        self._weights = weights
+        self._weights, self._ballots = weights, Ballots()
         self._runner = Runner(decoder, blocks, settings.block_tokens)
         self._scheduler = Scheduler(
             BlockPool(blocks, listener),
@@ -62,35 +63,46 @@ class Engine:
         return len(self._scheduler) >= self._scheduler.max_sequences
 
     def add(
-        self, name: bytes, prompt: Prompt, seed: bytes, embeddings: Mapping[ItemKey, Embeddings]
+        self,
+        name: bytes,
+        prompt: Prompt,
+        seed: bytes,
+        embeddings: Mapping[ItemKey, Embeddings],
+        rules: Rules | None = None,
     ) -> None:
+        rules, length = rules or Rules(self._sampler.settings), len(prompt.token_ids)
         if min(prompt.token_ids) < 0 or max(prompt.token_ids) >= self._decoder.vocabulary_size:
             raise RowError("the prompt has a token outside the model's vocabulary")
-        check_fits(len(prompt.token_ids), self._decoder.context_tokens)
+        context = self._decoder.context_tokens
+        check_fits(length + (rules.choices.depth - 1 if rules.choices else 0), context)
         for item in prompt.items:
             check_embedding_count(item.runs, len(embeddings[item.key][EMBEDDINGS]))
         self.embeddings.hold(prompt, embeddings)
-        room = self._decoder.context_tokens - len(prompt.token_ids)
-        chain = self._chain(prompt, len(prompt.token_ids))
-        max_tokens = min(self._sampler.max_tokens, room)
-        self._scheduler.waiting.append(Sequence(name, prompt, chain, max_tokens, seed))
+        if rules.choices:
+            chain = self._chain(prompt, length)
+            self._scheduler.waiting += self._ballots.open(name, prompt, chain, rules.choices)
+            return
+        sequence = Sequence.under(rules, name, prompt, None, context - length, seed)
+        sequence.chain = self._chain(prompt, sequence.length)
+        self._scheduler.waiting.append(sequence)
 
     @torch.inference_mode()
     def step(self) -> list[Sequence]:
-        """Compute one batch, and return the sequences that ended."""
-        step, tokens = self._scheduler.schedule(), []
+        """Compute one batch, and return a sequence for each request that ended."""
+        step, tokens, regime = self._scheduler.schedule(), [], self._decoder.rope.regime
         asking = [chunk.sequence for chunk in step.chunks if chunk.needs_logits]
+        regimes = [regime(sequence.length) for sequence in asking]
         if step.chunks:
             logits = self._runner.run(step, self.embeddings)
-            tokens = self._sampler(logits, asking) if asking else []
-        for chunk in step.chunks:
-            self.prefill_tokens += max(
-                min(chunk.stop, chunk.sequence.prompt_length) - chunk.start, 0
-            )
-        ended = self._scheduler.complete(step, tokens)
-        regime = self._decoder.rope.regime
-        for sequence in asking:
-            if not sequence.outcome and regime(sequence.length) != regime(sequence.length - 1):
+            tokens = self._sampler(logits[: len(asking)], asking) if asking else []
+            if scored := [chunk for chunk in step.chunks if chunk.scored]:
+                note_scores(scored, logits[len(asking) :])
+        self.prefill_tokens += step.prefill_tokens
+        ended = list(
+            filter(None, map(self._ballots.settle, self._scheduler.complete(step, tokens)))
+        )
+        for sequence, before in zip(asking, regimes, strict=True):
+            if not sequence.outcome and regime(sequence.length) != before:
                 # Every position now rotates differently, so none of its KV is right any more.
                 self._scheduler.restart(sequence, self._chain(sequence.prompt, sequence.length))
         for sequence in ended:

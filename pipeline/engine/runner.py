@@ -21,9 +21,10 @@ class Runner:
         self._cache = KVCache(blocks, block_tokens, decoder.kv_shape, decoder.placement)
 
     def run(self, step: Step, embeddings: HeldEmbeddings) -> Tensor:
-        """The logits of the chunks that need them, in order."""
+        """The logits of the chunks that need them, in order; then those of scored places."""
         chunks, placement = step.chunks, self._decoder.placement
         token_ids: list[int] = []
+        scored_rows: list[int] = []
         logit_rows, media_rows, media = [], [np.empty(0, np.int64)], []
         for chunk in chunks:
             for places, rows in _media_in(chunk, embeddings):
@@ -32,11 +33,12 @@ class Runner:
             token_ids += chunk.sequence.tokens(chunk.start, chunk.stop)
             if chunk.needs_logits:
                 logit_rows.append(len(token_ids) - 1)
+            scored_rows += range(len(token_ids) - len(chunk.scored), len(token_ids))
         lengths = [chunk.stop - chunk.start for chunk in chunks]
-        regimes = [self._decoder.rope.regime(chunk.sequence.length) for chunk in chunks]
+        regimes = [self._decoder.rope.regime(chunk.sequence.extent) for chunk in chunks]
         variants = np.array([chunk.sequence.prompt.variant for chunk in chunks])
-        positions = [one.sequence.prompt.positions_of(one.start, one.stop) for one in chunks]
-        paged = [PagedChunk(one.sequence.blocks, one.start, one.stop) for one in chunks]
+        positions = [one.sequence.positions(one.start, one.stop) for one in chunks]
+        paged = list(map(_paged, chunks))
         return self._decoder(
             Batch(
                 token_ids=self._indices(token_ids),
@@ -50,13 +52,21 @@ class Runner:
                 },
                 media_rows=self._indices(np.concatenate(media_rows)),
                 media=torch.cat(media).to(placement.device) if media else None,
-                logit_rows=self._indices(logit_rows),
+                logit_rows=self._indices(logit_rows + scored_rows),
                 attention=PagedAttention(self._cache, paged, step.copies),
             )
         )
 
     def _indices(self, values: Any) -> Tensor:
         return torch.from_numpy(np.asarray(values, np.int64)).to(self._decoder.placement.device)
+
+
+def _paged(chunk: Chunk) -> PagedChunk:
+    sequence, horizons = chunk.sequence, None
+    if sequence.branch and sequence.output:
+        skip = sequence.prompt_length
+        horizons = np.concatenate([np.full(skip, sequence.length), skip + sequence.branch.horizons])
+    return PagedChunk(sequence.blocks, chunk.start, chunk.stop, horizons)
 
 
 def _media_in(chunk: Chunk, embeddings: HeldEmbeddings) -> Iterator[tuple[Ints, Tensor]]:

@@ -1,56 +1,103 @@
 """Picks the next tokens. A row's randomness depends on its seed alone, never on its batch."""
 
+from collections import defaultdict
+
+import numpy as np
 import torch
 from blake3 import blake3
 from torch import Tensor
 
+from mmbatch.models.hardware import to_device
 from mmbatch.pipeline.engine.sequence import Sequence
 from mmbatch.pipeline.settings import Sampling
 
 
 class Sampler:
+    """It works on the logits' device, and waits for that device once in a call."""
+
     def __init__(
         self, settings: Sampling, end_tokens: frozenset[int], repetition_penalty: float = 1.0
     ) -> None:
         """The end tokens and the penalty are the model's own, which transformers applies too."""
-        self._settings, self._penalty = settings, repetition_penalty
-        self.max_tokens, self.end_tokens = settings.max_tokens, end_tokens
+        self.settings, self._penalty, self.end_tokens = settings, repetition_penalty, end_tokens
 
     def __call__(self, logits: Tensor, sequences: list[Sequence]) -> list[int]:
+        """Also notes each token's log-probability, in the sequences that keep them."""
+        logits = _within_grammars(logits, sequences)
+        tokens = self.pick(logits, sequences)
+        if all(sequence.logprobs is None for sequence in sequences):
+            return tokens.tolist()
+        logprobs = logits.float().log_softmax(-1).gather(1, tokens[:, None])[:, 0]
+        picked, values = torch.stack([tokens.double(), logprobs.double()]).tolist()
+        for sequence, value in zip(sequences, values, strict=True):
+            if sequence.logprobs is not None:
+                sequence.logprobs.append(value)
+        return list(map(int, picked))
+
+    def pick(self, logits: Tensor, sequences: list[Sequence]) -> Tensor:
         if self._penalty != 1:
             logits = self._penalised(logits.float(), sequences)
-        if self._settings.temperature == 0:
-            return logits.argmax(-1).tolist()
-        # Racing exponential clocks, unlike a cumulative sum, rarely changes its pick when rounding
-        # moves the logits a little, as it does from one batch to another.
-        probabilities = self._probabilities(logits.float())
-        clocks = torch.empty_like(probabilities)
-        generator = torch.Generator(logits.device)
-        for row, sequence in zip(clocks, sequences, strict=True):
-            draw = blake3(sequence.seed + len(sequence.output).to_bytes(8)).digest(7)
-            row.exponential_(generator=generator.manual_seed(int.from_bytes(draw)))
-        return (probabilities / clocks.clamp_(min=1e-30)).argmax(-1).tolist()
-
-    def _probabilities(self, scores: Tensor) -> Tensor:
-        settings = self._settings
-        scores = (scores - scores.amax(-1, keepdim=True)) / settings.temperature
-        if settings.top_k:
-            least = scores.topk(min(settings.top_k, scores.shape[-1])).values[:, -1:]
-            scores = scores.masked_fill(scores < least, -torch.inf)
-        probabilities = scores.softmax(-1)
-        if settings.top_p < 1:
-            ranked, order = probabilities.sort(descending=True)
-            ranked[ranked.cumsum(-1) - ranked >= settings.top_p] = 0
-            probabilities.scatter_(-1, order, ranked)
-        return probabilities
+        tokens = logits.max(-1).indices  # several times as fast as argmax on a CPU
+        sampled: dict[Sampling, list[int]] = defaultdict(list)
+        for row, sequence in enumerate(sequences):
+            if (settings := sequence.sampling or self.settings).temperature:
+                sampled[settings].append(row)
+        for settings, rows in sampled.items():
+            places = to_device(np.array(rows), logits.device)
+            probabilities = _probabilities(logits[places].float(), settings)
+            tokens[places] = _drawn(probabilities, [sequences[row] for row in rows])
+        return tokens
 
     def _penalised(self, scores: Tensor, sequences: list[Sequence]) -> Tensor:
         width = scores.shape[1]
         places = [
             row * width + token for row, one in enumerate(sequences) for token in one.seen_tokens()
         ]
-        seen = torch.tensor(places).to(scores.device)
+        seen = to_device(np.array(places), scores.device)
         values = scores.take(seen)
         return scores.put(
             seen, torch.where(values < 0, values * self._penalty, values / self._penalty)
         )
+
+
+def _within_grammars(logits: Tensor, sequences: list[Sequence]) -> Tensor:
+    masks = {
+        row: mask
+        for row, one in enumerate(sequences)
+        if one.guide and (mask := one.guide.allowed())
+    }
+    if not masks:
+        return logits
+    width = logits.shape[1]
+    size = -(-width // 8)
+    packed = np.full((len(logits), size), 255, np.uint8)
+    for row, mask in masks.items():
+        packed[row] = np.frombuffer(mask[:size].ljust(size, b"\0"), np.uint8)
+    bits = 1 << torch.arange(8, dtype=torch.uint8, device=logits.device)
+    allowed = (to_device(packed, logits.device)[..., None] & bits).flatten(1)[:, :width]
+    return logits.masked_fill(allowed == 0, -torch.inf)
+
+
+def _probabilities(scores: Tensor, settings: Sampling) -> Tensor:
+    scores = (scores - scores.amax(-1, keepdim=True)) / settings.temperature
+    if settings.top_k:
+        least = scores.topk(min(settings.top_k, scores.shape[-1])).values[:, -1:]
+        scores = scores.masked_fill(scores < least, -torch.inf)
+    probabilities = scores.softmax(-1)
+    if settings.top_p < 1:
+        ranked, order = probabilities.sort(descending=True)
+        ranked.masked_fill_(ranked.cumsum(-1) - ranked >= settings.top_p, 0)
+        probabilities.scatter_(-1, order, ranked)
+    return probabilities
+
+
+def _drawn(probabilities: Tensor, sequences: list[Sequence]) -> Tensor:
+    """Racing exponential clocks. Unlike a cumulative sum, that rarely changes its pick when
+    rounding moves the logits a little, as it does from one batch to another.
+    """
+    clocks = torch.empty_like(probabilities)
+    generator = torch.Generator(clocks.device if clocks.is_cuda else "cpu")
+    for row, sequence in zip(clocks, sequences, strict=True):
+        draw = blake3(sequence.seed + len(sequence.output).to_bytes(8)).digest(7)
+        row.exponential_(generator=generator.manual_seed(int.from_bytes(draw)))
+    return (probabilities / clocks.clamp_(min=1e-30)).argmax(-1)

@@ -7,6 +7,8 @@ from mmbatch.pipeline.engine.block_keys import BlockChain
 from mmbatch.pipeline.engine.block_pool import BlockPool
 from mmbatch.pipeline.engine.sequence import Sequence
 
+MOST_SCORED = 256  # about this many tokens of a step get logits for choices, which take memory
+
 
 @dataclass(frozen=True)
 class Chunk:
@@ -16,7 +18,14 @@ class Chunk:
 
     @property
     def needs_logits(self) -> bool:
-        return self.stop == self.sequence.length
+        """Whether a token is to be sampled after it."""
+        return self.stop == self.sequence.length and not self.sequence.branch
+
+    @property
+    def scored(self) -> range:
+        """The places of its sequence's branch that it holds."""
+        first = self.sequence.first_with_logits if self.sequence.branch else self.stop
+        return range(max(self.start - first, 0), self.stop - first)
 
 
 @dataclass
@@ -25,6 +34,10 @@ class Step:
     copies: dict[int, int] = field(default_factory=dict)  # target slot: source slot
     borrowed: list[int] = field(default_factory=list)  # sources of copies, held for this step
     ended: list[Sequence] = field(default_factory=list)
+
+    @property
+    def prefill_tokens(self) -> int:
+        return sum(max(min(c.stop, c.sequence.prompt_length) - c.start, 0) for c in self.chunks)
 
 
 class Scheduler:
@@ -61,11 +74,13 @@ class Scheduler:
         crowded = self._make_room(step)
         for sequence in self.running:
             budget -= self._advance(sequence, budget, step)
+        scored = sum(len(chunk.scored) for chunk in step.chunks)
         while self.waiting and budget and not crowded and len(self.running) < self.max_sequences:
-            if not self._admit(self.waiting[0], step):
+            if scored >= MOST_SCORED or not self._admit(self.waiting[0], step):
                 break
             self.running.append(self.waiting.popleft())
             budget -= self._advance(self.running[-1], budget, step)
+            scored += len(step.chunks[-1].scored)
         return step
 
     def complete(self, step: Step, tokens: list[int]) -> list[Sequence]:
@@ -75,6 +90,9 @@ class Scheduler:
         asking = [chunk.sequence for chunk in step.chunks if chunk.needs_logits]
         for sequence, token in zip(asking, tokens, strict=True):
             sequence.append(token, self.end_tokens)
+        for sequence in self.running:
+            if sequence.branch and sequence.computed == sequence.length:
+                sequence.outcome = "stop"
             if sequence.outcome:
                 self._release(sequence)
                 step.ended.append(sequence)
@@ -136,8 +154,7 @@ class Scheduler:
                 sequence.chain.parents, sequence.chain.contents, strict=True
             ):
                 block, tokens = self.pool.nearest(parent, content)
-                # The last token is always computed, for its logits.
-                tokens = min(tokens, sequence.length - 1 - len(shared) * self.block_tokens)
+                tokens = min(tokens, sequence.first_with_logits - len(shared) * self.block_tokens)
                 if tokens < self.block_tokens:
                     return shared, block, tokens
                 shared.append(block)

@@ -1,11 +1,34 @@
-"""One request inside the engine."""
+"""One request inside the engine, and the rules by which it is answered."""
 
+from collections.abc import Callable
 from dataclasses import dataclass, field
 from functools import cached_property
-from typing import Literal
+from typing import Literal, Protocol
 
-from mmbatch.models.layout import Prompt
+import numpy as np
+
+from mmbatch.models.layout import Ints, Prompt
 from mmbatch.pipeline.engine.block_keys import BlockChain
+from mmbatch.pipeline.engine.choice_tree import Branch, ChoiceTree, LogProbabilities
+from mmbatch.pipeline.settings import Sampling
+
+
+class Guide(Protocol):
+    """Follows one sequence. It may rule tokens out, append some, and end the sequence."""
+
+    def allowed(self) -> bytes | None:
+        """For each token of the vocabulary, a bit that says whether it may come next."""
+
+    def follow(self, sequence: "Sequence") -> None:
+        """Called at the start, and after each sampled token."""
+
+
+@dataclass(frozen=True)
+class Rules:
+    sampling: Sampling
+    logprobs: bool = False
+    new_guide: Callable[[], Guide] | None = None
+    choices: ChoiceTree | None = None
 
 
 @dataclass(eq=False)
@@ -18,7 +41,30 @@ class Sequence:
     output: list[int] = field(default_factory=list)
     blocks: list[int] = field(default_factory=list)
     computed: int = 0  # tokens whose KV is in `blocks` once the scheduled step has run
-    outcome: Literal["stop", "length", "no room"] | None = None
+    outcome: Literal["stop", "length", "no room", "stuck"] | None = None
+    sampling: Sampling | None = None  # None for the sampler's own
+    guide: Guide | None = None
+    logprobs: list[float] | None = None
+    branch: Branch | None = None  # with one, `output` holds its tokens, and none is sampled
+    scores: LogProbabilities | None = None  # of the tree's nodes, shared by a row's branches
+
+    @classmethod
+    def under(
+        cls,
+        rules: Rules,
+        name: bytes,
+        prompt: Prompt,
+        chain: BlockChain | None,
+        room: int,
+        seed: bytes,
+    ) -> "Sequence":
+        """`room` is what the model's context leaves for the answer."""
+        sequence = cls(name, prompt, chain, min(rules.sampling.max_tokens, room), seed)
+        sequence.sampling, sequence.logprobs = rules.sampling, [] if rules.logprobs else None
+        if rules.new_guide:
+            sequence.guide = rules.new_guide()
+            sequence.guide.follow(sequence)
+        return sequence
 
     @property
     def prompt_length(self) -> int:
@@ -26,12 +72,24 @@ class Sequence:
 
     @property
     def length(self) -> int:
-        return self.prompt_length + len(self.output)
+        return len(self.prompt.token_ids) + len(self.output)
+
+    @property
+    def first_with_logits(self) -> int:
+        """From this token on, the prefix cache can't stand in for computing."""
+        return (self.prompt_length if self.branch else self.length) - 1
+
+    @property
+    def extent(self) -> int:
+        """Its length to the rotary embedding. A branch is scored as the prompt alone would be."""
+        return self.first_with_logits + 1
 
     def append(self, token: int, end_tokens: frozenset[int]) -> None:
         self.output.append(token)
         if token in end_tokens or len(self.output) >= self.max_tokens:
             self.outcome = "stop" if token in end_tokens else "length"
+        if self.guide:
+            self.guide.follow(self)
 
     def seen_tokens(self) -> set[int]:
         return self._prompt_tokens.union(self.output)
@@ -44,3 +102,11 @@ class Sequence:
         skip = self.prompt_length
         generated = self.output[max(start - skip, 0) : max(stop - skip, 0)]
         return self.prompt.token_ids[start:stop] + generated
+
+    def positions(self, start: int, stop: int) -> Ints:
+        """[tokens, 3]. A branch's tokens lie as deep behind the prompt as they are in the tree."""
+        positions, skip = self.prompt.positions_of(start, stop), self.prompt_length
+        if self.branch and stop > skip:
+            places = np.arange(max(start - skip, 0), stop - skip)
+            positions[-len(places) :] += (self.branch.depths[places] - places)[:, None]
+        return positions

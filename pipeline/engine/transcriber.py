@@ -12,7 +12,7 @@ from mmbatch.models.families.whisper import STEADY, SpeechDecoder
 from mmbatch.models.layout import ItemKey, Prompt
 from mmbatch.pipeline.engine.held import HeldEmbeddings
 from mmbatch.pipeline.engine.sampler import Sampler
-from mmbatch.pipeline.engine.sequence import Sequence
+from mmbatch.pipeline.engine.sequence import Rules, Sequence
 from mmbatch.pipeline.settings import EngineSettings
 
 NO_SPEECH = 0.6
@@ -48,19 +48,23 @@ class Transcriber:
         )
 
     def add(
-        self, name: bytes, prompt: Prompt, seed: bytes, embeddings: Mapping[ItemKey, Embeddings]
+        self,
+        name: bytes,
+        prompt: Prompt,
+        seed: bytes,
+        embeddings: Mapping[ItemKey, Embeddings],
+        rules: Rules | None = None,
     ) -> None:
-        stored = embeddings[prompt.attended[0]]
-        encoded = stored[EMBEDDINGS]
-        max_tokens = min(
-            self._sampler.max_tokens, self._decoder.context_tokens - len(prompt.token_ids)
-        )
+        stored, rules = embeddings[prompt.attended[0]], rules or Rules(self._sampler.settings)
+        encoded, room = stored[EMBEDDINGS], self._decoder.context_tokens - len(prompt.token_ids)
         windows = [
-            Sequence(name, prompt, None, max_tokens, seed + n.to_bytes(4))
+            Sequence.under(rules, name, prompt, None, room, seed + n.to_bytes(4))
             for n in range(len(encoded))
         ]
         self._waiting.extend(zip(windows, encoded, stored[STEADY].tolist(), strict=True))
-        whole = Sequence(name, Prompt(prompt.token_ids * len(windows)), None, max_tokens)
+        whole = Sequence.under(
+            rules, name, Prompt(prompt.token_ids * len(windows)), None, room, b""
+        )
         self._recordings.append(_Recording(whole, windows))
 
     @torch.inference_mode()
@@ -106,6 +110,9 @@ class Transcriber:
 def _joined(recording: _Recording) -> Sequence:
     whole = recording.whole
     whole.output = [token for window in recording.windows for token in window.output]
+    for window in recording.windows:
+        if whole.logprobs is not None and window.logprobs and window.output:
+            whole.logprobs += window.logprobs
     whole.outcome = (
         "length" if any(one.outcome == "length" for one in recording.windows) else "stop"
     )

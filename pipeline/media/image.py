@@ -7,6 +7,7 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 
 import numpy as np
+import pillow_heif
 from PIL import Image, ImageOps, UnidentifiedImageError
 
 from mmbatch.models.errors import RowError
@@ -14,8 +15,9 @@ from mmbatch.pipeline.media.source import Source
 from mmbatch.pipeline.settings import Limits
 
 # Not every format that Pillow knows: EPS, for one, would run Ghostscript on a cell's bytes.
-FORMATS = ("JPEG", "PNG", "WEBP", "AVIF", "GIF", "TIFF", "BMP", "JPEG2000", "PPM", "ICO")
+FORMATS = ("JPEG", "PNG", "WEBP", "AVIF", "GIF", "TIFF", "HEIF", "BMP", "JPEG2000", "PPM", "ICO")
 _pillow_limit_lock = threading.Lock()
+pillow_heif.register_heif_opener(thumbnails=False, depth_images=False, aux_images=False)
 
 
 def decode_image(source: Source, limits: Limits) -> Image.Image:

@@ -2,6 +2,7 @@
 
 import os
 import pickle
+import re
 import signal
 import subprocess
 import sys
@@ -13,6 +14,8 @@ from typing import Any
 from mmbatch.models.errors import RowError, cause_of
 from mmbatch.pipeline.media.source import Source
 from mmbatch.pipeline.settings import Limits, VideoSettings
+
+_QUOTED_BYTES = re.compile("\\bb['\"].*['\"]")  # decoders quote what they could not read
 
 
 class IsolatedDecoder:
@@ -83,7 +86,7 @@ def _serve() -> None:
             try:
                 reply: tuple[Any, str | None] = decode(modality, source, video, limits), None
             except Exception as error:  # decoders raise all kinds of errors on bad bytes
-                reply = None, cause_of(error)
+                reply = None, _QUOTED_BYTES.sub("...", cause_of(error))
             signal.setitimer(signal.ITIMER_REAL, 0)
             pickle.dump(reply, replies, 5)
             replies.flush()

@@ -6,6 +6,7 @@ import re
 from mmbatch.models.errors import RowError
 from mmbatch.pipeline.settings import Limits
 
+MODALITIES = ("image", "video", "audio")
 SIGNATURES = {
     "image": rb"\xff\xd8\xff|\x89PNG|GIF8|BM....\0\0\0\0|II\*\0|MM\0\*|RIFF....WEBP"
     rb"|....ftyp(avif|avis|hei[cx]|mif1)",
@@ -15,15 +16,20 @@ SIGNATURES = {
 }
 # Python's own table, not the system's, so that every machine reads a name alike.
 _TYPES = mimetypes.MimeTypes().types_map[True] | {
-    **dict.fromkeys([".webp", ".avif", ".heic", ".heif", ".jfif"], "image/"),
-    **dict.fromkeys([".mkv", ".m4v", ".flv", ".wmv"], "video/"),
-    **dict.fromkeys([".flac", ".m4a", ".ogg", ".oga", ".wma"], "audio/"),
+    **dict.fromkeys([".webp", ".avif", ".heic", ".heif", ".hif", ".jfif", ".jp2"], "image/"),
+    **dict.fromkeys([".mkv", ".m4v", ".flv", ".wmv", ".mts", ".m2ts", ".ogv"], "video/"),
+    **dict.fromkeys([".flac", ".m4a", ".ogg", ".oga", ".wma", ".amr", ".caf"], "audio/"),
+    ".3gp": "video/",
 }
 
 
-def modality_of_bytes(content: bytes) -> str | None:
+def modality_of_start(content: bytes) -> str | None:
     matches = (kind for kind, start in SIGNATURES.items() if re.match(start, content, re.DOTALL))
-    modality = next(matches, None)
+    return next(matches, None)
+
+
+def modality_of_bytes(content: bytes) -> str | None:
+    modality = modality_of_start(content)
     return "audio" if modality == "video" and _is_only_sound(content) else modality
 
 
@@ -39,5 +45,11 @@ def _is_only_sound(content: bytes) -> bool:
 
 
 def modality_of_name(name: str) -> str | None:
-    kind = _TYPES.get(name[name.rfind(".") :].lower(), "").partition("/")[0]
+    """Of a path, or of a URL: by its extension, or by the type that a `data:` URL states."""
+    name = name.strip()
+    if name[:5].lower() == "data:":
+        kind = name[5:11].lower().partition("/")[0]
+    else:
+        name = re.split("[?#]|::", name)[0] if "://" in name[:32] else name
+        kind = _TYPES.get(name[name.rfind(".") :].lower(), "").partition("/")[0]
     return kind if kind in SIGNATURES else None

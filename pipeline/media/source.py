@@ -1,5 +1,6 @@
 """A media item before decoding: bytes from a cell, or a file."""
 
+import errno
 import stat
 from pathlib import Path
 
@@ -19,7 +20,7 @@ def hash_source(source: Source, limits: Limits) -> Digest:
     try:
         status = source.stat()
         if not stat.S_ISREG(status.st_mode):
-            raise RowError(f"{source} is not a file")
+            raise RowError(f"{_shown(source)} is not a file")
         _check_size(status.st_size, limits)
         hasher = blake3()
         with source.open("rb") as stream:
@@ -27,7 +28,9 @@ def hash_source(source: Source, limits: Limits) -> Digest:
                 hasher.update(piece)
         return Digest(hasher.digest())
     except OSError as error:
-        raise RowError(f"can't read {str(source)[:300]}: {error.strerror}") from error
+        if error.errno == errno.ENAMETOOLONG:  # so it may be content, which no error holds
+            raise RowError("the cell is too long for a path") from None
+        raise RowError(f"can't read {_shown(source)}: {error.strerror}") from error
 
 
 def check_unchanged(source: Source, digest: Digest, limits: Limits) -> None:
@@ -42,6 +45,10 @@ def as_bytes(source: Source) -> bytes:
         return source if isinstance(source, bytes) else source.read_bytes()
     except OSError:
         return b""
+
+
+def _shown(path: Path) -> str:
+    return bytes(path)[:300].decode(errors="replace")
 
 
 def _check_size(size: int, limits: Limits) -> None:

@@ -65,3 +65,16 @@ def test_bad_yaml(tmp_path, text, message):
 
 def test_template():
     assert parse_template("{{{a.b: c}}}x") == ["{", Column("a.b: c"), "}", "x"]
+
+
+def test_words_stay_as_they_were_typed(tmp_path):
+    (tmp_path / "job.yaml").write_text(
+        "input: a\nmodel: m\nrevision: 1234567\nprogress: no\nprocessor: {do_resize: no}\ntasks:\n"
+        "  on: {prompt: a, choices: [yes, No, null, 007, 1.10, true]}\n"
+        "  b: {prompt: a, schema: {type: [string, null], enum: [yes, no, null]}}\n"
+    )
+    job = load_job(tmp_path / "job.yaml", {})
+    assert job.tasks["on"].choices == ["yes", "No", "null", "007", "1.10", "true"]
+    assert job.tasks["b"].schema_ == {"type": ["string", "null"], "enum": ["yes", "no", None]}
+    assert (job.revision, job.progress, job.processor) == ("1234567", False, {"do_resize": False})
+    assert parse_assignments(["choices=[yes, no]"]) == {"choices": ["yes", "no"]}

@@ -77,7 +77,7 @@ class Jobs:
 
     def record(self, sequences, logits, tokens):
         for sequence, row, token in zip(sequences, logits, tokens, strict=True):
-            if not sequence.output:
+            if not sequence.output or sequence.name.hex() not in self.traces:
                 self.traces[sequence.name.hex()] = Trace(sequence.prompt.token_ids)
             trace = self.traces[sequence.name.hex()]
             trace.logits.append(row.float().cpu())
