@@ -14,6 +14,11 @@ MOST_LOSSES = 8
 _PARTICULARS = re.compile(r"\S*[\d/]\S*")  # numbers and paths
 
 
+def without_particulars(error: str) -> str:
+    """What errors with one cause have in common."""
+    return _PARTICULARS.sub("", error)
+
+
 class Breaker:
     """A row counts as good from its handoff on, since failures come back sooner than answers."""
 
@@ -61,7 +66,7 @@ class Breaker:
                 self._check(self._tried)
 
     def _count(self, error: str, weight: float) -> None:
-        cause = _PARTICULARS.sub("", error)
+        cause = without_particulars(error)
         if cause in self._causes or len(self._causes) < 1000:
             self._causes[cause] += weight
             self._examples.setdefault(cause, error)

@@ -7,7 +7,7 @@ from typing import Any
 from mmbatch.jobs.answer_columns import AnswerColumns
 from mmbatch.jobs.columns import Columns, resolve_columns
 from mmbatch.jobs.job import Job
-from mmbatch.jobs.locations import Location
+from mmbatch.jobs.locations import Outputs
 from mmbatch.jobs.parts import own_columns
 from mmbatch.jobs.scan import Scanner
 from mmbatch.jobs.sources import Rows, open_input
@@ -30,7 +30,7 @@ class CheckedJob:
         return Scanner(self.job, self.columns, self.rows.folder, settings)
 
 
-def check_job(job: Job, excluded: Location | None) -> CheckedJob:
+def check_job(job: Job, excluded: Outputs) -> CheckedJob:
     """`excluded` is a folder that is no part of the input."""
     started = time.perf_counter()
     tasks = tuple(_answer_columns(name, task) for name, task in job.questions.items())

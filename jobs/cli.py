@@ -2,6 +2,8 @@
 
 import functools
 import inspect
+import json
+import os
 import signal
 import sys
 from collections.abc import Callable
@@ -15,7 +17,7 @@ from mmbatch.jobs.job import Job
 from mmbatch.jobs.job_file import load_job, parse_assignments
 from mmbatch.jobs.locations import without_secrets
 from mmbatch.jobs.store_commands import StoreOption
-from mmbatch.jobs.summary import summarise
+from mmbatch.jobs.summary import summarise, summarise_plan
 from mmbatch.models.errors import JobError, RunError
 
 BROKE_OFF, REFUSED, ROWS_FAILED = 1, 2, 3
@@ -95,13 +97,33 @@ def run(job: Job) -> None:
 
 
 @_job_command
-def encode(job: Job) -> None:
+def plan(
+    job: Job, as_json: Annotated[bool, typer.Option("--json", help="Print JSON.")] = False
+) -> None:
+    """Show what a run would do and cost, without loading the model's weights."""
+    from mmbatch.jobs.dry_run import plan_job
+
+    planned = plan_job(job)
+    typer.echo(json.dumps(planned, indent=2) if as_json else summarise_plan(planned))
+
+
+@_job_command
+def encode(
+    job: Job,
+    embeddings: Annotated[
+        str | None, typer.Option(metavar="DIR", help="Also write one pooled vector for each row.")
+    ] = None,
+) -> None:
     """Fill the store with a job's embeddings, so that a later run encodes nothing."""
     from mmbatch.jobs.runner import run_job
 
-    report = run_job(job, generates=False)
-    typer.echo(f"{summarise(report, 'encoded')}\nStore:   {job.store}")
-    _exit_for_failures(job, report)
+    pools = embeddings is not None
+    encoding = load_job(job, {"output": embeddings}) if pools else job
+    counts = run_job(encoding, False, [*filter(None, [job.output, encoding.output])], pools)
+    typer.echo(f"{summarise(counts, 'encoded')}\nStore:   {job.store}")
+    if pools:
+        typer.echo(f"Vectors: {without_secrets(str(encoding.output))}")
+    _exit_for_failures(job, counts)
 
 
 @_job_command
@@ -117,6 +139,21 @@ def verify(
 
 
 @app.command()
+def report(
+    output: Annotated[str, typer.Argument(metavar="OUTPUT", help="A run's output folder.")],
+    to: Annotated[
+        Path | None,
+        typer.Option(help="The file to write. By default, OUTPUT/_mmbatch/report.html."),
+    ] = None,
+    input: Annotated[str | None, typer.Option(help="Where the input is now, if it moved.")] = None,
+) -> None:
+    """Write one self-contained HTML page about a run."""
+    from mmbatch.jobs.page.render import write_page
+
+    typer.echo(f"Report:  {write_page(os.path.expanduser(output), to, input)}")
+
+
+@app.command()
 def demo(folder: Annotated[Path, typer.Argument(metavar="[DIR]")] = Path("mmbatch-demo")) -> None:
     """Draw a small dataset, answer it with SmolVLM2-256M, and print answers and savings."""
     from mmbatch.jobs.demo import format_answers, write_demo
@@ -124,10 +161,11 @@ def demo(folder: Annotated[Path, typer.Argument(metavar="[DIR]")] = Path("mmbatc
 
     job_file = write_demo(folder)
     job = load_job(job_file, {})
-    report = run_job(job)
+    counts = run_job(job)
     assert job.output
-    typer.echo(f"{format_answers(Path(job.output))}\n\n{summarise(report)}\nJob:     {job_file}")
-    _exit_for_failures(job, report)
+    typer.echo(f"{format_answers(Path(job.output))}\n\n{summarise(counts)}\nJob:     {job_file}")
+    report(str(job.output))
+    _exit_for_failures(job, counts)
 
 
 app.add_typer(store_commands.app, name="store")

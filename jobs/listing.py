@@ -14,7 +14,7 @@ from typing import Any, BinaryIO
 
 import pyarrow as pa
 
-from mmbatch.jobs.locations import Location, is_url, open_url, without_secrets
+from mmbatch.jobs.locations import Location, Outputs, is_url, open_url, without_secrets
 from mmbatch.models.errors import JobError, cause_of
 
 COMPRESSIONS: dict[str, Callable[[BinaryIO], Any]] = {
@@ -64,13 +64,13 @@ class InputFile:
 
 
 def list_input(
-    source: str, output: Location | None, hidden: str = "_."
+    source: str, output: Outputs, hidden: str = "_."
 ) -> tuple[list[InputFile], Location]:
     """The files in name order, and where relative media paths start.
 
     Names that begin with a character of `hidden` are left out, as is an `output` inside the input.
     """
-    filesystem, inside = None, None
+    filesystem, outputs = None, output if isinstance(output, list) else [output] if output else []
     if is_url(source):
         filesystem, pattern = open_url(source)
         try:
@@ -79,24 +79,26 @@ def list_input(
             raise JobError(
                 without_secrets(f"The input {source} can't be listed. {cause_of(error)}")
             ) from error
-        if output and str(output).partition("://")[0] == source.partition("://")[0]:
-            inside = open_url(str(output))[1]
+        protocol = source.partition("://")[0]
+        inside = {
+            open_url(str(one))[1]: one for one in outputs if str(one).startswith(f"{protocol}://")
+        }
     else:
         pattern = source
         folder, paths = _on_disk(source, hidden)
-        inside = os.path.realpath(output) if output and not is_url(output) else None
+        inside = {os.path.realpath(one): one for one in outputs if not is_url(one)}
     real = str if filesystem else os.path.realpath
-    if inside and PurePosixPath(real(folder)).is_relative_to(inside):
-        raise JobError(
-            f"The input lies inside the output {without_secrets(str(output))}. Choose another."
-        )
+    for path, given in inside.items():
+        if PurePosixPath(real(folder)).is_relative_to(path):
+            shown = without_secrets(str(given))
+            raise JobError(f"The input lies inside the output {shown}. Choose another.")
     is_glob = PurePosixPath(pattern) != PurePosixPath(folder)
     files = [
         InputFile(
             path, PurePosixPath(path).relative_to(folder), filesystem, path == pattern, is_glob
         )
         for path in sorted(set(paths), key=lambda path: path.split("/"))
-        if not (inside and PurePosixPath(real(path)).is_relative_to(inside))
+        if not (inside and any(map(PurePosixPath(real(path)).is_relative_to, inside)))
     ]
     visible = [
         file

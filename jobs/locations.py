@@ -7,6 +7,8 @@ from typing import Any
 from mmbatch.models.errors import JobError, cause_of
 
 Location = Path | str
+Outputs = Location | list[Location] | None
+"""Folders that are no part of the input, even where they lie inside it."""
 
 
 def is_url(location: Location) -> bool:

@@ -103,12 +103,14 @@ def _summed(row: AnsweredRow, tasks: Sequence[AnswerColumns]) -> Answer:
     )
 
 
-def _rows(file: pq.ParquetFile, tasks: Sequence[AnswerColumns]) -> Iterator[AnsweredRow]:
-    names = ["row_index", *(name for task in tasks for name in task.names)]
+def batches_of_part(file: pq.ParquetFile, names: list[str]) -> Iterator[pa.RecordBatch]:
     # By their leaves: to pyarrow, a dot in a task's name would mean a nested field.
     leaves = [n for n, path in enumerate(file.reader.column_paths) if path[0] in names]
-    groups = range(file.num_row_groups)
-    for batch in file.reader.iter_batches(1024, groups, leaves, use_threads=False):
+    yield from file.reader.iter_batches(4096, range(file.num_row_groups), leaves, use_threads=False)
+
+
+def _rows(file: pq.ParquetFile, tasks: Sequence[AnswerColumns]) -> Iterator[AnsweredRow]:
+    for batch in batches_of_part(file, ["row_index", *(n for task in tasks for n in task.names)]):
         indices = batch["row_index"].to_pylist()
         for index, *pairs in zip(indices, *(task.read(batch) for task in tasks), strict=True):
             yield AnsweredRow(index, [pair[0] for pair in pairs], [pair[1] for pair in pairs])

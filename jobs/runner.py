@@ -20,7 +20,7 @@ from mmbatch.jobs.kept import KeptColumns
 from mmbatch.jobs.labels import LabelReader, score_job
 from mmbatch.jobs.lane import Event, Lane
 from mmbatch.jobs.ledger import Ledger
-from mmbatch.jobs.locations import Location
+from mmbatch.jobs.locations import Outputs
 from mmbatch.jobs.output import Output
 from mmbatch.jobs.output_folder import open_output
 from mmbatch.jobs.progress import ProgressDisplay
@@ -37,7 +37,7 @@ MOST_FAILED_LOADS = 3
 
 
 def run_job(
-    job: Job, generates: bool = True, excluded: Location | None = None, pools: bool = False
+    job: Job, generates: bool = True, excluded: Outputs = None, pools: bool = False
 ) -> dict[str, Any]:
     """Without `generates`, only the stages up to the store run. No output is then touched, unless
     the run `pools`: that writes each row's embedding in place of an answer.
@@ -112,10 +112,7 @@ class _Run:
 
         def on_settled(failure: Answer | None) -> None:
             self._breaker.count_scanned(failure)
-            if failure:
-                tally.count_row(failure)
-            else:
-                tally.counts["rows_reused"] += 1
+            tally.count_settled(failure)
 
         items = Intake(ledger, self._plan, self._kept, self._labels).take(
             self._checked.rows,
@@ -200,6 +197,7 @@ class _Run:
     def _report(self, finished: bool) -> dict[str, Any]:
         scores = score_job(self._job, self._ledger) if self._labels else {}
         report = self._tally.report(self._job, finished) | scores
+        report["columns"] = self._checked.columns.kinds
         if self._folder:
             self._folder.write_report(json.dumps(report, indent=2) + "\n")
         if finished:

@@ -14,7 +14,8 @@ from mmbatch.jobs.input_settings import CsvSettings, DatasetSettings
 from mmbatch.jobs.job import Job
 from mmbatch.jobs.json_source import JsonFiles
 from mmbatch.jobs.listing import InputFile, list_input
-from mmbatch.jobs.locations import Location, is_url, without_secrets
+from mmbatch.jobs.locations import Outputs, is_url, without_secrets
+from mmbatch.jobs.output_folder import PART_NAME
 from mmbatch.jobs.parquet_source import ParquetFiles
 from mmbatch.jobs.rows import BATCH_ROWS, Rows
 from mmbatch.models.errors import JobError, cause_of
@@ -22,14 +23,14 @@ from mmbatch.models.errors import JobError, cause_of
 __all__ = ["Rows", "open_input", "open_rows"]
 
 
-def open_input(job: Job, excluded: Location | None) -> Rows:
+def open_input(job: Job, excluded: Outputs) -> Rows:
     wanted = dict.fromkeys(name for names in job.named_columns().values() for name in names)
     return open_rows(job.input, excluded, list(wanted), job.csv, job.dataset)
 
 
 def open_rows(
     source: Any,
-    output: Location | None = None,
+    output: Outputs = None,
     wanted: Sequence[str] = (),
     csv: CsvSettings | None = None,
     dataset: DatasetSettings | None = None,
@@ -54,15 +55,16 @@ def open_rows(
     return rows
 
 
-def _open_path(
-    source: str, output: Location | None, wanted: Sequence[str], csv: CsvSettings
-) -> Rows:
+def _open_path(source: str, output: Outputs, wanted: Sequence[str], csv: CsvSettings) -> Rows:
     listed, folder = list_input(source, output)
     if dataset_source.is_saved(listed):
         return dataset_source.open_named(source, DatasetSettings())
     forms = [(file, _form_of(file)) for file in listed]
     found = {form for _, form in forms}
-    if "parquet" not in found and set(wanted) <= set(folder_source.COLUMNS) and wanted:
+    # Other jobs' outputs may lie among the media.
+    tables = (file.name for file, form in forms if form == "parquet")
+    is_table = any(len(name.parts) == 1 or not PART_NAME.fullmatch(name.name) for name in tables)
+    if wanted and set(wanted) <= set(folder_source.COLUMNS) and not is_table:
         # Cameras give photos names such as _DSC0001.JPG.
         every = list_input(source, output, hidden=".")[0]
         media = folder_source.media_files(every)

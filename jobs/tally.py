@@ -12,7 +12,7 @@ from mmbatch.jobs.rates import Work
 from mmbatch.jobs.workers import WorkerLost
 from mmbatch.pipeline.messages import Encoded, Generated, Hardware, Holdings
 from mmbatch.pipeline.request import Answer, Item
-from mmbatch.pipeline.scratch import scratch_database
+from mmbatch.pipeline.scratch import DistinctCounter
 
 REPORT_VERSION = 1
 COUNTS = (
@@ -56,22 +56,18 @@ class Tally:
         )
         self.hardware: Hardware | None = None
         self._errors: Counter[str] = Counter()
-        self._seen = scratch_database(
-            """
-            CREATE TABLE seen (item BLOB, count_name TEXT, PRIMARY KEY (item, count_name))
-            WITHOUT ROWID
-            """
-        )
+        self._seen = DistinctCounter()
 
     @property
     def elapsed(self) -> float:
         return time.perf_counter() - self._started
 
+    @property
+    def errors(self) -> dict[str, int]:
+        return dict(self._errors.most_common())
+
     def _count_distinct(self, name: str, items: Iterable[Item]) -> None:
-        rows = ((item.digest + item.modality.encode(), name) for item in items)
-        self.counts[name] += self._seen.executemany(
-            "INSERT OR IGNORE INTO seen VALUES (?, ?)", rows
-        ).rowcount
+        self.counts[name] += self._seen.add(name, map(_identity, items))
 
     def count_event(self, event: object) -> None:
         if isinstance(event, Holdings):
@@ -93,6 +89,13 @@ class Tally:
             self._requests += sum(1 for one in event.answers.values() if one.output_tokens)
             self.seconds["generate"] += event.seconds
 
+    def count_settled(self, failure: Answer | None) -> None:
+        """A row with nothing to run: it failed in the scan, or an earlier run answered it."""
+        if failure:
+            self.count_row(failure)
+        else:
+            self.counts["rows_reused"] += 1
+
     def count_row(self, failure: Answer | None) -> None:
         self.counts["rows_failed" if failure else "rows_answered"] += 1
         error = failure and failure.error
@@ -110,7 +113,7 @@ class Tally:
             "format": REPORT_VERSION,
             "finished": finished,
             **self.counts,
-            "errors": dict(self._errors.most_common()),
+            "errors": self.errors,
             "seconds": {name: round(value, 3) for name, value in seconds.items()},
             "job": job.describe(),
             "versions": {"python": platform.python_version()} | {n: version(n) for n in LIBRARIES},
@@ -122,5 +125,8 @@ class Tally:
         self._seen.close()
 
     def _encoded(self, item: Item) -> bool:
-        query = "SELECT 1 FROM seen WHERE item = ? AND count_name = 'media_encoded'"
-        return bool(self._seen.execute(query, (item.digest + item.modality.encode(),)).fetchone())
+        return self._seen.has("media_encoded", _identity(item))
+
+
+def _identity(item: Item) -> bytes:
+    return item.digest + item.modality.encode()

@@ -1,7 +1,7 @@
 """The CPU stage: decodes and processes the missing items, and lays out the prompts."""
 
 import time
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 from mmbatch.models.chat import ItemPart, Turn
 from mmbatch.models.errors import cause_of
@@ -105,6 +105,9 @@ class Preparer:
             finally:
                 check_unchanged(source, item.digest, self._limits)
             stage = "process"
-            return self._family.process_any(item.modality, media)
+            return self._process_decoded(item.modality, media)
         except Exception as error:  # a processor may raise anything
             return _ItemFailed(stage, cause_of(error))
+
+    def _process_decoded(self, modality: str, media: Any) -> Processed:
+        return self._family.process_any(modality, media)

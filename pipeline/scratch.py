@@ -2,7 +2,7 @@
 
 import sqlite3
 import tempfile
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
 
 from mmbatch.models.errors import RunError, cause_of
@@ -54,3 +54,24 @@ class Appender:
         if rows:
             places = ", ".join("?" * len(rows[0]))
             self._database.executemany(f"INSERT INTO {self._table} VALUES ({places})", rows)
+
+
+class DistinctCounter:
+    """Tells which values are new, in each of several sets."""
+
+    def __init__(self) -> None:
+        self._database = scratch_database(
+            "CREATE TABLE seen (value BLOB, name TEXT, PRIMARY KEY (value, name)) WITHOUT ROWID"
+        )
+
+    def add(self, name: str, values: Iterable[bytes]) -> int:
+        """Returns how many of them were new to that set."""
+        rows = ((value, name) for value in values)
+        return self._database.executemany("INSERT OR IGNORE INTO seen VALUES (?, ?)", rows).rowcount
+
+    def has(self, name: str, value: bytes) -> bool:
+        query = "SELECT 1 FROM seen WHERE value = ? AND name = ?"
+        return bool(self._database.execute(query, (value, name)).fetchone())
+
+    def close(self) -> None:
+        self._database.close()

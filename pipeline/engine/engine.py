@@ -2,12 +2,14 @@
 
 import math
 from collections.abc import Mapping
+from typing import NamedTuple
 
 import torch
 
 from mmbatch.models.decoder import Decoder
 from mmbatch.models.errors import JobError, RowError
 from mmbatch.models.families.base import EMBEDDINGS, Embeddings
+from mmbatch.models.hardware import Placement
 from mmbatch.models.layout import ItemKey, Prompt, check_embedding_count, check_fits
 from mmbatch.pipeline.engine.ballots import Ballots, note_scores
 from mmbatch.pipeline.engine.block_keys import BlockChain, BlockKey
@@ -23,6 +25,24 @@ from mmbatch.pipeline.settings import EngineSettings
 SMALLEST_STEP = 16
 
 
+class StepSizes(NamedTuple):
+    batch_tokens: int
+    max_sequences: int
+
+    @classmethod
+    def choose(cls, settings: EngineSettings, placement: Placement) -> "StepSizes":
+        tokens, sequences = (2048, 64) if placement.device.type == "cpu" else (8192, 256)
+        return cls(settings.batch_tokens or tokens, settings.max_sequences or sequences)
+
+    def halved(self, times: int) -> "StepSizes":
+        tokens = max(min(self.batch_tokens, SMALLEST_STEP), self.batch_tokens >> times)
+        return StepSizes(tokens, max(1, self.max_sequences >> times))
+
+    def useful_kv_tokens(self, context_tokens: int) -> int:
+        """The plan makes rows with one prefix neighbours, so more would hold only stale blocks."""
+        return max(context_tokens, 256 * self.max_sequences)
+
+
 class Engine:
     def __init__(
         self,
@@ -34,15 +54,9 @@ class Engine:
         halvings: int = 0,
     ) -> None:
         """`weights` is the model's fingerprint. Each of the `halvings` halves a step's size."""
-        on_cpu = decoder.placement.device.type == "cpu"
-        max_sequences = settings.max_sequences or (64 if on_cpu else 256)
-        batch_tokens = settings.batch_tokens or (2048 if on_cpu else 8192)
-        kv_tokens = _kv_tokens(decoder, settings.kv_tokens, max_sequences)
-        blocks = math.ceil(kv_tokens / settings.block_tokens)
-        max_sequences, batch_tokens = (
-            max(1, max_sequences >> halvings),
-            max(min(batch_tokens, SMALLEST_STEP), batch_tokens >> halvings),
-        )
+        sizes = StepSizes.choose(settings, decoder.placement)
+        blocks = math.ceil(_kv_tokens(decoder, settings.kv_tokens, sizes) / settings.block_tokens)
+        batch_tokens, max_sequences = sizes.halved(halvings)
         self.is_smallest = max_sequences == 1 and batch_tokens <= SMALLEST_STEP
         self.prefill_tokens = 0
         self.embeddings = HeldEmbeddings()
@@ -120,7 +134,7 @@ class Engine:
         return BlockChain(prompt, root, self._settings.block_tokens)
 
 
-def _kv_tokens(decoder: Decoder, asked: int | None, max_sequences: int) -> int:
+def _kv_tokens(decoder: Decoder, asked: int | None, sizes: StepSizes) -> int:
     token_bytes = 2 * math.prod(decoder.kv_shape) * decoder.placement.dtype.itemsize
     free_tokens = decoder.placement.free_bytes() // token_bytes
     if asked and asked > free_tokens:
@@ -129,5 +143,4 @@ def _kv_tokens(decoder: Decoder, asked: int | None, max_sequences: int) -> int:
         return asked
     if decoder.placement.device.type == "cuda":
         return free_tokens // 2  # the rest is for the encoder and for activations
-    # The plan makes rows with one prefix neighbours, so more would hold only stale blocks.
-    return min(free_tokens // 4, max(decoder.context_tokens, 256 * max_sequences))
+    return min(free_tokens // 4, sizes.useful_kv_tokens(decoder.context_tokens))

@@ -51,16 +51,17 @@ class Store:
         wanted = list(keys)
 
         def action(txn: Any) -> tuple[bytes, dict[ItemKey, ItemLayout]]:
-            layouts = {}
-            for key in wanted:
-                if record := self._read(txn, "descriptors", key):
-                    layouts[key] = ItemLayout.from_record(msgpack.unpackb(record))
-                    self._mark_used(txn, key, self._unmark(txn, key))
+            for key in (layouts := self._layouts(txn, wanted)):
+                self._mark_used(txn, key, self._unmark(txn, key))
             return pin(txn, self._tables["pins"], wanted), layouts
 
         lease, layouts = self._environment.write(action)
         self._leases.add(lease)
         return lease, layouts
+
+    def layouts(self, keys: Iterable[ItemKey]) -> dict[ItemKey, ItemLayout]:
+        """Like `look_up`, but it pins nothing, and counts as no use."""
+        return self._environment.read(partial(self._layouts, keys=list(keys)))
 
     def release(self, *leases: bytes) -> None:
         """Unpin, and evict down to the cap."""
@@ -144,6 +145,10 @@ class Store:
 
     def _format_version(self, txn: Any) -> int:
         return self._count(txn, b"version") or self._count(txn, b"version", STORE_VERSION)
+
+    def _layouts(self, txn: Any, keys: list[ItemKey]) -> dict[ItemKey, ItemLayout]:
+        records = ((key, self._read(txn, "descriptors", key)) for key in keys)
+        return {key: ItemLayout.from_record(msgpack.unpackb(one)) for key, one in records if one}
 
     def _read(self, txn: Any, table: str, key: ItemKey) -> bytes | None:
         stored: bytes | None = txn.get(key, db=self._tables[table])

@@ -161,7 +161,7 @@ def test_a_folder_gives_the_files_that_the_job_can_use(jobs, tmp_path, checkpoin
     for name, content in files.items():
         (tmp_path / "in" / name).parent.mkdir(parents=True, exist_ok=True)
         (tmp_path / "in" / name).write_bytes(content)
-    result = jobs.run(tmp_path / "in", prompt=PROMPT)
+    result = jobs.run(tmp_path / "in", prompt=PROMPT, output=tmp_path / "in" / "answers")
     assert [(row["path"], row["error"] is None) for row in result.rows] == [
         ("_DSC1.JPG", True),
         ("sub/broken.png", False),

@@ -8,6 +8,7 @@ from mmbatch.pipeline.engine.sampler import Sampler
 from mmbatch.pipeline.engine.sequence import Sequence
 from mmbatch.pipeline.settings import Sampling
 from tests.support.jobs import questions
+from tests.support.media import melody, wav
 
 
 @pytest.mark.parametrize(
@@ -38,3 +39,23 @@ def test_a_sample_depends_on_the_seed_and_the_row_alone(jobs):
 
 def test_repeated_rows_get_different_samples(jobs):
     assert len(set(jobs.run(questions()[:1] * 6, temperature=1.0).column("response"))) == 6
+
+
+def test_logprobs_match_the_logits(jobs, checkpoint):
+    heard = {"model": checkpoint("whisper"), "prompt": "{a}"}
+    for result in [
+        jobs.run(questions(1, 2), logprobs=True, temperature=1.0),
+        jobs.run([{"a": wav(melody(0))}], logprobs=True, **heard),
+    ]:
+        for index, logprobs in enumerate(result.column("response_logprobs")):
+            trace = result.trace(index)
+            steps = zip(trace.logits, trace.output, strict=True)
+            assert logprobs == pytest.approx([float(x.log_softmax(-1)[t]) for x, t in steps])
+
+
+def test_a_stop_string_ends_the_answer_before_it(jobs):
+    whole = jobs.run(questions(1, 1), max_tokens=40).rows[0]["response"]
+    stop = next(two for n in range(6, 30) if (two := whole[n : n + 3]).isascii())
+    row = jobs.run(questions(1, 1), max_tokens=40, stop=["never said", stop]).rows[0]
+    assert (row["response"], row["finish_reason"]) == (whole.split(stop)[0].strip(), "stop")
+    assert row["output_tokens"] < 40

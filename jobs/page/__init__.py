@@ -1,0 +1,1 @@
+"""`mmbatch report`: one offline HTML page about a run."""
