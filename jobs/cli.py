@@ -45,7 +45,7 @@ def _job_from_flags(
     store: StoreOption = None,
     device: Annotated[str | None, typer.Option(help="auto, cpu or cuda.")] = None,
     precision: Annotated[
-        str | None, typer.Option(help="auto, float32, bfloat16 or float16.")
+        str | None, typer.Option(help="auto, float32, bfloat16, float16 or int8.")
     ] = None,
     scheduler: Annotated[
         str | None, typer.Option(help="A Dask scheduler's address, or 'inline'.")

@@ -20,6 +20,7 @@ from pydantic import (
 from mmbatch.jobs.input_settings import CsvSettings, DatasetSettings, FetchSettings
 from mmbatch.jobs.locations import Location, is_url, without_secrets
 from mmbatch.jobs.task import Task
+from mmbatch.models.cache_folder import cache_folder
 from mmbatch.models.checkpoint import Checkpoint
 from mmbatch.pipeline.messages import Remote, Setup
 from mmbatch.pipeline.settings import AudioSettings, EngineSettings, Limits, VideoSettings
@@ -29,7 +30,7 @@ _SHARED = ("model", "processor", "precision", "video", "audio")
 
 
 def default_store() -> Path:
-    return Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache") / "mmbatch" / "store"
+    return cache_folder() / "store"
 
 
 class Job(Task):
@@ -51,7 +52,7 @@ class Job(Task):
     audio: AudioSettings = AudioSettings()
     keep: list[str] | None = None
     device: Literal["auto", "cpu", "cuda"] = "auto"
-    precision: Literal["auto", "float32", "bfloat16", "float16"] = "auto"
+    precision: Literal["auto", "float32", "bfloat16", "float16", "int8"] = "auto"
     store: Path = Field(default_factory=default_store)
     store_size: ByteSize = Field(default=ByteSize(20 * 10**9), ge=0)
     engine: EngineSettings = EngineSettings()

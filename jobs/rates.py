@@ -7,7 +7,7 @@ from contextlib import suppress
 from pathlib import Path
 from typing import Any, NamedTuple
 
-from mmbatch.jobs.job import default_store
+from mmbatch.models.cache_folder import cache_folder
 from mmbatch.pipeline.keys import hash_fields
 from mmbatch.pipeline.messages import Setup
 
@@ -75,9 +75,7 @@ def _weighted(prefill_tokens: float, output_tokens: float) -> float:
 
 def _file(setup: Setup) -> Path:
     where = platform.node(), setup.device, setup.precision, str(bool(setup.remote))
-    return (
-        default_store().parent / "rates" / f"{hash_fields(setup.weights, *where).hex()[:32]}.json"
-    )
+    return cache_folder() / "rates" / f"{hash_fields(setup.weights, *where).hex()[:32]}.json"
 
 
 def _read(setup: Setup) -> dict[str, Any]:

@@ -3,7 +3,7 @@
 import json
 import tempfile
 from contextlib import closing
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
@@ -92,7 +92,7 @@ def _plain_answers(job: Job, excluded: Location | None, wanted: list[int]) -> li
         batches = scanner.scan(checked.rows.batches(scanner.column_names, job.limit))
         scanned = [tasks[0].with_content() for _, rows in batches for tasks in rows]
     family = job.setup(checked.checkpoint, generates=True).family()
-    reference = family.reference(choose_placement(job.device, job.precision))
+    reference = family.reference(replace(choose_placement(job.device, job.precision), int8=False))
     video = job.video.with_defaults(*family.video_defaults())
 
     def content(part: str | MediaPart, sources: dict[Digest, Source]) -> dict[str, Any]:

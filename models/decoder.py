@@ -10,7 +10,7 @@ from torch import Tensor
 
 from mmbatch.models.errors import JobError
 from mmbatch.models.kernels.linear import make_linear
-from mmbatch.models.kernels.paged import PagedAttention
+from mmbatch.models.kernels.paged import PagedStep
 from mmbatch.models.lora import AdaptedLinear, Adapter, AdapterMasks
 from mmbatch.models.rope import Rope, Rotation
 from mmbatch.models.weights import Weights
@@ -27,7 +27,7 @@ class Batch:
     media_rows: Tensor  # the rows that take `media` in place of their token's embedding
     media: Tensor | None  # past the model's width, one more width for each deepstack layer
     logit_rows: Tensor
-    attention: PagedAttention
+    attention: PagedStep
 
 
 class DecoderLayer:
@@ -53,7 +53,7 @@ class DecoderLayer:
     def project(
         self, hidden: Tensor, rotation: Rotation, masks: AdapterMasks
     ) -> tuple[Tensor, Tensor]:
-        """Queries, and keys with values, as `PagedAttention` takes them."""
+        """Queries, and keys with values, as `PagedStep` takes them."""
         heads = self._qkv(_norm(hidden, self._attention_norm, self._epsilon), masks)
         heads = heads.unflatten(1, (-1, self._head_size))
         queries_and_keys = heads[:, : self._heads + self._kv_heads]
@@ -83,6 +83,7 @@ class Decoder:
             raise JobError(f"The decoder's activation {config.hidden_act} is not supported.")
         self.placement = weights.placement
         self.context_tokens = context_tokens(config)
+        self.heads = config.num_attention_heads
         self.kv_shape = (config.num_hidden_layers, config.num_key_value_heads, head_size(config))
         self._embeddings = weights["embed_tokens.weight"]
         self.vocabulary_size = len(self._embeddings)

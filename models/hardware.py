@@ -1,6 +1,7 @@
 """Chooses the device and the float type from what the machine has."""
 
 import ctypes
+import functools
 from dataclasses import dataclass
 from typing import Any
 
@@ -10,15 +11,23 @@ from numpy.typing import NDArray
 
 from mmbatch.models.errors import JobError
 
+OVERLAPPED_BYTES = 1 << 19
+
 
 @dataclass(frozen=True)
 class Placement:
     device: torch.device
     dtype: torch.dtype
+    int8: bool = False  # for the encoder's linear layers; all else is in `dtype`
 
     @property
     def precision(self) -> str:
-        return str(self.dtype).removeprefix("torch.")
+        return "int8" if self.int8 else str(self.dtype).removeprefix("torch.")
+
+    @property
+    def arithmetic(self) -> str:
+        """For keys. Beside int8, the float type is the hardware's choice."""
+        return f"int8 {self.dtype}" if self.int8 else self.precision
 
     def free_bytes(self) -> int:
         if self.device.type == "cuda":
@@ -27,11 +36,26 @@ class Placement:
 
 
 def to_device(values: NDArray[Any] | torch.Tensor, device: torch.device) -> torch.Tensor:
-    """To a GPU through pinned memory, so that the host goes on while it is copied."""
+    """To a GPU through pinned memory, so that the host goes on while it is copied.
+
+    A large copy takes a stream of its own, and so overlaps with what the GPU is computing.
+    """
     tensor = values if isinstance(values, torch.Tensor) else torch.from_numpy(values)
-    if device.type == "cuda" and tensor.is_cpu:
+    if device.type != "cuda" or not tensor.is_cpu:
+        return tensor.to(device)
+    if tensor.nbytes < OVERLAPPED_BYTES:
         return tensor.pin_memory().to(device, non_blocking=True)
-    return tensor.to(device)
+    computing, copying = torch.cuda.current_stream(device), _copy_stream(device)
+    with torch.cuda.stream(copying):
+        tensor = tensor.pin_memory().to(device, non_blocking=True)
+    computing.wait_stream(copying)
+    tensor.record_stream(computing)
+    return tensor
+
+
+@functools.cache
+def _copy_stream(device: torch.device) -> torch.cuda.Stream:
+    return torch.cuda.Stream(device)
 
 
 def is_out_of_memory(error: BaseException) -> bool:
@@ -68,4 +92,5 @@ def choose_placement(device: str = "auto", precision: str = "auto", index: int =
     else:
         chosen = torch.device("cpu")
         fastest = torch.bfloat16 if cpu_has_bfloat16() else torch.float32
-    return Placement(chosen, fastest if precision == "auto" else getattr(torch, precision))
+    dtype = fastest if precision in ("auto", "int8") else getattr(torch, precision)
+    return Placement(chosen, dtype, precision == "int8")

@@ -8,7 +8,7 @@ import torch
 from numpy.typing import NDArray
 from torch import Tensor
 
-from mmbatch.models.hardware import Placement
+from mmbatch.models.hardware import Placement, to_device
 
 KEEP_BYTES = {"do_rescale": False, "do_normalize": False, "return_tensors": "pt"}
 """Processor settings that leave the pixels as bytes."""
@@ -28,6 +28,6 @@ def pack_pixels(pixels: Tensor, setting: Callable[[str], Any]) -> dict[str, NDAr
 def unpack_pixels(arrays: dict[str, NDArray[Any]], placement: Placement) -> Tensor:
     """Normalised pixels, from bytes whose third dimension from the end is the channel."""
     pixels, shift, divisor = (
-        torch.tensor(arrays[name]).to(placement.device) for name in ("pixels", "shift", "divisor")
+        to_device(arrays[name].copy(), placement.device) for name in ("pixels", "shift", "divisor")
     )
     return pixels.float().sub_(shift).div_(divisor).to(placement.dtype)

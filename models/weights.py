@@ -2,7 +2,9 @@
 
 import copy
 import json
+import re
 from collections.abc import Callable
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -12,7 +14,9 @@ from transformers.initialization import no_init_weights
 
 from mmbatch.models.errors import JobError
 from mmbatch.models.hardware import Placement
-from mmbatch.models.kernels.linear import Linear, make_linear
+from mmbatch.models.kernels.linear import Linear, make_int8_linear, make_linear
+
+_IN_A_BLOCK = re.compile(r"\b(blocks|layers|encoders)\.\d+\.")
 
 
 class Weights:
@@ -57,11 +61,13 @@ class Weights:
 
     def linear(self, *names: str, many_rows: bool = False) -> Linear:
         """The named layers as one, with their outputs side by side."""
-        parts = [self[f"{name}.weight"].flatten(1) for name in names]
-        weight = torch.cat(parts) if len(parts) > 1 else parts[0]
-        has_bias = f"{names[0]}.bias" in self
-        bias = torch.cat([self[f"{name}.bias"] for name in names]) if has_bias else None
-        return make_linear(weight, bias, many_rows)
+        return make_linear(*self._joined(names), many_rows)
+
+    def bulk_linear(self, *names: str) -> Linear:
+        """Like `linear`, for the layers that hold an encoder's work. They may compute in int8."""
+        if self.placement.int8:
+            return make_int8_linear(*self._joined(names))
+        return self.linear(*names, many_rows=True)
 
     def module(self, build: Callable[[Any], torch.nn.Module], config: Any) -> Any:
         """One of transformers' modules, filled with these weights."""
@@ -69,6 +75,31 @@ class Weights:
             module = build(config)
         module.load_state_dict({name: self[name] for name in module.state_dict()}, assign=True)
         return module.to(self.placement.device).eval().requires_grad_(False)
+
+    def encoder_module(self, build: Callable[[Any], torch.nn.Module], config: Any) -> Any:
+        """Like `module`. In int8, the linear layers of its transformer blocks are replaced."""
+        module = self.module(build, config)
+        for name, layer in module.named_modules() if self.placement.int8 else ():
+            if type(layer) is torch.nn.Linear and _IN_A_BLOCK.search(name):
+                quantised = make_int8_linear(layer.weight, layer.bias)
+                layer.forward = partial(_on_any_shape, quantised)  # type: ignore[method-assign]
+                layer.weight.data = layer.weight.new_empty(0)  # its type is still asked for
+        return module
+
+    def _joined(self, names: tuple[str, ...]) -> tuple[torch.Tensor, torch.Tensor | None]:
+        parts = [self[f"{name}.weight"].flatten(1) for name in names]
+        weight = torch.cat(parts) if len(parts) > 1 else parts[0]
+        if not any(f"{name}.bias" in self for name in names):
+            return weight, None
+        biases = [
+            self[f"{name}.bias"] if f"{name}.bias" in self else part.new_zeros(len(part))
+            for name, part in zip(names, parts, strict=True)
+        ]
+        return weight, torch.cat(biases)
+
+
+def _on_any_shape(layer: Linear, x: torch.Tensor) -> torch.Tensor:
+    return layer(x.reshape(-1, x.shape[-1])).view(*x.shape[:-1], -1)
 
 
 def _weight_files(source: Path) -> list[Path]:

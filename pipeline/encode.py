@@ -78,11 +78,10 @@ class Receiver:
 
 
 def _serialised(layout: ItemLayout, embeddings: Embeddings) -> bytes:
+    embeddings = {name: rows.cpu().contiguous() for name, rows in embeddings.items()}
     for rows in embeddings.values():
         if layout.runs:
             check_embedding_count(layout.runs, len(rows))
         if not rows.isfinite().all():
             raise RowError("the embeddings are not finite; try a wider `precision`")
-    return safetensors.torch.save(
-        {name: rows.cpu().contiguous() for name, rows in embeddings.items()}
-    )
+    return safetensors.torch.save(embeddings)

@@ -14,7 +14,7 @@ from mmbatch.models.processed import Processed
 from mmbatch.pipeline.answering import Questions
 from mmbatch.pipeline.engine.block_keys import BlockChain, BlockKey
 from mmbatch.pipeline.engine.block_pool import BlockPool
-from mmbatch.pipeline.engine.engine import StepSizes
+from mmbatch.pipeline.engine.engine import StepSizes, block_tokens
 from mmbatch.pipeline.engine.scheduler import Scheduler
 from mmbatch.pipeline.engine.sequence import Sequence
 from mmbatch.pipeline.handoff import Handoff
@@ -59,11 +59,13 @@ class Forecast:
         self.placement = choose_placement(setup.device, setup.precision)
         self.questions = Questions(family, setup.answering)
         self.counts: Counter[str] = Counter()
-        self._keys = ItemKeys(setup.weights, self.placement.precision, setup.processor, setup.video)
+        self._keys = ItemKeys(
+            setup.weights, self.placement.arithmetic, setup.processor, setup.video
+        )
         self._recent: dict[Item, Processed] = {}
         sizes = StepSizes.choose(setup.engine, self.placement)
         kv_tokens = setup.engine.kv_tokens or sizes.useful_kv_tokens(family.context_tokens)
-        self._block_tokens = setup.engine.block_tokens
+        self._block_tokens = block_tokens(setup.engine, self.placement)
         pool = BlockPool(math.ceil(kv_tokens / self._block_tokens))
         self._scheduler = Scheduler(pool, self._block_tokens, *sizes, frozenset())
         with ExitStack() as files:

@@ -26,6 +26,8 @@ from mmbatch.pipeline.store.store import Store
 class Replica:
     def __init__(self, setup: Setup, index: int) -> None:
         placement = self._placement = choose_placement(setup.device, setup.precision, index)
+        if placement.device.type == "cuda":
+            torch.cuda.set_device(placement.device)
         family = setup.family()
         self._generator: Generator | Pooler | None = None
         with ExitStack() as files:
@@ -41,7 +43,7 @@ class Replica:
             elif setup.pools:
                 self._generator = Pooler(self._store, family.config.get_text_config().hidden_size)
             self.close = files.pop_all().close
-        keys = ItemKeys(setup.weights, placement.precision, setup.processor, setup.video)
+        keys = ItemKeys(setup.weights, placement.arithmetic, setup.processor, setup.video)
         receiver = Receiver(family, placement, self._store, keys)
         self.look_up, self.encode = receiver.look_up, receiver.encode
 

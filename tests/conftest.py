@@ -10,11 +10,19 @@ from tests.support.jobs import Jobs
 from tests.support.processes import Background
 
 
+@pytest.fixture(scope="session")
+def kernels(tmp_path_factory):
+    return tmp_path_factory.mktemp("kernels")
+
+
 @pytest.fixture(autouse=True)
-def own_cache_folder(tmp_path_factory, monkeypatch):
-    """Runs note their rates there. Downloaded models stay where they are."""
+def own_cache_folder(tmp_path_factory, monkeypatch, kernels):
+    """Runs note their rates there. Downloaded models and compiled kernels are shared."""
+    cache = tmp_path_factory.mktemp("cache")
+    (cache / "mmbatch").mkdir()
+    (cache / "mmbatch" / "kernels").symlink_to(kernels)
     monkeypatch.setenv("HF_HOME", constants.HF_HOME)
-    monkeypatch.setenv("XDG_CACHE_HOME", str(tmp_path_factory.mktemp("cache")))
+    monkeypatch.setenv("XDG_CACHE_HOME", str(cache))
 
 
 @pytest.fixture(scope="session")

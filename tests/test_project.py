@@ -16,6 +16,7 @@ from tests.support.media import melody, movie, wav
 
 ROOT = Path(__file__).parent.parent
 PACKAGES = ("jobs", "models", "pipeline")
+NATIVE = "models/kernels/native/*.[ch]"
 
 
 def test_the_wheel_holds_every_module(tmp_path):
@@ -26,7 +27,7 @@ def test_the_wheel_holds_every_module(tmp_path):
     )
     names = zipfile.ZipFile(next(tmp_path.glob("*.whl"))).namelist()
     modules = [path.relative_to(ROOT) for name in PACKAGES for path in (ROOT / name).rglob("*.py")]
-    modules += ["jobs/page/page.html"]
+    modules += ["jobs/page/page.html", *(path.relative_to(ROOT) for path in ROOT.glob(NATIVE))]
     expected = {f"mmbatch/{name}" for name in [*modules, "__init__.py", "__main__.py", "py.typed"]}
     assert {name for name in names if "dist-info" not in name} == expected
 

@@ -19,7 +19,7 @@ from mmbatch.models.errors import JobError
 from mmbatch.models.families import phi4_official
 from mmbatch.models.families.base import EMBEDDINGS, Embeddings, Encoder, Family
 from mmbatch.models.families.phi4_reference import Phi4Reference, adapter_for
-from mmbatch.models.hardware import Placement
+from mmbatch.models.hardware import Placement, to_device
 from mmbatch.models.layout import Prompt, embedding_count
 from mmbatch.models.lora import Adapter
 from mmbatch.models.processed import AUDIO_RATE, Processed
@@ -63,7 +63,7 @@ class Phi4(Family):
         weights = self._weights(placement).under(f"model.embed_tokens_extend.{kind}_embed")
         encode = {"image": _encode_image, "audio": _encode_audio}[kind]
         # One at a time: padding beside a longer clip would change a clip's embeddings.
-        encode_one = partial(encode, weights.module(build, self.config), placement)
+        encode_one = partial(encode, weights.encoder_module(build, self.config), placement)
         return lambda items: list(map(encode_one, items))
 
     def load_decoder(self, placement: Placement) -> Decoder:
@@ -137,7 +137,7 @@ def _adapter(weights: Weights, settings: dict[str, Any]) -> Adapter:
 
 
 def _inputs(item: Processed, placement: Placement) -> dict[str, Tensor]:
-    return {name: torch.tensor(array).to(placement.device) for name, array in item.arrays.items()}
+    return {name: to_device(one.copy(), placement.device) for name, one in item.arrays.items()}
 
 
 def _encode_image(module: Any, placement: Placement, item: Processed) -> Embeddings:

@@ -11,7 +11,7 @@ import torch
 
 from mmbatch.models.decoder import Decoder
 from mmbatch.models.families.base import EMBEDDINGS, Embeddings, Encoder, Family
-from mmbatch.models.hardware import Placement
+from mmbatch.models.hardware import Placement, to_device
 from mmbatch.models.layout import Ints, ItemLayout, embedding_places, spread_positions
 from mmbatch.models.pixels import KEEP_BYTES, pack_pixels, unpack_pixels
 from mmbatch.models.processed import Processed
@@ -53,7 +53,9 @@ class Qwen2VL(Family):
         name = self.config.model_type
         modeling = importlib.import_module(f"transformers.models.{name}.modeling_{name}")
         weights = Weights(self.folder, placement).under("model.visual", "visual")
-        vision = weights.module(getattr(modeling, self.vision_class), self.config.vision_config)
+        vision = weights.encoder_module(
+            getattr(modeling, self.vision_class), self.config.vision_config
+        )
         return partial(_encode, vision, placement)
 
     def load_decoder(self, placement: Placement) -> Decoder:
@@ -117,7 +119,7 @@ class Qwen3VL(Qwen2VL):
 def _encode(vision: Any, placement: Placement, items: Sequence[Processed]) -> list[Embeddings]:
     results = []
     for item in items:
-        grid = torch.tensor(item.arrays["grid"]).to(placement.device)
+        grid = to_device(item.arrays["grid"].copy(), placement.device)
         output = vision(unpack_pixels(item.arrays, placement).flatten(1), grid_thw=grid)
         deepstack = output.get("deepstack_features") or []
         results.append({EMBEDDINGS: torch.cat([output.pooler_output, *deepstack], -1)})

@@ -5,7 +5,10 @@ from collections.abc import Sequence
 from functools import cached_property, partial
 from typing import Any
 
+import numpy as np
 import torch
+from blake3 import blake3
+from numpy.typing import NDArray
 from torch import Tensor
 
 from mmbatch.models.chat import ChatFormat, Turn, items_of
@@ -13,13 +16,16 @@ from mmbatch.models.decoder import Decoder
 from mmbatch.models.errors import JobError
 from mmbatch.models.families.base import EMBEDDINGS, Embeddings, Encoder, Family
 from mmbatch.models.hardware import Placement
-from mmbatch.models.kernels.per_core import map_per_core
+from mmbatch.models.kernels.per_core import map_groups
 from mmbatch.models.layout import Prompt
 from mmbatch.models.pixels import KEEP_BYTES, pack_pixels, unpack_pixels
 from mmbatch.models.processed import Processed
 from mmbatch.models.processor_settings import video_arguments
 from mmbatch.models.siglip import Siglip
 from mmbatch.models.weights import Weights
+
+RECENT_TILES = 64
+Arrays = dict[str, NDArray[Any]]
 
 
 class SmolVLM(Family):
@@ -76,20 +82,37 @@ class TileEncoder:
         self._vision = Siglip(config.vision_config, weights.under("vision_model"))
         self._projection = weights.linear("connector.modality_projection.proj")
         self._merge = config.scale_factor
+        self._recent: dict[bytes, Tensor] = {}
 
     def __call__(self, items: Sequence[Processed]) -> list[Embeddings]:
-        tiles = torch.cat([unpack_pixels(item.arrays, self._placement) for item in items])
-        # One tile's activations fit a CPU's cache; a GPU needs many to be busy.
-        groups = list(tiles.split(1 if tiles.is_cpu else 32))
-        if tiles.is_cpu and tiles.dtype == torch.float32:
-            encoded = map_per_core(self._encode, groups)
-        else:
-            encoded = list(map(self._encode, groups))
-        per_item = torch.cat(encoded).split([len(item.arrays["pixels"]) for item in items])
-        return [{EMBEDDINGS: rows.flatten(0, 1)} for rows in per_item]
+        """Equal tiles, such as a border's or a still clip's, are encoded once."""
+        tiles = [_tiles_of(item) for item in items]
+        known = self._recent
+        new = {key: tile for own in tiles for key, tile in own if key not in known}
+        known = known | dict(zip(new, self._encode_all(list(new.values())), strict=True))
+        used = [key for own in tiles for key, _ in own]
+        self._recent = {key: known[key] for key in [*self._recent, *used][-RECENT_TILES:]}
+        return [{EMBEDDINGS: torch.cat([known[key] for key, _ in own])} for own in tiles]
 
-    def _encode(self, tiles: Tensor) -> Tensor:
+    def _encode_all(self, tiles: list[Arrays]) -> list[Tensor]:
+        # One tile's activations fit a CPU's cache; a GPU needs many to be busy.
+        size = 1 if self._placement.device.type == "cpu" else 32
+        groups = [tiles[start : start + size] for start in range(0, len(tiles), size)]
+        return [
+            rows for group in map_groups(self._encode, groups, self._placement) for rows in group
+        ]
+
+    def _encode(self, group: list[Arrays]) -> Tensor:
+        stacked = {name: np.stack([tile[name] for tile in group]) for name in group[0]}
+        tiles = unpack_pixels(stacked, self._placement)
         patches = self._vision(tiles)
         side, merge = math.isqrt(patches.shape[1]) // self._merge, self._merge
         squares = patches.view(len(tiles), side, merge, side, merge, -1).transpose(2, 3)
         return self._projection(squares.flatten(3).flatten(0, 2)).view(len(tiles), side**2, -1)
+
+
+def _tiles_of(item: Processed) -> list[tuple[bytes, Arrays]]:
+    """Each with a hash of all that the encoder gets of it."""
+    scaling = {name: np.broadcast_to(item.arrays[name], (3, 1, 1)) for name in ("shift", "divisor")}
+    tiles = [{"pixels": pixels, **scaling} for pixels in item.arrays["pixels"]]
+    return [(blake3(b"".join(one.tobytes() for one in t.values())).digest(), t) for t in tiles]

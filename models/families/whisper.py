@@ -12,11 +12,13 @@ from torch import Tensor
 from mmbatch.models.chat import Turn, items_of
 from mmbatch.models.errors import JobError, RowError, suggest
 from mmbatch.models.families.base import EMBEDDINGS, Embeddings, Encoder, Family
-from mmbatch.models.hardware import Placement
+from mmbatch.models.hardware import Placement, to_device
 from mmbatch.models.kernels.linear import make_linear
+from mmbatch.models.kernels.per_core import map_groups
 from mmbatch.models.layout import ItemLayout, Prompt
 from mmbatch.models.processed import AUDIO_RATE, Processed
 from mmbatch.models.reference import Chat, Reference, media_of
+from mmbatch.models.speech_encoder import SpeechEncoder
 from mmbatch.models.speech_windows import is_steady, speech_windows
 from mmbatch.models.weights import Weights
 
@@ -81,10 +83,9 @@ class Whisper(Family):
         return Processed(modality, ItemLayout((), ()), arrays, len(windows))
 
     def load_encoder(self, placement: Placement, kind: str) -> Encoder:
-        from transformers.models.whisper.modeling_whisper import WhisperEncoder
-
         weights = Weights(self.folder, placement).under("model.encoder")
-        return partial(_encode, weights.module(WhisperEncoder, self.config), placement)
+        shape = self.config.max_source_positions, self.config.d_model
+        return partial(_encode, SpeechEncoder(self.config, weights), placement, shape)
 
     def load_decoder(self, placement: Placement) -> "SpeechDecoder":
         return SpeechDecoder(self.config, self.generation, Weights(self.folder, placement))
@@ -96,15 +97,18 @@ class Whisper(Family):
         return WhisperReference(model.to(placement.device), self)
 
 
-def _encode(encoder: Any, placement: Placement, items: Sequence[Processed]) -> list[Embeddings]:
+def _encode(
+    encoder: SpeechEncoder, placement: Placement, shape: tuple[int, int], items: Sequence[Processed]
+) -> list[Embeddings]:
     """An item's embeddings are [windows, positions, features]. Silence has no windows."""
+
+    def encode(group: Tensor) -> Tensor:
+        return encoder(to_device(group, placement.device).to(placement.dtype)).cpu()
+
     features = torch.cat([torch.tensor(item.arrays["features"]) for item in items])
-    shape = (len(features), encoder.config.max_source_positions, encoder.config.d_model)
-    encoded = torch.empty(shape, dtype=placement.dtype)
-    at_once = 1 if placement.device.type == "cpu" else 16
-    for start in range(0, len(features), at_once):
-        group = features[start : start + at_once].to(placement.device, placement.dtype)
-        encoded[start : start + at_once] = encoder(group).last_hidden_state
+    groups = features.split(1 if placement.device.type == "cpu" else 16) if len(features) else []
+    nothing = torch.empty((0, *shape), dtype=placement.dtype)
+    encoded = torch.cat([nothing, *map_groups(encode, list(groups), placement)])
     steady = [torch.tensor(item.arrays[STEADY]) for item in items]
     per_item = zip(encoded.split(list(map(len, steady))), steady, strict=True)
     return [{EMBEDDINGS: windows, STEADY: flags} for windows, flags in per_item]

@@ -7,6 +7,8 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from mmbatch.models.hardware import Placement, cpu_has_bfloat16
+from mmbatch.models.kernels.native import attention as native
+from mmbatch.models.kernels.self_check import agrees
 
 Attention = Callable[[Tensor, Tensor, Tensor], Tensor]
 """Queries, keys and values of [tiles, heads, tokens, head size] to a result of that shape."""
@@ -39,7 +41,13 @@ class CacheSizedAttention:
         return result.view(shape)
 
 
-def make_attention(placement: Placement) -> Attention:
-    if placement.device.type == "cpu" and placement.dtype == torch.bfloat16 and cpu_has_bfloat16():
+def make_attention(placement: Placement, head_size: int) -> Attention:
+    fused, is_cpu = F.scaled_dot_product_attention, placement.device.type == "cpu"
+    if is_cpu and placement.dtype == torch.bfloat16 and cpu_has_bfloat16():
         return CacheSizedAttention()
-    return F.scaled_dot_product_attention
+    if is_cpu and native.serves(placement.dtype, head_size):
+        noise = torch.randn(2, 150, 3, 2, head_size, generator=torch.Generator().manual_seed(0))
+        qkv = noise.to(placement.dtype).permute(2, 0, 3, 1, 4)
+        if agrees("Compiled attention", lambda: native.tile_attention(*qkv), lambda: fused(*qkv)):
+            return native.tile_attention
+    return fused

@@ -1,32 +1,27 @@
-"""Causal attention for a packed batch, over a paged KV cache."""
+"""The paged KV cache, and the index arithmetic that all attention kernels over it share."""
 
-from collections.abc import Iterator, Sequence
+from abc import ABC, abstractmethod
+from collections.abc import Sequence
 from dataclasses import dataclass
+from typing import Any
 
 import numpy as np
 import torch
-import torch.nn.functional as F
+from numpy.typing import NDArray
 from torch import Tensor
 
-from mmbatch.models.hardware import Placement
+from mmbatch.models.hardware import Placement, to_device
 from mmbatch.models.layout import Ints
-
-GROUP_TOKENS = {"cpu": 4096, "cuda": 1 << 17}  # on a CPU, a group's KV should stay in its cache
-QUERIES_AT_ONCE = 512  # a long chunk attends in pieces, which skip most of what the mask hides
 
 
 @dataclass(frozen=True)
 class PagedChunk:
     """Tokens `start` to `stop` of a sequence whose KV lives in `blocks`."""
 
-    blocks: Sequence[int]
+    blocks: list[int]
     start: int
     stop: int
     horizons: Ints | None = None  # in a tree: for each token, the first that no longer sees it
-
-    def pieces(self, length: int) -> Iterator["PagedChunk"]:
-        for start in range(self.start, self.stop, length):
-            yield PagedChunk(self.blocks, start, min(start + length, self.stop), self.horizons)
 
 
 class KVCache:
@@ -48,94 +43,57 @@ class KVCache:
             dtype=placement.dtype,
         )
 
-    def slots(self, chunk: PagedChunk) -> Ints:
-        """The slots of the chunk's tokens and of all before them."""
-        firsts = np.asarray(chunk.blocks, dtype=np.int64)[:, None] * self.block_tokens
-        return (firsts + np.arange(self.block_tokens)).ravel()[: chunk.stop]
 
-
-@dataclass(frozen=True)
-class _Group:
-    """Chunks of one length that attend in one call, padded to the longest context."""
-
-    rows: Tensor  # [chunks * queries], in the packed batch
-    slots: Tensor  # [chunks * context]
-    mask: Tensor  # [chunks, 1, queries, context], added to the scores
-
-
-class PagedAttention:
-    """One step's attention. Indices are worked out once, and serve every layer.
-
-    Each layer writes all new KV, then makes the `copies` (target slot: source slot), then reads.
-    So a chunk can use a prefix that another chunk computes in the same step.
-    """
+class PagedIndex:
+    """Where a step's tokens lie, in the packed batch and in the cache. Every kernel reads this."""
 
     def __init__(
-        self, cache: KVCache, chunks: Sequence[PagedChunk], copies: dict[int, int]
+        self, chunks: Sequence[PagedChunk], copies: dict[int, int], block_tokens: int
     ) -> None:
-        self._cache = cache
-        chunks = [piece for chunk in chunks for piece in chunk.pieces(QUERIES_AT_ONCE)]
-        contexts = [cache.slots(chunk) for chunk in chunks]
-        written = [slots[chunk.start :] for chunk, slots in zip(chunks, contexts, strict=True)]
-        self._written = self._on_device(np.concatenate(written))
-        self._copies = self._on_device(np.array(list(copies.items()))).T if copies else None
-        first_rows = np.cumsum([0, *map(len, written)])
-        self._groups = []
-        for members in _similar_chunks(chunks, GROUP_TOKENS.get(cache.layers.device.type, 4096)):
-            queries = np.arange(len(written[members[0]]))
-            context = np.arange(chunks[members[0]].stop)
-            starts = np.array([chunks[member].start for member in members])
-            asking = self._on_device(starts[:, None] + queries)[..., None]
-            unseen = self._on_device(context) > asking
-            for place, member in enumerate(members):
-                if (horizons := chunks[member].horizons) is not None:
-                    ends = self._on_device(horizons.take(context, mode="clip"))
-                    unseen[place] |= ends <= asking[place]
-            mask = cache.layers.new_zeros(unseen.shape).masked_fill_(unseen, -torch.inf)
-            slots = np.concatenate([contexts[m].take(context, mode="clip") for m in members])
-            rows = (first_rows[members][:, None] + queries).ravel()
-            self._groups.append(
-                _Group(self._on_device(rows), self._on_device(slots), mask[:, None])
-            )
+        """`copies` maps target slots to source slots."""
+        self.chunks, self.block_tokens = list(chunks), block_tokens
+        starts, self.stops = np.array([(chunk.start, chunk.stop) for chunk in chunks]).T
+        self.lengths = self.stops - starts
+        self.first_rows: Ints = np.append(0, self.lengths.cumsum())
+        self.block_table = np.zeros((len(chunks), max(len(c.blocks) for c in chunks)), np.int32)
+        for row, chunk in zip(self.block_table, chunks, strict=True):
+            row[: len(chunk.blocks)] = chunk.blocks
+        owners = np.arange(len(chunks)).repeat(self.lengths)
+        self.positions: Ints = np.arange(len(owners)) + (starts - self.first_rows[:-1])[owners]
+        self.written = self.slots(owners, self.positions)
+        self.copies = np.array(list(copies.items()), np.int64).reshape(-1, 2).T
+
+    def slots(self, chunks: Ints, positions: Ints) -> Ints:
+        blocks, offsets = np.divmod(positions, self.block_tokens)
+        slots: Ints = (
+            self.block_table[chunks, blocks].astype(np.int64) * self.block_tokens + offsets
+        )
+        return slots
+
+
+class PagedStep(ABC):
+    """One step's attention. Indices are worked out once, and serve every layer.
+
+    Each layer writes all new KV, then makes the copies, then reads. So a chunk can use a prefix
+    that another chunk computes in the same step.
+    """
+
+    def __init__(self, cache: KVCache, index: PagedIndex) -> None:
+        self.cache, self.index = cache, index
+        self.written = self.on_device(index.written)
+        self._copies = self.on_device(index.copies.copy()) if index.copies.size else None
 
     def __call__(self, layer: int, queries: Tensor, keys_and_values: Tensor) -> Tensor:
         """Takes queries as [tokens, heads, size], and KV as [tokens, 2, KV heads, size]."""
-        stored = self._cache.layers[layer]
-        stored.index_copy_(0, self._written, keys_and_values)
+        stored = self.cache.layers[layer]
+        stored.index_copy_(0, self.written, keys_and_values)
         if self._copies is not None:
             stored.index_copy_(0, self._copies[0], stored.index_select(0, self._copies[1]))
-        result = queries.new_empty(queries.shape)
-        for group in self._groups:
-            count, _, length, context = group.mask.shape
-            gathered = stored.index_select(0, group.slots).unflatten(0, (count, context))
-            keys, values = gathered.permute(2, 0, 3, 1, 4)
-            asking = queries.index_select(0, group.rows)
-            if length == 1:
-                # Heads that share a KV head become its queries, so that it is read once.
-                asking = asking.view(count, keys.shape[1], -1, keys.shape[3])
-                attended = F.scaled_dot_product_attention(asking, keys, values, group.mask)
-            else:
-                asking = asking.unflatten(0, (count, length)).transpose(1, 2)
-                attended = F.scaled_dot_product_attention(
-                    asking, keys, values, group.mask, enable_gqa=True
-                ).transpose(1, 2)
-            result.index_copy_(0, group.rows, attended.reshape(-1, *queries.shape[1:]))
-        return result.flatten(1)
+        return self.attend(stored, queries).flatten(1)
 
-    def _on_device(self, indices: Ints) -> Tensor:
-        return torch.from_numpy(indices).to(self._cache.layers.device)
+    @abstractmethod
+    def attend(self, stored: Tensor, queries: Tensor) -> Tensor:
+        """`stored` is one layer of the cache. The result has the queries' shape."""
 
-
-def _similar_chunks(chunks: Sequence[PagedChunk], most_tokens: int) -> Iterator[list[int]]:
-    """Groups of chunk numbers, longest context first, that waste little on padding."""
-    shapes = [(chunk.stop - chunk.start, chunk.stop) for chunk in chunks]
-    group: list[int] = []
-    for index in sorted(range(len(chunks)), key=shapes.__getitem__, reverse=True):
-        if group:
-            (length, context), (own_length, own_context) = shapes[group[0]], shapes[index]
-            too_large = context * (len(group) + 1) > most_tokens
-            if too_large or own_length != length or own_context * 1.25 + 32 < context:
-                yield group
-                group = []
-        group.append(index)
-    yield group
+    def on_device(self, indices: NDArray[Any]) -> Tensor:
+        return to_device(indices, self.cache.layers.device)

@@ -3,14 +3,27 @@
 import functools
 from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
+from typing import TypeVar
 
 import torch
 from torch import Tensor
 
+from mmbatch.models.hardware import Placement
+
+T = TypeVar("T")
 MOST_CORES = 4  # with more, a shard has too few tiles to go round
 
 
-def map_per_core(compute: Callable[[Tensor], Tensor], tiles: list[Tensor]) -> list[Tensor]:
+def map_groups(
+    compute: Callable[[T], Tensor], groups: list[T], placement: Placement
+) -> list[Tensor]:
+    """On a CPU in float32, a group for each core. The attention for bfloat16 has one buffer."""
+    if placement.device.type == "cpu" and placement.dtype == torch.float32:
+        return map_per_core(compute, groups)
+    return list(map(compute, groups))
+
+
+def map_per_core(compute: Callable[[T], Tensor], tiles: list[T]) -> list[Tensor]:
     """No core waits at a barrier for one that another process has borrowed.
 
     Tiles that don't fill a round are computed by all cores together.

@@ -10,6 +10,8 @@ from mmbatch.models.decoder import Decoder
 from mmbatch.models.errors import JobError, RowError
 from mmbatch.models.families.base import EMBEDDINGS, Embeddings
 from mmbatch.models.hardware import Placement
+from mmbatch.models.kernels.flash import PAGE_TOKENS
+from mmbatch.models.kernels.paged_choice import has_flash
 from mmbatch.models.layout import ItemKey, Prompt, check_embedding_count, check_fits
 from mmbatch.pipeline.engine.ballots import Ballots, note_scores
 from mmbatch.pipeline.engine.block_keys import BlockChain, BlockKey
@@ -55,17 +57,18 @@ class Engine:
     ) -> None:
         """`weights` is the model's fingerprint. Each of the `halvings` halves a step's size."""
         sizes = StepSizes.choose(settings, decoder.placement)
-        blocks = math.ceil(_kv_tokens(decoder, settings.kv_tokens, sizes) / settings.block_tokens)
+        self._block_tokens = block_tokens(settings, decoder.placement)
+        blocks = math.ceil(_kv_tokens(decoder, settings.kv_tokens, sizes) / self._block_tokens)
         batch_tokens, max_sequences = sizes.halved(halvings)
         self.is_smallest = max_sequences == 1 and batch_tokens <= SMALLEST_STEP
         self.prefill_tokens = 0
         self.embeddings = HeldEmbeddings()
         self._decoder, self._settings, self._sampler = decoder, settings, sampler
         self._weights, self._ballots = weights, Ballots()
-        self._runner = Runner(decoder, blocks, settings.block_tokens)
+        self._runner = Runner(decoder, blocks, self._block_tokens)
         self._scheduler = Scheduler(
             BlockPool(blocks, listener),
-            settings.block_tokens,
+            self._block_tokens,
             batch_tokens,
             max_sequences,
             sampler.end_tokens,
@@ -129,9 +132,14 @@ class Engine:
     def _chain(self, prompt: Prompt, length: int) -> BlockChain | None:
         if not self._settings.prefix_cache:
             return None
-        precision, regime = self._decoder.placement.precision, self._decoder.rope.regime(length)
+        precision, regime = self._decoder.placement.arithmetic, self._decoder.rope.regime(length)
         root = BlockKey(hash_fields(self._weights, precision, prompt.variant, str(regime)))
-        return BlockChain(prompt, root, self._settings.block_tokens)
+        return BlockChain(prompt, root, self._block_tokens)
+
+
+def block_tokens(settings: EngineSettings, placement: Placement) -> int:
+    is_chosen = "block_tokens" in settings.model_fields_set
+    return PAGE_TOKENS if has_flash(placement) and not is_chosen else settings.block_tokens
 
 
 def _kv_tokens(decoder: Decoder, asked: int | None, sizes: StepSizes) -> int:

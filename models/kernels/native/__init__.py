@@ -1,0 +1,1 @@
+"""Kernels in C, compiled for this processor on first use. Each has a portable twin."""

@@ -1,0 +1,106 @@
+// Float32 products on weights that are laid out in panels, with the bias and what follows fused.
+//
+// Weights that are exact in bfloat16 are stored so: a decode step then reads half as much memory.
+#include "vector.h"
+
+#define ROWS 6
+#define PANEL (2 * LANES)  // output features
+#define DEPTH 768          // input features in one pass; ROWS of them stay in the first cache
+#define BLOCK_BYTES (192 << 10)  // of weights, which stay in the second cache while all rows pass
+
+int64_t panel_width(void) { return PANEL; }
+
+// [outputs, inputs] to [panels, inputs, PANEL]. In bfloat16, a word holds features n and n + LANES.
+void pack(const float *weight, void *packed, int64_t outputs, int64_t inputs, int64_t type,
+          int64_t threads) {
+#pragma omp parallel for num_threads(threads)
+  for (int64_t first = 0; first < outputs; first += PANEL)
+    for (int64_t n = 0; n < PANEL; n++)
+      for (int64_t k = 0; k < inputs; k++) {
+        float value = first + n < outputs ? weight[(first + n) * inputs + k] : 0;
+        int64_t at = first * inputs + k * PANEL;
+        if (type == FLOAT32) ((float *)packed)[at + n] = value;
+        else ((uint16_t *)packed)[at + n % LANES * 2 + n / LANES] = narrowed(value);
+      }
+}
+
+int64_t fits_bfloat16(const uint32_t *weight, int64_t count) {
+  uint32_t bits = 0;
+  for (int64_t n = 0; n < count; n++) bits |= weight[n];
+  return !(bits & 0xffff);
+}
+
+typedef struct {
+  const float *x, *bias;  // a bias is added in the first pass
+  float *out;
+  const char *weights, *ahead;  // `ahead` is what to fetch for the next tile that needs new weights
+  int64_t inputs, outputs, depth, adds, finish;
+} Tile;
+
+INLINE void multiply(const Tile *t, const int rows, const int type) {
+  floats sums[ROWS][2] = {0};
+  const float *x = t->x;
+  const int64_t stride = t->inputs, step = PANEL * (type == FLOAT32 ? 4 : 2);
+  const char *weights = t->weights, *ahead = t->ahead;
+  for (int64_t k = 0; k < t->depth; k++) {
+    floats low = AT(weights + k * step), high;
+    __builtin_prefetch(ahead + k * step / 2, 0, 2);
+    if (type == FLOAT32) high = AT(weights + k * step + 4 * LANES);
+    else high = (floats)((words)low & 0xffff0000), low = (floats)((words)low << 16);
+    UNROLLED for (int r = 0; r < rows; r++) {
+      floats factor = all(x[r * stride + k]);
+      sums[r][0] += factor * low;
+      sums[r][1] += factor * high;
+    }
+  }
+  UNROLLED for (int r = 0; r < rows; r++)
+    UNROLLED for (int v = 0; v < 2; v++) {
+      float *out = t->out + r * t->outputs + v * LANES;
+      if (t->bias) sums[r][v] += AT(t->bias + v * LANES);
+      if (t->adds) sums[r][v] += AT(out);
+      AT(out) = sums[r][v];
+    }
+}
+
+static void multiply_tile(const Tile *t, int64_t rows, int64_t type) {
+#define CASE(count) \
+  case count: type == FLOAT32 ? multiply(t, count, FLOAT32) : multiply(t, count, BFLOAT16); break;
+  switch (rows) { CASE(1) CASE(2) CASE(3) CASE(4) CASE(5) CASE(6) }
+  for (int64_t r = 0; r < rows && (t->finish == GELU_TANH || t->finish == GELU_ERF); r++)
+    UNROLLED for (int v = 0; v < 2; v++) {
+      float *out = t->out + r * t->outputs + v * LANES;
+      AT(out) = gelu(AT(out), t->finish);
+    }
+}
+
+// `outputs` is a whole number of panels.
+void linear(const float *x, const char *packed, const float *bias, float *out, int64_t rows,
+            int64_t inputs, int64_t outputs, int64_t type, int64_t finish, int64_t threads) {
+  const int64_t element = type == FLOAT32 ? 4 : 2, panels = outputs / PANEL;
+  const int64_t fitting = BLOCK_BYTES / (MIN(inputs, DEPTH) * PANEL * element);
+  const int64_t block = rows <= 12 * ROWS ? 1 : MAX(1, fitting);
+#pragma omp parallel for num_threads(threads)
+  for (int64_t thread = 0; thread < threads; thread++) {
+    int64_t last = panels * (thread + 1) / threads;
+    for (int64_t first = panels * thread / threads; first < last; first += block)
+      for (int64_t k = 0; k < inputs; k += DEPTH)
+        for (int64_t row = 0; row < rows; row += ROWS)
+          for (int64_t panel = first; panel < MIN(last, first + block); panel++) {
+            int64_t depth = MIN(DEPTH, inputs - k), bytes = depth * PANEL * element;
+            const char *weights = packed + (panel * inputs + k) * PANEL * element;
+            Tile tile = {
+                .x = x + row * inputs + k,
+                .bias = bias && k == 0 ? bias + panel * PANEL : 0,
+                .out = out + row * outputs + panel * PANEL,
+                .weights = weights,
+                .ahead = block == 1 ? weights + bytes + (row / ROWS % 2) * bytes / 2 : weights,
+                .inputs = inputs,
+                .outputs = outputs,
+                .depth = depth,
+                .adds = k > 0 || finish == ADDED,
+                .finish = k + depth == inputs ? finish : PLAIN,
+            };
+            multiply_tile(&tile, MIN(ROWS, rows - row), type);
+          }
+  }
+}

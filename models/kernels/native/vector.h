@@ -1,0 +1,100 @@
+// Vectors as wide as the processor's, through the extensions that GCC and Clang share.
+#pragma once
+#include <stdint.h>
+#include <string.h>
+
+#ifndef LANES
+#if defined(__AVX512F__)
+#define LANES 16
+#elif defined(__AVX__)
+#define LANES 8
+#else
+#define LANES 4
+#endif
+#endif
+
+#define INLINE static inline __attribute__((always_inline))
+#define UNROLLED _Pragma("GCC unroll 16")
+#define MIN(a, b) ((a) < (b) ? (a) : (b))
+#define MAX(a, b) ((a) > (b) ? (a) : (b))
+
+typedef float floats __attribute__((vector_size(LANES * 4)));
+typedef int32_t ints __attribute__((vector_size(LANES * 4)));
+typedef uint32_t words __attribute__((vector_size(LANES * 4)));
+typedef floats stored_floats __attribute__((aligned(4), may_alias));
+#define AT(pointer) (*(stored_floats *)(pointer))
+
+enum { FLOAT32, BFLOAT16 };
+enum { PLAIN, GELU_TANH, GELU_ERF, ADDED };  // what becomes of a linear layer's output
+
+INLINE floats all(float value) { return value - (floats){0}; }
+
+INLINE floats where(ints mask, floats yes, floats no) {
+  return (floats)((mask & (ints)yes) | (~mask & (ints)no));
+}
+
+INLINE floats larger(floats a, floats b) {
+#if LANES == 8 && defined(__AVX__)
+  return __builtin_ia32_maxps256(a, b);
+#else
+  return where(a > b, a, b);
+#endif
+}
+
+INLINE float total(floats values) {
+  typedef float four __attribute__((vector_size(16), aligned(4), may_alias));
+  four sum = *(four *)&values;
+  UNROLLED for (int n = 1; n < LANES / 4; n++) sum += ((four *)&values)[n];
+  return (sum[0] + sum[2]) + (sum[1] + sum[3]);
+}
+
+// 2^x for x <= 0. It stops at 2^-80, which counts for nothing and leads to no slow subnormals.
+INLINE floats two_to(floats x) {
+  const float rounder = 12582912.0f;  // adding it leaves the nearest integer in the low bits
+  x = larger(all(-80.0f), x);
+  floats shifted = x + rounder, f = x - (shifted - rounder);
+  floats series = 1.5403530e-4f * f + 1.3333558e-3f;  // Taylor's, within 2e-7 for |f| <= 0.5
+  series = ((series * f + 9.6181291e-3f) * f + 5.5504109e-2f) * f + 2.4022651e-1f;
+  series = (series * f + 6.9314718e-1f) * f + 1.0f;
+  return series * (floats)(((words)shifted + 127) << 23);
+}
+
+INLINE floats magnitude(floats x) { return (floats)((words)x & 0x7fffffff); }
+
+INLINE floats gelu(floats x, int form) {
+  floats size = magnitude(x), tail;  // the share of a normal distribution that lies beyond |x|
+  if (form == GELU_TANH) {
+    floats odds = two_to(size * (-2.3022082f - 0.10294324f * x * x));
+    tail = odds / (1.0f + odds);
+  } else {  // Abramowitz and Stegun, 7.1.26
+    floats t = 1.0f / (1.0f + 0.23164189f * size);
+    floats series = ((1.061405429f * t - 1.453152027f) * t + 1.421413741f) * t - 0.284496736f;
+    tail = 0.5f * (series * t + 0.254829592f) * t * two_to(-0.72134752f * x * x);
+  }
+  return larger(all(0.0f), x) - size * tail;
+}
+
+INLINE float widened(uint16_t half) {
+  uint32_t bits = (uint32_t)half << 16;
+  float value;
+  memcpy(&value, &bits, 4);
+  return value;
+}
+
+INLINE uint16_t narrowed(float value) {
+  uint32_t bits;
+  memcpy(&bits, &value, 4);
+  return (bits + 0x7fff + (bits >> 16 & 1)) >> 16;
+}
+
+// Copies `count` numbers of this type, from element `start` on, as floats.
+INLINE void load(float *restrict to, const void *from, int64_t start, int64_t count, int64_t type) {
+  if (type == BFLOAT16) {
+    for (int64_t n = 0; n < count; n++) to[n] = widened(((const uint16_t *)from)[start + n]);
+    return;
+  }
+  const float *source = (const float *)from + start;
+  int64_t n = 0;
+  for (; n + LANES <= count; n += LANES) AT(to + n) = AT(source + n);
+  for (; n < count; n++) to[n] = source[n];
+}

@@ -1,0 +1,79 @@
+"""Decode steps as CUDA graphs, so that a step is one launch in place of hundreds."""
+
+from collections.abc import Callable
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor
+
+from mmbatch.models.decoder import Batch, Decoder
+from mmbatch.models.kernels.flash import FlashAttention
+from mmbatch.models.kernels.self_check import agrees
+
+MOST_GRAPHS = 128
+
+
+class _Graph(NamedTuple):
+    batch: Batch  # whose tensors it reads
+    replay: Callable[[], Tensor]
+
+
+class DecodeGraphs:
+    """One for each shape of step, captured when that first comes, and checked against that step."""
+
+    def __init__(self, decoder: Decoder) -> None:
+        self.enabled = True
+        self._decoder, self._pool = decoder, list[Any]()
+        self._graphs: dict[tuple[Any, ...], _Graph] = {}
+
+    @staticmethod
+    def padded_rows(rows: int) -> int:
+        """Few sizes, so that few graphs serve all steps."""
+        return 1 << (rows - 1).bit_length() if rows <= 32 else -(-rows // 32) * 32
+
+    def __call__(self, batch: Batch) -> Tensor:
+        """The logits, which hold until the next call."""
+        inputs = _inputs(batch)
+        shape = (*sorted(batch.adapters), *(one.shape for one in inputs))
+        if graph := self._graphs.get(shape):
+            torch._foreach_copy_(_inputs(graph.batch), inputs)
+            return graph.replay()
+        # A step may run twice: it writes the same KV again.
+        logits = self._decoder(batch)
+
+        def capture_and_replay() -> Tensor:
+            replay = capture(lambda: self._decoder(batch), logits.device, self._pool)
+            self._graphs[shape] = _Graph(batch, replay)
+            return replay()
+
+        if len(self._graphs) < MOST_GRAPHS and not agrees(
+            "A CUDA graph", capture_and_replay, lambda: logits
+        ):
+            self.enabled, self._graphs = False, {}
+            return self._decoder(batch)  # the graph may have written wrong KV
+        return logits
+
+
+def capture(
+    compute: Callable[[], Tensor], device: torch.device, pool: list[Any]
+) -> Callable[[], Tensor]:
+    """All graphs share the memory of `pool`, which the first one fills in."""
+    with torch.cuda.device(device):
+        graph = torch.cuda.CUDAGraph()
+        # The worker's other threads may use CUDA meanwhile.
+        with torch.cuda.graph(graph, next(iter(pool), None), None, "thread_local"):
+            result = compute()
+    pool[:] = [graph.pool()]
+
+    def replay() -> Tensor:
+        graph.replay()
+        return result
+
+    return replay
+
+
+def _inputs(batch: Batch) -> list[Tensor]:
+    assert isinstance(batch.attention, FlashAttention)
+    masks = [batch.adapters[name] for name in sorted(batch.adapters)]
+    indices = [batch.attention.written, batch.attention.indices]
+    return [batch.token_ids, batch.positions, batch.regimes, *indices, *masks]
