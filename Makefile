@@ -3,7 +3,7 @@ VENV ?= .venv
 BIN := $(VENV)/bin
 INSTALLED := $(VENV)/.installed
 
-.PHONY: setup demo test lint bench bench-scale
+.PHONY: setup demo test test-gpu lint bench bench-gpu bench-scale
 
 setup: $(INSTALLED)
 
@@ -18,6 +18,10 @@ demo: $(INSTALLED)
 test: $(INSTALLED)
 	$(BIN)/pytest
 
+test-gpu: $(INSTALLED)
+	$(BIN)/python -c 'import sys, torch; torch.cuda.is_available() or sys.exit("torch sees no GPU.")'
+	HF_HUB_OFFLINE=1 $(BIN)/pytest tests/gpu
+
 lint: $(INSTALLED)
 	$(BIN)/ruff check .
 	$(BIN)/ruff format --check .
@@ -25,10 +29,14 @@ lint: $(INSTALLED)
 	$(BIN)/lint-imports
 
 # WORKLOADS is a folder of NAME.yaml jobs with their data. Without it, the demo is timed.
+# VLLM is the Python of an environment that has vLLM.
 bench: $(INSTALLED)
-	$(BIN)/python -m benchmarks.compare $(WORKLOADS) $(BENCH_FLAGS)
+	$(BIN)/python -m benchmarks.compare $(WORKLOADS) $(if $(VLLM),--vllm $(VLLM)) $(BENCH_FLAGS)
 	$(BIN)/python -m benchmarks.step_budget
 	$(BIN)/python -m benchmarks.replicas
+
+bench-gpu: $(INSTALLED)
+	HF_HUB_OFFLINE=1 $(BIN)/python -m benchmarks.gpu $(BENCH_FLAGS)
 
 bench-scale: $(INSTALLED)
 	$(BIN)/python -m benchmarks.scale

@@ -1,7 +1,7 @@
 """Times a command, and samples the memory of all its processes."""
 
 import os
-import subprocess
+import tempfile
 import time
 from contextlib import suppress
 from dataclasses import dataclass
@@ -19,17 +19,22 @@ class Measurement:
     shared_once_mib: float  # the peak of the summed PSS
 
 
-def measure(command: list[object]) -> Measurement:
+def measure(command: list[object], environment: dict[str, str] | None = None) -> Measurement:
+    """What the command prints is shown only if it fails."""
     started, private, proportional = time.perf_counter(), 0, 0
-    process = psutil.Popen(
-        list(map(str, command)), stdout=subprocess.DEVNULL, env=os.environ | NO_TELEMETRY
-    )
-    while True:
-        with suppress(psutil.TimeoutExpired):
-            if status := process.wait(SAMPLE_SECONDS):
-                raise SystemExit(f"{command} ended with status {status}")
-            return Measurement(time.perf_counter() - started, private / 2**20, proportional / 2**20)
-        with suppress(psutil.NoSuchProcess):
-            usage = [one.memory_full_info() for one in [process, *process.children(recursive=True)]]
-            private = max(private, sum(one.uss for one in usage))
-            proportional = max(proportional, sum(getattr(one, "pss", one.uss) for one in usage))
+    variables = os.environ | NO_TELEMETRY | (environment or {})
+    with tempfile.TemporaryFile("w+", errors="replace") as log:
+        process = psutil.Popen(list(map(str, command)), stdout=log, stderr=log, env=variables)
+        while True:
+            with suppress(psutil.TimeoutExpired):
+                status = process.wait(SAMPLE_SECONDS)
+                break
+            with suppress(psutil.NoSuchProcess):
+                family = [process, *process.children(recursive=True)]
+                usage = [one.memory_full_info() for one in family]
+                private = max(private, sum(one.uss for one in usage))
+                proportional = max(proportional, sum(getattr(one, "pss", one.uss) for one in usage))
+        if status:
+            log.seek(0)
+            raise SystemExit(f"{log.read()[-3000:]}\n{command} ended with status {status}")
+    return Measurement(time.perf_counter() - started, private / 2**20, proportional / 2**20)

@@ -1,4 +1,4 @@
-"""A workload answered by vLLM. It runs in vLLM's own environment, and shares no code with mmbatch."""
+"""A workload answered by vLLM. It runs in vLLM's own environment, with no code of mmbatch."""
 
 import argparse
 import io
@@ -45,15 +45,17 @@ def prompt_of(job: Row, row: Row, template: Any, decoded: dict[bytes, Any]) -> R
     content, images = [], []
     for literal, column, _, _ in string.Formatter().parse(job["prompt"]):
         content += [{"type": "text", "text": literal}] if literal else []
-        if column and not isinstance(row[column], dict):
+        cell = row[column] if column else None
+        data = cell["bytes"] if isinstance(cell, dict) else cell
+        if column and not isinstance(data, bytes):
             content.append({"type": "text", "text": str(row[column])})
         elif column and "video" in job:
-            if (data := row[column]["bytes"]) not in decoded:
+            if data not in decoded:
                 decoded[data] = frames_of(data, job["video"]["frames"])
             images += decoded[data][0]
             content.append({"type": "text", "text": decoded[data][1]})
         elif column:
-            if (data := row[column]["bytes"]) not in decoded:
+            if data not in decoded:
                 decoded[data] = Image.open(io.BytesIO(data)).convert("RGB")
             images.append(decoded[data])
             content.append({"type": "image"})

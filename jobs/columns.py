@@ -54,6 +54,8 @@ class Columns:
                 raise JobError(f"{family.name} only transcribes. Remove `choices` and `schema`.")
         if not family.transcribes and (job.audio.language or job.audio.task):
             raise JobError(f"`audio` is for speech models. Tell {family.name} in the prompt.")
+        if job.precision == "int8" and not family.modalities:
+            raise JobError(f"int8 is for encoders, and {family.name} has none. Use precision auto.")
         return replace(self, kinds=kinds, modalities=family.modalities)
 
 

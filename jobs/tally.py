@@ -24,6 +24,7 @@ COUNTS = (
     "media_unique",
     "media_decoded",
     "media_encoded",
+    "encoder_units",
     "store_hits",
     "late_misses",
     "worker_losses",
@@ -49,7 +50,7 @@ ERRORS_KEPT = 20
 class Tally:
     def __init__(self, started: float) -> None:
         self._started = started
-        self._encoder_units = self._requests = 0
+        self._requests = 0
         self.counts = dict.fromkeys(COUNTS, 0)
         self.seconds = dict.fromkeys(
             ("startup", "scan", "decode", "encode", "generate", "commit"), 0.0
@@ -77,7 +78,7 @@ class Tally:
             self._count_distinct("media_decoded", event.prepared.decoded)
             self._count_distinct("media_encoded", event.stored)
             self.counts["shipped_bytes"] += event.shipped_bytes
-            self._encoder_units += event.units
+            self.counts["encoder_units"] += event.units
             self.seconds["decode"] += event.prepared.seconds
             self.seconds["encode"] += event.seconds
         elif isinstance(event, WorkerLost):
@@ -105,7 +106,7 @@ class Tally:
     def work(self) -> Work:
         seconds, counts = self.seconds, self.counts
         tokens = counts["prefill_tokens"], counts["output_tokens"]
-        return Work(self._encoder_units, *tokens, self._requests, self.elapsed, seconds)
+        return Work(counts["encoder_units"], *tokens, self._requests, self.elapsed, seconds)
 
     def report(self, job: Job, finished: bool) -> dict[str, Any]:
         seconds = {"total": self.elapsed, **self.seconds}

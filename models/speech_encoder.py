@@ -40,4 +40,4 @@ class SpeechEncoder:
         hidden = hidden.add_(self._positions).flatten(0, 1)
         for block in self._layers:
             hidden = block(hidden, windows)
-        return self._norm(hidden).unflatten(0, (windows, -1))
+        return self._norm(hidden).view(windows, -1, hidden.shape[1])

@@ -114,9 +114,11 @@ class Call:
     def result(self) -> Any:
         while True:
             try:
-                # Fetching a finished result gets longer than looking whether there is one.
-                return self.future.result(timeout=20 if self.future.done() else 0.5)
-            except TimeoutError:
+                # Waiting is kept apart from fetching. Dask shares a fetch between callers, and a
+                # timeout that cancels one reaches the others as an UnboundLocalError.
+                self.future.exception(timeout=0.5)
+                return self.future.result(timeout=20)
+            except (TimeoutError, UnboundLocalError):
                 if self.future.status == "error":
                     raise
             except (KilledWorker, CannotStart) as error:

@@ -15,12 +15,15 @@ import shutil
 import signal
 import sys
 import time
+from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
 from pathlib import Path
 from typing import Any, NamedTuple, NoReturn
 
 import dask
 from distributed import Worker
+
+from mmbatch.models.kernels.native.build import compiled
 
 LOOPBACK: dict[str, Any] = {"host": "127.0.0.1", "protocol": "tcp://"}
 CLIENT_SETTINGS: dict[str, Any] = {
@@ -136,7 +139,9 @@ def main() -> None:
     for name in ("distributed", "tornado.application", "asyncio"):
         logging.getLogger(name).setLevel(logging.CRITICAL)
     dask.config.set(DASK_SETTINGS)
-    _import_libraries()
+    with ThreadPoolExecutor(1) as beside:  # its thread has ended before the first fork
+        beside.submit(compiled)  # a worker that finds no kernels tries again, and says why
+        _import_libraries()
     address, scratch = sys.argv[1:]
     supervisor = Supervisor(address, scratch)
     try:

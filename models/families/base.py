@@ -6,7 +6,7 @@ from collections.abc import Callable, Sequence
 from contextlib import suppress
 from functools import cached_property
 from pathlib import Path
-from typing import TYPE_CHECKING, Any, ClassVar
+from typing import Any, ClassVar
 
 import transformers
 from PIL import ImageOps
@@ -19,9 +19,7 @@ from mmbatch.models.layout import ItemLayout, Prompt, find_runs
 from mmbatch.models.processed import Processed
 from mmbatch.models.processor_settings import settings_by_modality
 from mmbatch.models.reference import Reference
-
-if TYPE_CHECKING:
-    from mmbatch.models.families.whisper import SpeechDecoder
+from mmbatch.models.speech_decoder import SpeechDecoder
 
 THINNEST = (200, 40)  # ratios of an image's sides that the processors of Qwen and Phi-4 take
 EMBEDDINGS = "embeddings"
@@ -57,7 +55,7 @@ class Family(ABC):
         """The encoder of "audio", or that of "image", which also takes video."""
 
     @abstractmethod
-    def load_decoder(self, placement: Placement) -> "Decoder | SpeechDecoder": ...
+    def load_decoder(self, placement: Placement) -> Decoder | SpeechDecoder: ...
 
     def check(self) -> None:
         """Refuse the job's settings, or the model's files, before any work."""

@@ -13,11 +13,11 @@ from mmbatch.models.chat import Turn, items_of
 from mmbatch.models.errors import JobError, RowError, suggest
 from mmbatch.models.families.base import EMBEDDINGS, Embeddings, Encoder, Family
 from mmbatch.models.hardware import Placement, to_device
-from mmbatch.models.kernels.linear import make_linear
 from mmbatch.models.kernels.per_core import map_groups
 from mmbatch.models.layout import ItemLayout, Prompt
 from mmbatch.models.processed import AUDIO_RATE, Processed
 from mmbatch.models.reference import Chat, Reference, media_of
+from mmbatch.models.speech_decoder import SpeechDecoder
 from mmbatch.models.speech_encoder import SpeechEncoder
 from mmbatch.models.speech_windows import is_steady, speech_windows
 from mmbatch.models.weights import Weights
@@ -87,7 +87,7 @@ class Whisper(Family):
         shape = self.config.max_source_positions, self.config.d_model
         return partial(_encode, SpeechEncoder(self.config, weights), placement, shape)
 
-    def load_decoder(self, placement: Placement) -> "SpeechDecoder":
+    def load_decoder(self, placement: Placement) -> SpeechDecoder:
         return SpeechDecoder(self.config, self.generation, Weights(self.folder, placement))
 
     def reference(self, placement: Placement) -> Reference:
@@ -112,54 +112,6 @@ def _encode(
     steady = [torch.tensor(item.arrays[STEADY]) for item in items]
     per_item = zip(encoded.split(list(map(len, steady))), steady, strict=True)
     return [{EMBEDDINGS: windows, STEADY: flags} for windows, flags in per_item]
-
-
-class SpeechDecoder:
-    """Decodes a batch of windows in step: `begin`, then `advance` until none is left."""
-
-    def __init__(self, config: Any, generation: Any, weights: Weights) -> None:
-        from transformers.models.whisper.modeling_whisper import WhisperDecoder
-
-        self.placement, self.context_tokens = weights.placement, int(config.max_target_positions)
-        self._decoder = weights.under("model.decoder").module(WhisperDecoder, config)
-        head = weights.head(config.tie_word_embeddings, "proj_out")
-        self._head = make_linear(self._decoder.embed_tokens.weight if head is None else head, None)
-        self._generation = generation
-        self._languages = sorted(getattr(generation, "lang_to_id", {}).values())
-        self._cache: Any = None
-        self._windows = torch.empty(0)
-
-    def begin(self, windows: Tensor, start_tokens: list[int]) -> tuple[Tensor, list[float]]:
-        """The first logits, and for each window the model's belief that it holds no speech."""
-        self._windows, self._cache = windows.to(self.placement.device), None
-        token_ids = torch.tensor([start_tokens] * len(windows)).to(self.placement.device)
-        opening = self._logits(token_ids[:, :1]).float()
-        no_speech = opening.softmax(-1)[:, self._generation.no_timestamps_token_id - 1]
-        if start_tokens[1] == start_tokens[0]:
-            languages = torch.tensor(self._languages).to(self.placement.device)
-            token_ids[:, 1] = languages[opening[:, languages].argmax(-1)]
-        logits = self._suppress(self._logits(token_ids[:, 1:]))
-        logits[:, self._generation.begin_suppress_tokens or []] = -torch.inf
-        return logits, no_speech.tolist()
-
-    def advance(self, kept: list[int], tokens: list[int]) -> Tensor:
-        """The next logits of the windows at the places `kept`, each after its new token."""
-        if len(kept) < len(self._windows):
-            rows = torch.tensor(kept).to(self.placement.device)
-            self._windows = self._windows[rows]
-            self._cache.batch_select_indices(rows)
-        return self._suppress(self._logits(torch.tensor(tokens)[:, None].to(self.placement.device)))
-
-    def _logits(self, token_ids: Tensor) -> Tensor:
-        output = self._decoder(
-            token_ids, encoder_hidden_states=self._windows, cache=self._cache, use_cache=True
-        )
-        self._cache = output.cache
-        return self._head(output.last_hidden_state[:, -1].contiguous())
-
-    def _suppress(self, logits: Tensor) -> Tensor:
-        logits[:, self._generation.suppress_tokens or []] = -torch.inf
-        return logits
 
 
 class WhisperReference(Reference):

@@ -9,7 +9,7 @@ PAGE_TOKENS = 256  # its pages are a multiple of this
 
 
 class FlashAttention(PagedStep):
-    """A decode step's shapes depend only on its rows and on `longest`, so that a graph fits many."""
+    """A decode step's shapes depend only on its rows and on `longest`, as a graph needs."""
 
     def __init__(self, cache: KVCache, index: PagedIndex) -> None:
         super().__init__(cache, index)

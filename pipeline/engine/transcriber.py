@@ -8,8 +8,9 @@ import torch
 from torch import Tensor
 
 from mmbatch.models.families.base import EMBEDDINGS, Embeddings
-from mmbatch.models.families.whisper import STEADY, SpeechDecoder
+from mmbatch.models.families.whisper import STEADY
 from mmbatch.models.layout import ItemKey, Prompt
+from mmbatch.models.speech_decoder import SpeechDecoder
 from mmbatch.pipeline.engine.held import HeldEmbeddings
 from mmbatch.pipeline.engine.sampler import Sampler
 from mmbatch.pipeline.engine.sequence import Rules, Sequence

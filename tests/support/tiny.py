@@ -20,6 +20,22 @@ TEXT = {
     "num_key_value_heads": 2,
     "max_position_embeddings": 1024,
 }
+FULL_TEXT = {
+    "hidden_size": 576,
+    "intermediate_size": 1536,
+    "num_hidden_layers": 30,
+    "num_attention_heads": 9,
+    "num_key_value_heads": 3,
+    "max_position_embeddings": 8192,
+    "vocab_size": 49_280,
+}
+FULL_VISION = {
+    "hidden_size": 768,
+    "intermediate_size": 3072,
+    "num_hidden_layers": 12,
+    "num_attention_heads": 12,
+    "patch_size": 16,
+}
 SMOLVLM_TEMPLATE = (
     "<|im_start|>{% for m in messages %}{{ m.role | capitalize }}:"
     "{% if m.content[0].type != 'image' %} {% endif %}"
@@ -55,7 +71,9 @@ def save_sensitive(model, folder, seed=0, gain=1.5):
     return folder
 
 
-def smolvlm(folder, seed=0):
+def smolvlm(folder, seed=0, full_size=False):
+    """At `full_size` it has the shape of SmolVLM2-256M."""
+    side, merge, text, vision = (512, 4, FULL_TEXT, FULL_VISION) if full_size else (32, 2, {}, {})
     grid = [f"<row_{row}_col_{col}>" for row in range(1, 7) for col in range(1, 7)]
     marks = ["<|im_start|>", "<|im_end|>", "<fake_token_around_image>", "<global-img>", *grid]
     tokenizer = make_tokenizer(
@@ -63,12 +81,12 @@ def smolvlm(folder, seed=0):
         eos_token="<end_of_utterance>",
         pad_token="<|im_end|>",
     )
-    tile = {"longest_edge": 32}
+    tile = {"longest_edge": side}
     transformers.SmolVLMProcessor(
-        transformers.SmolVLMImageProcessor(size={"longest_edge": 64}, max_image_size=tile),
+        transformers.SmolVLMImageProcessor(size={"longest_edge": 2 * side}, max_image_size=tile),
         tokenizer,
         transformers.SmolVLMVideoProcessor(size=tile, max_image_size=tile, num_frames=8, fps=1),
-        image_seq_len=4,
+        image_seq_len=64 if full_size else 4,
         chat_template=SMOLVLM_TEMPLATE,
     ).save_pretrained(folder)
     config = transformers.SmolVLMConfig(
@@ -77,22 +95,25 @@ def smolvlm(folder, seed=0):
             "model_type": "llama",
             "vocab_size": len(tokenizer),
             "rope_parameters": {"rope_type": "default", "rope_theta": 100.0},
+            **text,
         },
         vision_config={
             "hidden_size": 24,
             "intermediate_size": 48,
             "num_hidden_layers": 2,
             "num_attention_heads": 3,
-            "image_size": 32,
+            "image_size": side,
             "patch_size": 8,
+            **vision,
         },
-        scale_factor=2,
+        scale_factor=merge,
         image_token_id=tokenizer.convert_tokens_to_ids("<image>"),
         pad_token_id=tokenizer.pad_token_id,
     )
     model = transformers.SmolVLMForConditionalGeneration(config)
     model.generation_config.eos_token_id = tokenizer.eos_token_id
-    return save_sensitive(model, folder, seed)
+    # Over 30 layers, a higher gain would blow half precision's rounding up to a real fault's size.
+    return save_sensitive(model, folder, seed, gain=0.7 if full_size else 1.5)
 
 
 QWEN_TOKENS = ["<|im_start|>", "<|im_end|>", "<|vision_start|>", "<|vision_end|>"]

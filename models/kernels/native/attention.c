@@ -31,7 +31,7 @@ typedef struct {
 } Call;
 
 typedef struct {
-  float keys[KEYS * KEY_STEP], values[KEYS * MOST_SIZE], scores[KEYS * TILE];
+  float keys[KEYS * KEY_STEP], values[KEYS * KEY_STEP], scores[KEYS * TILE];
   float queries[QUERIES * MOST_SIZE], out[QUERIES * MOST_SIZE], peaks[QUERIES], sums[QUERIES];
   int32_t positions[QUERIES], horizons[KEYS];
 } __attribute__((aligned(64))) Scratch;
@@ -50,12 +50,12 @@ INLINE void multiply(floats sums[ROWS][VECTORS], const float *left, int64_t row_
 }
 
 INLINE void add_values(Scratch *s, float *out, const floats *fading, int64_t feature, int64_t count,
-                       int64_t size, const int rows, const int vectors) {
+                       const int rows, const int vectors) {
   floats sums[ROWS][VECTORS];
   UNROLLED for (int r = 0; r < rows; r++)
     UNROLLED for (int v = 0; v < vectors; v++)
       sums[r][v] = AT(out + (feature + r) * TILE + v * LANES) * fading[v];
-  multiply(sums, s->values + feature, 1, size, s->scores, count, rows, vectors);
+  multiply(sums, s->values + feature, 1, KEY_STEP, s->scores, count, rows, vectors);
   UNROLLED for (int r = 0; r < rows; r++)
     UNROLLED for (int v = 0; v < vectors; v++)
       AT(out + (feature + r) * TILE + v * LANES) = sums[r][v];
@@ -97,9 +97,9 @@ INLINE void attend_tile(Scratch *s, int64_t first, int64_t start, int64_t count,
   }
   int64_t feature = 0;
   for (; feature + ROWS <= size; feature += ROWS)
-    add_values(s, out, fading, feature, count, size, ROWS, vectors);
-  if (size - feature == 4) add_values(s, out, fading, feature, count, size, 4, vectors);
-  if (size - feature == 2) add_values(s, out, fading, feature, count, size, 2, vectors);
+    add_values(s, out, fading, feature, count, ROWS, vectors);
+  if (size - feature == 4) add_values(s, out, fading, feature, count, 4, vectors);
+  if (size - feature == 2) add_values(s, out, fading, feature, count, 2, vectors);
 }
 
 static void attend_tiles(Scratch *s, int64_t queries, int64_t start, int64_t count, int64_t size,
@@ -139,7 +139,7 @@ static void attend_one(Scratch *s, int64_t query, int64_t count, int64_t size) {
     UNROLLED for (int v = 0; v < 4; v++) sums[v] = AT(out + n + v * LANES) * fading;
     for (int64_t key = 0; key < count; key++)
       UNROLLED for (int v = 0; v < 4; v++)
-        sums[v] += s->scores[key] * AT(s->values + key * size + n + v * LANES);
+        sums[v] += s->scores[key] * AT(s->values + key * KEY_STEP + n + v * LANES);
     UNROLLED for (int v = 0; v < 4; v++) AT(out + n + v * LANES) = sums[v];
   }
 }
@@ -154,7 +154,7 @@ static void load_block(Scratch *s, const Call *c, const Segment *segment, int64_
              position % tokens;
     int64_t offset = slot * c->slot_stride + kv_head * c->size;
     load(s->keys + key * KEY_STEP, c->keys, offset, c->size, c->type);
-    load(s->values + key * c->size, c->values, offset, c->size, c->type);
+    load(s->values + key * KEY_STEP, c->values, offset, c->size, c->type);
     s->horizons[key] =
         segment->first_horizon < 0 ? INT32_MAX : c->horizons[segment->first_horizon + position];
   }

@@ -31,7 +31,7 @@ def serves(dtype: torch.dtype, head_size: int) -> bool:
 
 def tile_attention(queries: Tensor, keys: Tensor, values: Tensor) -> Tensor:
     """An `Attention`, for views of one projection's output."""
-    tiles, _, tokens, _ = queries.shape
+    tiles, heads, tokens, _ = queries.shape
     pieces = (
         (tile * tokens, first) for tile in range(tiles) for first in range(0, tokens, MOST_QUERIES)
     )
@@ -45,11 +45,11 @@ def tile_attention(queries: Tensor, keys: Tensor, values: Tensor) -> Tensor:
         for start, first in pieces
     ]
     by_row = (x.transpose(1, 2).flatten(0, 1) for x in (queries, keys, values))
-    return _Schedule([segments]).run(*by_row).unflatten(0, (tiles, tokens)).transpose(1, 2)
+    return _Schedule([segments]).run(*by_row).view(tiles, tokens, heads, -1).transpose(1, 2)
 
 
 class CompiledAttention(PagedStep):
-    """It gathers no KV. Short chunks that share a prefix attend to it together, and read it once."""
+    """It gathers no KV. Short chunks that share a prefix attend to it together."""
 
     def __init__(self, cache: KVCache, index: PagedIndex) -> None:
         super().__init__(cache, index)

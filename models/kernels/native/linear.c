@@ -6,7 +6,9 @@
 #define ROWS 6
 #define PANEL (2 * LANES)  // output features
 #define DEPTH 768          // input features in one pass; ROWS of them stay in the first cache
-#define BLOCK_BYTES (192 << 10)  // of weights, which stay in the second cache while all rows pass
+#define BLOCK_BYTES (256 << 10)  // of weights, which stay in the second cache while all rows pass
+#define BAND (43 * ROWS)  // rows in one task
+#define SPAN_PANELS 6
 
 int64_t panel_width(void) { return PANEL; }
 
@@ -37,22 +39,31 @@ typedef struct {
   int64_t inputs, outputs, depth, adds, finish;
 } Tile;
 
+INLINE void add_products(floats sums[ROWS][2], const float *x, int64_t stride, const char *weights,
+                         const int rows, const int type) {
+  floats low = AT(weights), high;
+  if (type == FLOAT32) high = AT(weights + 4 * LANES);
+  else high = (floats)((words)low & 0xffff0000), low = (floats)((words)low << 16);
+  UNROLLED for (int r = 0; r < rows; r++) {
+    floats factor = all(x[r * stride]);
+    sums[r][0] += factor * low;
+    sums[r][1] += factor * high;
+    IN_ORDER(sums[r][0], sums[r][1]);
+  }
+}
+
 INLINE void multiply(const Tile *t, const int rows, const int type) {
   floats sums[ROWS][2] = {0};
-  const float *x = t->x;
+  const float *x = t->x, *end = x + t->depth;
   const int64_t stride = t->inputs, step = PANEL * (type == FLOAT32 ? 4 : 2);
   const char *weights = t->weights, *ahead = t->ahead;
-  for (int64_t k = 0; k < t->depth; k++) {
-    floats low = AT(weights + k * step), high;
-    __builtin_prefetch(ahead + k * step / 2, 0, 2);
-    if (type == FLOAT32) high = AT(weights + k * step + 4 * LANES);
-    else high = (floats)((words)low & 0xffff0000), low = (floats)((words)low << 16);
-    UNROLLED for (int r = 0; r < rows; r++) {
-      floats factor = all(x[r * stride + k]);
-      sums[r][0] += factor * low;
-      sums[r][1] += factor * high;
-    }
+  for (int r = 0; r < rows; r++) __builtin_prefetch(t->out + r * t->outputs, 1);
+  for (; x + 4 <= end; x += 4, weights += 4 * step, ahead += 2 * step) {
+    for (int n = 0; n < 2 * step; n += 64) __builtin_prefetch(ahead + n, 0, 2);
+    UNROLLED for (int k = 0; k < 4; k++)
+      add_products(sums, x + k, stride, weights + k * step, rows, type);
   }
+  for (; x < end; x++, weights += step) add_products(sums, x, stride, weights, rows, type);
   UNROLLED for (int r = 0; r < rows; r++)
     UNROLLED for (int v = 0; v < 2; v++) {
       float *out = t->out + r * t->outputs + v * LANES;
@@ -78,14 +89,18 @@ void linear(const float *x, const char *packed, const float *bias, float *out, i
             int64_t inputs, int64_t outputs, int64_t type, int64_t finish, int64_t threads) {
   const int64_t element = type == FLOAT32 ? 4 : 2, panels = outputs / PANEL;
   const int64_t fitting = BLOCK_BYTES / (MIN(inputs, DEPTH) * PANEL * element);
-  const int64_t block = rows <= 12 * ROWS ? 1 : MAX(1, fitting);
-#pragma omp parallel for num_threads(threads)
-  for (int64_t thread = 0; thread < threads; thread++) {
-    int64_t last = panels * (thread + 1) / threads;
-    for (int64_t first = panels * thread / threads; first < last; first += block)
+  // With few rows, reading the weights is the work: a panel at a time, and the next one ahead.
+  const int streams = rows <= 12 * ROWS;
+  const int64_t span = streams ? SPAN_PANELS : MAX(1, fitting), block = streams ? 1 : span;
+  const int64_t spans = (panels + span - 1) / span, bands = (rows + BAND - 1) / BAND;
+  // Taken as they come, so that no core waits for one that another process has slowed.
+#pragma omp parallel for num_threads(threads) schedule(dynamic)
+  for (int64_t task = 0; task < spans * bands; task++) {
+    int64_t start = task % spans * span, stop = MIN(panels, start + span), top = task / spans * BAND;
+    for (int64_t first = start; first < stop; first += block)
       for (int64_t k = 0; k < inputs; k += DEPTH)
-        for (int64_t row = 0; row < rows; row += ROWS)
-          for (int64_t panel = first; panel < MIN(last, first + block); panel++) {
+        for (int64_t row = top; row < MIN(rows, top + BAND); row += ROWS)
+          for (int64_t panel = first; panel < MIN(stop, first + block); panel++) {
             int64_t depth = MIN(DEPTH, inputs - k), bytes = depth * PANEL * element;
             const char *weights = packed + (panel * inputs + k) * PANEL * element;
             Tile tile = {
@@ -93,7 +108,7 @@ void linear(const float *x, const char *packed, const float *bias, float *out, i
                 .bias = bias && k == 0 ? bias + panel * PANEL : 0,
                 .out = out + row * outputs + panel * PANEL,
                 .weights = weights,
-                .ahead = block == 1 ? weights + bytes + (row / ROWS % 2) * bytes / 2 : weights,
+                .ahead = streams ? weights + bytes + (row / ROWS % 2) * bytes / 2 : weights,
                 .inputs = inputs,
                 .outputs = outputs,
                 .depth = depth,

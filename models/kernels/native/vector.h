@@ -15,6 +15,12 @@
 
 #define INLINE static inline __attribute__((always_inline))
 #define UNROLLED _Pragma("GCC unroll 16")
+// In an unrolled loop, GCC would move all loads ahead of the sums, and run out of registers.
+#if LANES == 8 && defined(__AVX__)
+#define IN_ORDER(a, b) __asm__ volatile("" : "+x"(a), "+x"(b) : : "memory")
+#else
+#define IN_ORDER(a, b)
+#endif
 #define MIN(a, b) ((a) < (b) ? (a) : (b))
 #define MAX(a, b) ((a) > (b) ? (a) : (b))
 

@@ -1,0 +1,77 @@
+"""On a real GPU, with random weights of SmolVLM2-256M's shape."""
+
+import pytest
+import torch
+
+from mmbatch.pipeline.engine import graphs
+from mmbatch.pipeline.engine.runner import Runner
+from tests.support import tiny
+from tests.support.jobs import SYSTEM, assert_matches, chat_of, questions
+from tests.support.media import melody, wav
+
+pytestmark = pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a GPU")
+ROWS = questions(2, 3)
+CHATS = [chat_of(row["image"], row["question"], system=SYSTEM) for row in ROWS]
+
+
+@pytest.fixture(scope="module")
+def model(tmp_path_factory):
+    return tiny.smolvlm(tmp_path_factory.mktemp("full"), full_size=True)
+
+
+@pytest.fixture
+def on_gpu(jobs, model):
+    common = {"model": model, "device": "cuda", "system": SYSTEM, "engine": {"kv_tokens": 16_384}}
+    return lambda rows=ROWS, **settings: jobs.run(rows, **common | settings)
+
+
+@pytest.mark.parametrize(
+    ("precision", "tolerance"), [("float32", 2e-3), ("float16", 0.05), ("auto", 0.3), ("int8", 0.5)]
+)
+def test_logits_match_transformers(on_gpu, model, precision, tolerance, caplog, monkeypatch):
+    captured, capture = [], graphs.capture
+    monkeypatch.setattr(graphs, "capture", lambda *given: captured.append(1) or capture(*given))
+    assert_matches(on_gpu(precision=precision), model, CHATS, tolerance)
+    assert "failed its check" not in caplog.text
+    assert len(captured) == (precision != "float32")
+
+
+def test_a_step_does_not_wait_for_the_gpu(on_gpu, monkeypatch):
+    run, steps = Runner.run, []
+
+    def without_waiting(self, *arguments):
+        steps.append(1)
+        torch.cuda.set_sync_debug_mode("error" if len(steps) > 2 else "default")  # after capture
+        try:
+            return run(self, *arguments)
+        finally:
+            torch.cuda.set_sync_debug_mode("default")
+
+    monkeypatch.setattr(Runner, "run", without_waiting)
+    assert on_gpu(precision="auto").report["rows_failed"] == 0
+    assert len(steps) > 2
+
+
+def test_choices_schemas_and_samples(on_gpu):
+    tasks = {
+        "a": {"prompt": "{image}{question}", "choices": ["yes", "no way"]},
+        "b": {"prompt": "{image}", "schema": {"enum": ["x", "y"]}},
+        "c": {"prompt": "{image}", "temperature": 1.0, "top_p": 0.9, "logprobs": True},
+    }
+    half, full = (on_gpu(prompt=None, tasks=tasks, precision=p) for p in ("auto", "float32"))
+    assert half.column("error") == full.column("error") == [None] * len(ROWS)
+    for ours, exact in zip(half.column("a_scores"), full.column("a_scores"), strict=True):
+        assert ours == pytest.approx(exact, abs=0.05)
+
+
+@pytest.mark.parametrize("name", ["qwen3_vl", "phi4", "whisper"])
+def test_other_families_match_the_cpu(jobs, checkpoint, name):
+    cell = wav(melody(0)) if name == "whisper" else ROWS[0]["image"]
+    settings = {"model": checkpoint(name), "prompt": "{a}"}
+    gpu, cpu = (jobs.run([{"a": cell}], device=one, **settings) for one in ("cuda", "cpu"))
+    assert torch.allclose(gpu.first_logits(0), cpu.first_logits(0), atol=0.02)
+
+
+def test_the_cluster_runs_on_every_gpu(on_gpu):
+    report = on_gpu(questions(16, 2), scheduler=None, precision="auto", engine={}).report
+    assert (report["device"], report["rows_answered"]) == ("cuda", 32)
