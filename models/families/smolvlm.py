@@ -99,12 +99,16 @@ class TileEncoder:
         size = 1 if self._placement.device.type == "cpu" else 32
         groups = [tiles[start : start + size] for start in range(0, len(tiles), size)]
         return [
-            rows for group in map_groups(self._encode, groups, self._placement) for rows in group
+            rows
+            for group in map_groups(self._encode_group, groups, self._placement)
+            for rows in group
         ]
 
-    def _encode(self, group: list[Arrays]) -> Tensor:
+    def _encode_group(self, group: list[Arrays]) -> Tensor:
         stacked = {name: np.stack([tile[name] for tile in group]) for name in group[0]}
-        tiles = unpack_pixels(stacked, self._placement)
+        return self._encode(unpack_pixels(stacked, self._placement))
+
+    def _encode(self, tiles: Tensor) -> Tensor:
         patches = self._vision(tiles)
         side, merge = math.isqrt(patches.shape[1]) // self._merge, self._merge
         squares = patches.view(len(tiles), side, merge, side, merge, -1).transpose(2, 3)

@@ -122,21 +122,21 @@ def test_public_addresses(address):
 
 
 def test_no_error_holds_a_secret_or_content(jobs, server, tmp_path):
-    (tmp_path / "private.png").write_bytes(b"P6\nSECRET 1\n255\n")
+    (tmp_path / "private.png").write_bytes(b"P6\nHUNTER 1\n255\n")
     cells = [
-        server.url("missing", host="me:SECRET@127.0.0.1") + "?token=SECRET#SECRET",
-        server.url("ok", host="me:SECRET@127.0.0.1"),
-        "memory://SECRET/a.png?SECRET",
-        "http://[SECRET/a.png",
-        "data:image/png;base64,SECRET!",
-        "SECRET" * 100,
+        server.url("missing", host="me:HUNTER@127.0.0.1") + "?token=HUNTER#HUNTER",
+        server.url("ok", host="me:HUNTER@127.0.0.1"),
+        "memory://HUNTER/a.png?HUNTER",
+        "http://[HUNTER/a.png",
+        "data:image/png;base64,HUNTER!",
+        "HUNTER" * 100,
         str(tmp_path / "private.png"),
     ]
     result = ask(jobs, cells, fetch=ALLOWED)
     assert result.report["rows_failed"] == len(cells) - 1
-    assert "SECRET" not in json.dumps([result.column("error"), result.report]).upper()
+    assert "HUNTER" not in json.dumps([result.column("error"), result.report]).upper()
     assert "own words" not in result.rows[0]["error"]
-    assert server.requests[0][2]["Authorization"] == "Basic bWU6U0VDUkVU"
+    assert server.requests[0][2]["Authorization"] == "Basic bWU6SFVOVEVS"
 
 
 def test_every_kind_of_cell_is_the_same_item(jobs, tmp_path):
