@@ -1,4 +1,4 @@
-# One caption for each photo. The input needs an `image` column: bytes, or paths.
+# One caption for each photo. The input needs an `image` column: bytes, paths or URLs.
 input: photos.parquet
 output: captions/
 model: HuggingFaceTB/SmolVLM2-256M-Video-Instruct

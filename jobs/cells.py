@@ -20,6 +20,23 @@ def cells_of(column: pa.Array) -> list[Any]:
     return [cells_of(column.slice(index, 1))[0] for index in range(len(column))]
 
 
+def _with_json_read(cell: Any, kind: pa.DataType) -> Any:
+    """`datasets` keeps a field of mixed types, such as a message's content, as JSON."""
+    if isinstance(cell, list):
+        return [_with_json_read(one, kind.value_type) for one in cell]
+    if isinstance(cell, dict):
+        return {name: _with_json_read(one, kind.field(name).type) for name, one in cell.items()}
+    if isinstance(cell, str) and isinstance(kind, pa.JsonType):
+        with suppress(ValueError, RecursionError):
+            return json.loads(cell)
+    return cell
+
+
+def conversations_of(column: pa.Array) -> list[Any]:
+    has_json = "arrow.json" in str(column.type)
+    return [_with_json_read(one, column.type) if has_json else one for one in cells_of(column)]
+
+
 def media_values(cell: Any) -> Iterator[Any]:
     """The bytes, path or URL of each item in a cell. A null holds none."""
     if isinstance(cell, str) and cell.startswith(("[", '{"')):  # as text files hold lists

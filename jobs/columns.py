@@ -11,7 +11,7 @@ from typing import Any
 
 import pyarrow as pa
 
-from mmbatch.jobs.cells import cells_of, media_values
+from mmbatch.jobs.cells import cells_of, conversations_of, media_values
 from mmbatch.jobs.conversation import Media, read_conversation
 from mmbatch.jobs.features import declared_modality
 from mmbatch.jobs.job import Job
@@ -102,7 +102,9 @@ def _kind_in_prompt(name: str, rows: Rows) -> str:
 def _holds_media_bytes(name: str, rows: Rows, kind: str | None) -> bool:
     element = _element_type(rows.schema.field(name).type)
     if kind == CONVERSATION:
-        cells = islice(_cells(name, rows), SAMPLE_CELLS)
+        cells = (
+            one for b in rows.batches([name], SAMPLE_CELLS) for one in conversations_of(b[name])
+        )
         return any(_is_inline(value) for cell in cells for value in _values_in_messages(cell))
     if _is_media_struct(element):
         return "bytes" in element.names

@@ -28,7 +28,10 @@ Draft = list[tuple[str, list[str | Media]]]
 def read_conversation(cell: Any, column: str) -> Draft:
     """From a list, or its JSON. Arrow gives every part every key, so nulls are skipped."""
     if isinstance(cell, str | bytes):
-        cell = _from_json(cell, "the cell is not a list of messages in JSON")
+        try:
+            cell = json.loads(cell)
+        except (ValueError, RecursionError):
+            raise RowError("the cell is not a list of messages in JSON") from None
     if not isinstance(cell, list) or not cell:
         raise RowError("the cell holds no list of messages")
     draft: Draft = []
@@ -43,8 +46,6 @@ def read_conversation(cell: Any, column: str) -> Draft:
 
 
 def _message(message: Any, column: str) -> tuple[str, list[str | Media]]:
-    if isinstance(message, str):  # how `datasets` stores values of mixed types
-        message = _from_json(message, "it is not an object with a role and content")
     if not isinstance(message, dict):
         raise RowError("it is not an object with a role and content")
     role, content = message.get("role"), message.get("content")
@@ -80,10 +81,3 @@ def _pieces(part: Any, column: str) -> Iterator[str | Media]:
     if not (values := list(media_values(value))):
         raise RowError(f"a part of type {kind!r} has no URL, path or data")
     yield from (Media(modality, one, column) for one in values)
-
-
-def _from_json(text: str | bytes, complaint: str) -> Any:
-    try:
-        return json.loads(text)
-    except (ValueError, RecursionError):
-        raise RowError(complaint) from None

@@ -5,7 +5,7 @@ from typing import Any, NamedTuple
 
 import pyarrow as pa
 
-from mmbatch.jobs.cells import cells_of, media_values, text_of
+from mmbatch.jobs.cells import cells_of, conversations_of, media_values, text_of
 from mmbatch.jobs.columns import CONVERSATION, Columns
 from mmbatch.jobs.conversation import Draft, Media, read_conversation
 from mmbatch.jobs.job import Job
@@ -35,7 +35,7 @@ class Drafter:
         """The rows, and the URLs that they need."""
         self._urls = {}
         read = {
-            name: [self._read(name, cell) for cell in cells_of(batch[name])]
+            name: [self._read(name, cell) for cell in self._cells(batch, name)]
             for name in self.column_names
         }
         problems, options = (
@@ -53,6 +53,10 @@ class Drafter:
                 DraftedRow([_only_media(drafts)] if self._pooled else drafts, options[index])
             )
         return rows, list(self._urls)
+
+    def _cells(self, batch: pa.RecordBatch, name: str) -> list[Any]:
+        is_conversation = self._columns.kinds[name] == CONVERSATION
+        return (conversations_of if is_conversation else cells_of)(batch[name])
 
     def _read(self, name: str, cell: Any) -> Sequence[str | Media] | Draft | Answer:
         kind = self._columns.kinds[name]

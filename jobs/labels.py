@@ -72,6 +72,8 @@ def _figures(count: int, right: int) -> dict[str, Any]:
 def _score(task: Task, labelled: Iterable[tuple[int, str, str]]) -> dict[str, Any]:
     """A task's part of the report, from each row's index, label and response."""
     choices = {_plain(choice): choice for choice in task.choices or ()}
+    if choices.keys() == {"yes", "no"}:
+        choices |= {"1": choices["yes"], "0": choices["no"]}
     exact = set(task.choices or ())
     confusion: dict[str, Counter[str]] = defaultdict(Counter)
     count, right, others, mistakes = 0, 0, set[str](), list[dict[str, Any]]()

@@ -56,7 +56,7 @@ class Forecast:
     def __init__(self, setup: Setup) -> None:
         self._setup, self._measurer = setup, _Measurer(setup)
         family = self._measurer.family
-        self.placement = choose_placement(setup.device, setup.precision)
+        self.placement = choose_placement("auto" if setup.remote else setup.device, setup.precision)
         self.questions = Questions(family, setup.answering)
         self.counts: Counter[str] = Counter()
         self._keys = ItemKeys(

@@ -9,6 +9,9 @@ from pathlib import Path
 import pytest
 
 import mmbatch
+from mmbatch.jobs.job_file import load_job
+from mmbatch.jobs.page.render import write_page
+from mmbatch.jobs.runner import run_job
 from mmbatch.pipeline import keys
 from mmbatch.pipeline.store.store import Store
 from tests.support.jobs import read_output
@@ -43,3 +46,18 @@ def test_every_stored_entry_is_whole_and_found(old, monkeypatch):
     report = mmbatch.run(old / "job.yaml", overwrite=True)
     assert (report["store_hits"], report["media_encoded"]) == (2, 0)
     assert read_output(old / "output")[: len(before)] == before
+
+
+def test_a_page_can_be_made_of_it(old):
+    page = write_page(old / "output", None, str(old / "input.parquet")).read_text()
+    assert "data:image/jpeg" in page
+
+
+def test_typed_answers_and_tasks_are_reused(tmp_path):
+    folder = shutil.copytree(Path(__file__).parent / "fixtures", tmp_path / "all") / "output-2"
+    before = read_output(folder / "output")
+    report = mmbatch.run(folder / "job.yaml")
+    assert (report["rows"], report["rows_reused"], report["prompt_tokens"]) == (5, 4, 0)
+    assert read_output(folder / "output")[: len(before)] == before
+    pooled = load_job(folder / "job.yaml", {"output": folder / "embeddings"})
+    assert run_job(pooled, generates=False, pools=True)["rows_reused"] == 4

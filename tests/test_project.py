@@ -40,7 +40,10 @@ def test_example_jobs_run(jobs, checkpoint, config):
         settings["processor"]["size"] = {"longest_edge": 64}  # the tiny model's tiles are small
     rows = [{**row, "video": movie(0), "audio": wav(melody(0))} for row in questions(2, 1)]
     model = checkpoint("whisper" if "whisper" in job.model else "smolvlm")
-    assert jobs.run(rows, model=model, **settings).column("error") == [None, None]
+    assert jobs.run(rows, model=model, **{"prompt": None} | settings).column("error") == [
+        None,
+        None,
+    ]
 
 
 def test_the_demo_on_real_weights(tmp_path):

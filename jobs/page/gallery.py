@@ -51,7 +51,8 @@ class Gallery:
                     batch
                 )
                 hashes = [answered[index][t.outcome("request_hash")] for t in self._footer.tasks]
-                if is_sampled or has_options or hashes == [one.request.hash.hex() for one in tasks]:
+                own = [one.request.hash.hex() for one in tasks]
+                if own == hashes or ((is_sampled or has_options) and len(own) == len(hashes)):
                     found[index] = self._asked(tasks)
         return found
 

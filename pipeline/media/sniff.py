@@ -50,6 +50,6 @@ def modality_of_name(name: str) -> str | None:
     if name[:5].lower() == "data:":
         kind = name[5:11].lower().partition("/")[0]
     else:
-        name = re.split("[?#]|::", name)[0] if "://" in name[:32] else name
+        name = re.split("[?#]|::", name)[0] if re.match(r"[\w+.:-]+://", name) else name
         kind = _TYPES.get(name[name.rfind(".") :].lower(), "").partition("/")[0]
     return kind if kind in SIGNATURES else None

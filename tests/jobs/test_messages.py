@@ -1,6 +1,7 @@
 import base64
 import json
 
+import pyarrow as pa
 import pytest
 
 from mmbatch.models.checkpoint import find_checkpoint
@@ -47,6 +48,15 @@ def test_turns_match_transformers_and_share_their_prefix(jobs, checkpoint, name,
     plain = [*chat_of(photo(0), "What is it?", system=SYSTEM), opening[2]]
     assert_matches(result, checkpoint(name), [plain + chat_of(ending) for ending in endings])
     assert result.report["prefill_tokens"] < 0.55 * result.report["prompt_tokens"]
+
+
+def test_content_that_datasets_keeps_as_json(jobs):
+    chat = [{"role": "system", "content": "Look."}, user(linked("image", photo(0)), text("Why?"))]
+    contents = pa.array([json.dumps(one["content"]) for one in chat], pa.json_())
+    turns = pa.StructArray.from_arrays([["system", "user"], contents], ["role", "content"])
+    result = jobs.run(pa.table({"messages": pa.ListArray.from_arrays([0, 2], turns)}), prompt=None)
+    assert result.column("request_hash") == ask(jobs, [chat]).column("request_hash")
+    assert "messages" not in result.rows[0]
 
 
 def test_video_and_audio_parts(jobs, checkpoint):

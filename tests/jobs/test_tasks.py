@@ -75,6 +75,17 @@ def test_a_failed_task_costs_no_other_its_answer(run):
     assert mended.report["prompt_tokens"] == mended.rows[0]["other_prompt_tokens"]
 
 
+def test_scores_and_structs_are_null_where_their_task_failed(run):
+    tasks = {
+        "a": {"prompt": "{x}Why?", "choices": ["yes", "no"]},
+        "b": {"prompt": "{y}Why?", "schema": {"properties": {"n": {"const": 1}}}, "max_tokens": 20},
+    }
+    rows = [{"x": b"\x89PNG", "y": photo(0)}, {"x": photo(0), "y": b"\x89PNG"}]
+    for result in (run(tasks, rows), run(tasks, rows)):
+        assert [one is None for one in result.column("a_scores")] == [True, False]
+        assert [one is None for one in result.column("b")] == [False, True]
+
+
 def test_answers_of_unfinished_rows_are_committed(run, tmp_path, monkeypatch):
     tasks = {name: {"prompt": name * 20 + "{image}"} for name in "ab"}
 
@@ -109,7 +120,14 @@ def test_accuracy_covers_reused_rows_and_reads_labels_as_people_write_them(run):
     rows, choices = questions(3, 2), {"prompt": "{image}{question}", "choices": ["yes", "no"]}
     said = run({}, rows, **choices).column("response")
     wrong = {"yes": "no", "no": "yes"}[said[3]]
-    labels = [f" {said[0].title()}.", str(said[1] == "yes"), said[2], wrong, None, "maybe"]
+    labels = [
+        f" {said[0].title()}.",
+        str(said[1] == "yes"),
+        f"{said[2] == 'yes':d}",
+        wrong,
+        None,
+        "maybe",
+    ]
     rows = [row | {"truth": label} for row, label in zip(rows, labels, strict=True)]
     report = run({}, rows, label="truth", keep=[], **choices).report
     assert (report["rows_reused"], report["labelled"], report["accuracy"]) == (6, 5, 0.6)

@@ -159,6 +159,13 @@ def test_every_kind_of_cell_is_the_same_item(jobs, tmp_path):
     assert remote.rows[0]["request_hash"] == hash_of_photo(jobs)
 
 
+def test_urls_are_detected_and_a_sentence_with_one_stays_text(jobs, server):
+    bare, question = server.url("ok").removesuffix(".png"), f"Is it {server.url('missing')}?"
+    rows = [{"a": server.url("ok") + "?size=2", "image_url": bare, "q": question}]
+    report = jobs.run(rows, prompt="{a}{image_url}{q}", fetch=ALLOWED).report
+    assert report["columns"] == {"a": "image", "image_url": "image", "q": "text"}
+
+
 def test_confined_cells_stay_under_the_root(jobs, server, tmp_path):
     root, outside = tmp_path / "root", tmp_path / "root-2" / "b.png"
     for file in (root / "a.png", outside):
