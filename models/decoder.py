@@ -11,6 +11,7 @@ from torch import Tensor
 from mmbatch.models.errors import JobError
 from mmbatch.models.kernels.linear import make_linear
 from mmbatch.models.kernels.paged import PagedStep
+from mmbatch.models.kernels.rowwise import choose_rowwise
 from mmbatch.models.lora import AdaptedLinear, Adapter, AdapterMasks
 from mmbatch.models.rope import Rope, Rotation
 from mmbatch.models.weights import Weights
@@ -39,6 +40,7 @@ class DecoderLayer:
 
         self._heads, self._kv_heads = config.num_attention_heads, config.num_key_value_heads
         self._head_size, self._epsilon = head_size(config), config.rms_norm_eps
+        self._steps = choose_rowwise(weights.placement)
         self._attention_norm = weights["input_layernorm.weight"]
         self._qkv = linear(*(f"self_attn.{x}_proj" for x in "qkv"), fused="self_attn.qkv_proj")
         self._head_norms = None
@@ -54,19 +56,18 @@ class DecoderLayer:
         self, hidden: Tensor, rotation: Rotation, masks: AdapterMasks
     ) -> tuple[Tensor, Tensor]:
         """Queries, and keys with values, as `PagedStep` takes them."""
-        heads = self._qkv(_norm(hidden, self._attention_norm, self._epsilon), masks)
+        heads = self._qkv(self._steps.normalise(hidden, self._attention_norm, self._epsilon), masks)
         heads = heads.unflatten(1, (-1, self._head_size))
         queries_and_keys = heads[:, : self._heads + self._kv_heads]
         if self._head_norms is not None:
             queries_and_keys.copy_(_norm(queries_and_keys, None, self._epsilon) * self._head_norms)
-        rotation.apply_(queries_and_keys)
+        self._steps.rotate_(queries_and_keys, rotation)
         return heads[:, : self._heads], heads[:, self._heads :].unflatten(1, (2, -1))
 
     def finish(self, hidden: Tensor, attended: Tensor, masks: AdapterMasks) -> Tensor:
         hidden = self._out.add_to(hidden, attended, masks)
-        normed = _norm(hidden, self._mlp_norm, self._epsilon)
-        gate, up = self._gate_and_up(normed, masks).chunk(2, -1)
-        return self._down.add_to(hidden, F.silu(gate).mul_(up), masks)
+        normed = self._steps.normalise(hidden, self._mlp_norm, self._epsilon)
+        return self._down.add_to(hidden, self._steps.gate(self._gate_and_up(normed, masks)), masks)
 
 
 class Decoder:

@@ -14,14 +14,14 @@ class Rotation:
     """The rotation of each token in one step."""
 
     def __init__(self, cos: Tensor, sin: Tensor) -> None:
-        self._cos = torch.cat([cos, cos], -1)[:, None]
-        self._sin = torch.cat([-sin, sin], -1)[:, None]
+        self.cos = torch.cat([cos, cos], -1)[:, None]
+        self.sin = torch.cat([-sin, sin], -1)[:, None]
 
     def apply_(self, heads: Tensor) -> None:
         """Rotate [tokens, heads, size] in place. Features past the rotary width stay."""
-        rotated = heads[..., : self._cos.shape[-1]]
+        rotated = heads[..., : self.cos.shape[-1]]
         swapped = rotated.roll(rotated.shape[-1] // 2, -1)
-        rotated.mul_(self._cos).addcmul_(swapped, self._sin)
+        rotated.mul_(self.cos).addcmul_(swapped, self.sin)
 
 
 class Rope:

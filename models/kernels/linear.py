@@ -66,9 +66,12 @@ def make_linear(weight: Tensor, bias: Tensor | None, many_rows: bool = False) ->
     """The fastest layer for this hardware. `many_rows` promises hundreds of rows a call."""
     if not weight.is_cpu:
         return Linear(weight, bias)
-    if weight.dtype == torch.float32 and cpu_has("avx2") and not cpu_has("avx512_f"):
-        if is_available() and _passes(PanelLinear, weight.dtype, weight.device):
-            return PanelLinear(weight, bias)
+    is_x86_float32, is_wide = weight.dtype == torch.float32 and cpu_has("avx2"), cpu_has("avx512_f")
+    # With AVX-512, oneDNN is a tenth faster on many rows, and half as fast on a few.
+    prefers_panels = is_x86_float32 and not (is_wide and many_rows)
+    if prefers_panels and is_available() and _passes(PanelLinear, weight.dtype, weight.device):
+        return PanelLinear(weight, bias)
+    if is_x86_float32 and not is_wide:
         if many_rows:  # with AVX2 alone, MKL is a tenth faster than oneDNN on large products
             return Linear(weight, bias)
         if works(HalfStoredLinear, weight.dtype) and HalfStoredLinear.loses_nothing(weight):

@@ -15,6 +15,8 @@ from mmbatch.models.kernels.linear import Linear
 from mmbatch.models.kernels.native import attention, build
 from mmbatch.models.kernels.native.linear import PanelLinear
 from mmbatch.models.kernels.paged import KVCache, PagedChunk, PagedIndex
+from mmbatch.models.kernels.rowwise import CompiledRowwise, Rowwise
+from mmbatch.models.rope import Rotation
 from tests.support.jobs import assert_matches, chat_of, questions
 from tests.support.media import clip, melody, photo, picture, wav
 
@@ -37,7 +39,7 @@ def results_of(layer, x, residual):
 
 
 def test_linear(lanes):
-    for rows, inputs, outputs in [(1, 7, 5), (5, 64, 64), (70, 801, 50), (301, 1600, 352)]:
+    for rows, inputs, outputs in [(1, 7, 5), (5, 64, 64), (70, 801, 250), (301, 1600, 352)]:
         x, residual, bias = (
             torch.randn(rows, inputs),
             torch.randn(rows, outputs),
@@ -62,6 +64,23 @@ def test_int8(lanes, dtype):
             fused, portable, atol=0.01 if dtype == torch.float32 else 0.07, rtol=0.01
         )
         torch.testing.assert_close(fused, plain, atol=0.12, rtol=0.02)
+
+
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])
+def test_rowwise_steps(lanes, dtype):
+    def results(steps):
+        rotated = heads.clone()
+        steps.rotate_(rotated[:, :2], rotation)
+        return steps.normalise(x, weight, 0.25), steps.gate(x), rotated
+
+    for rows, width, size, rotary in [(1, 2, 2, 2), (9, 602, 64, 64), (40, 1536, 72, 54)]:
+        x, weight = (3 * torch.randn(rows, width)).to(dtype), torch.randn(width).to(dtype)
+        x[0, 0], x[-1, -1] = -200, 200
+        heads = torch.randn(rows, 3, size).to(dtype)
+        rotation = Rotation(*torch.randn(2, rows, rotary // 2).to(dtype))
+        error = 1e-5 if dtype == torch.float32 else 0.03
+        ours, plain = results(CompiledRowwise()), results(Rowwise())
+        torch.testing.assert_close(ours, plain, atol=error, rtol=error)
 
 
 def test_tile_attention(lanes):

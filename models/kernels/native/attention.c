@@ -34,7 +34,17 @@ typedef struct {
   float keys[KEYS * KEY_STEP], values[KEYS * KEY_STEP], scores[KEYS * TILE];
   float queries[QUERIES * MOST_SIZE], out[QUERIES * MOST_SIZE], peaks[QUERIES], sums[QUERIES];
   int32_t positions[QUERIES], horizons[KEYS];
+  const char *coming[2 * KEYS];  // the next block's keys and values, yet to be fetched
+  int64_t coming_count, key_bytes;
 } __attribute__((aligned(64))) Scratch;
+
+// They lie too far apart for the processor to foresee, so a few are fetched between products.
+INLINE void fetch_some(Scratch *s, int64_t most) {
+  for (; most && s->coming_count; most--) {
+    const char *row = s->coming[--s->coming_count];
+    for (int64_t n = 0; n < s->key_bytes; n += 64) __builtin_prefetch(row + n, 0, 2);
+  }
+}
 
 // sums[r][v] += left[r * row_step + n * step] * right[n][v], for n below `count`
 INLINE void multiply(floats sums[ROWS][VECTORS], const float *left, int64_t row_step, int64_t step,
@@ -67,6 +77,7 @@ INLINE void attend_tile(Scratch *s, int64_t first, int64_t start, int64_t count,
   float *queries = s->queries + first * size, *out = s->out + first * size;
   for (int64_t key = 0; key < count; key += ROWS) {
     floats sums[ROWS][VECTORS] = {0};
+    fetch_some(s, 2);
     multiply(sums, s->keys + key * KEY_STEP, KEY_STEP, 1, queries, size, ROWS, vectors);
     UNROLLED for (int r = 0; r < ROWS; r++)
       UNROLLED for (int v = 0; v < vectors; v++)
@@ -123,6 +134,7 @@ static void attend_one(Scratch *s, int64_t query, int64_t count, int64_t size) {
   float *asking = s->queries + query * size, *out = s->out + query * size, peak = s->peaks[query];
   for (int64_t key = 0; key < count; key++) {
     floats sum = {0};
+    fetch_some(s, 1);
     for (int64_t n = 0; n < size; n += LANES)
       sum += AT(asking + n) * AT(s->keys + key * KEY_STEP + n);
     s->scores[key] = total(sum);
@@ -144,15 +156,26 @@ static void attend_one(Scratch *s, int64_t query, int64_t count, int64_t size) {
   }
 }
 
+INLINE int64_t offset_of(const Call *c, const Segment *segment, int64_t kv_head, uint32_t position) {
+  uint32_t tokens = c->block_tokens;
+  int64_t slot = position;
+  if (c->blocks)
+    slot = (int64_t)c->blocks[segment->table * c->table_width + position / tokens] * tokens +
+           position % tokens;
+  return slot * c->slot_stride + kv_head * c->size;
+}
+
 static void load_block(Scratch *s, const Call *c, const Segment *segment, int64_t kv_head,
                        int64_t start, int64_t count) {
+  const int64_t element = BYTES(c->type);
+  s->coming_count = 0, s->key_bytes = c->size * element;
+  for (int64_t next = MIN(start + 2 * KEYS, segment->stop) - 1; next >= start + KEYS; next--) {
+    int64_t offset = offset_of(c, segment, kv_head, next) * element;
+    s->coming[s->coming_count++] = (const char *)c->keys + offset;
+    s->coming[s->coming_count++] = (const char *)c->values + offset;
+  }
   for (int64_t key = 0; key < count; key++) {
-    uint32_t position = start + key, tokens = c->block_tokens;
-    int64_t slot = position;
-    if (c->blocks)
-      slot = (int64_t)c->blocks[segment->table * c->table_width + position / tokens] * tokens +
-             position % tokens;
-    int64_t offset = slot * c->slot_stride + kv_head * c->size;
+    int64_t position = start + key, offset = offset_of(c, segment, kv_head, position);
     load(s->keys + key * KEY_STEP, c->keys, offset, c->size, c->type);
     load(s->values + key * KEY_STEP, c->values, offset, c->size, c->type);
     s->horizons[key] =
@@ -170,6 +193,10 @@ static void attend_segment(Scratch *s, const Call *c, const Segment *segment, in
   const float scale = 1.44269504f / sqrtf(size);
   float features[MOST_SIZE] = {0};
   for (int64_t n = 0; n < (singly ? queries : padded); n++) {
+    int64_t later = rows[MIN(n / group + 8, segment->row_count - 1)] * c->query_stride;
+    for (int64_t f = 0; f < size; f += 16)
+      __builtin_prefetch((const char *)c->queries +
+                         (later + (kv_head * group + n % group) * size + f) * BYTES(c->type));
     // Spare lanes repeat the last query.
     int64_t own = MIN(n, queries - 1), row = rows[own / group], head = kv_head * group + own % group;
     int64_t at = n / step * step * size + n % step, result = row * c->heads + head;

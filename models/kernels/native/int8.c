@@ -42,7 +42,6 @@ void rescale(const float *products, const float *scales, const float *offsets, c
       AT(values + count) = all(0);
       for (int64_t n = 0; n < count && (finish == GELU_TANH || finish == GELU_ERF); n += LANES)
         AT(values + n) = gelu(AT(values + n), finish);
-      if (type == FLOAT32) load((float *)out + at, values, 0, count, FLOAT32);
-      else for (int64_t n = 0; n < count; n++) ((uint16_t *)out)[at + n] = narrowed(values[n]);
+      store(out, at, values, count, type);
     }
 }

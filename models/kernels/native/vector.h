@@ -13,6 +13,11 @@
 #endif
 #endif
 
+#if LANES == 16 && defined(__AVX512DQ__)
+#define AVX512
+#include <immintrin.h>
+#endif
+
 #define INLINE static inline __attribute__((always_inline))
 #define UNROLLED _Pragma("GCC unroll 16")
 // In an unrolled loop, GCC would move all loads ahead of the sums, and run out of registers.
@@ -31,6 +36,7 @@ typedef floats stored_floats __attribute__((aligned(4), may_alias));
 #define AT(pointer) (*(stored_floats *)(pointer))
 
 enum { FLOAT32, BFLOAT16 };
+#define BYTES(type) ((type) == FLOAT32 ? 4 : 2)
 enum { PLAIN, GELU_TANH, GELU_ERF, ADDED };  // what becomes of a linear layer's output
 
 INLINE floats all(float value) { return value - (floats){0}; }
@@ -40,7 +46,9 @@ INLINE floats where(ints mask, floats yes, floats no) {
 }
 
 INLINE floats larger(floats a, floats b) {
-#if LANES == 8 && defined(__AVX__)
+#ifdef AVX512
+  return _mm512_max_ps(a, b);
+#elif LANES == 8 && defined(__AVX__)
   return __builtin_ia32_maxps256(a, b);
 #else
   return where(a > b, a, b);
@@ -56,13 +64,19 @@ INLINE float total(floats values) {
 
 // 2^x for x <= 0. It stops at 2^-80, which counts for nothing and leads to no slow subnormals.
 INLINE floats two_to(floats x) {
-  const float rounder = 12582912.0f;  // adding it leaves the nearest integer in the low bits
   x = larger(all(-80.0f), x);
+#ifdef AVX512
+  floats f = _mm512_reduce_ps(x, _MM_FROUND_TO_NEG_INF | _MM_FROUND_NO_EXC);  // x - floor(x)
+  floats fit = (1.8671313e-03f * f + 9.0170278e-03f) * f + 5.5799915e-02f;  // within 1e-7
+  return _mm512_scalef_ps(((fit * f + 0.24016445f) * f + 0.69315131f) * f + 1.0f, x);
+#else
+  const float rounder = 12582912.0f;  // adding it leaves the nearest integer in the low bits
   floats shifted = x + rounder, f = x - (shifted - rounder);
   floats series = 1.5403530e-4f * f + 1.3333558e-3f;  // Taylor's, within 2e-7 for |f| <= 0.5
   series = ((series * f + 9.6181291e-3f) * f + 5.5504109e-2f) * f + 2.4022651e-1f;
   series = (series * f + 6.9314718e-1f) * f + 1.0f;
   return series * (floats)(((words)shifted + 127) << 23);
+#endif
 }
 
 INLINE floats magnitude(floats x) { return (floats)((words)x & 0x7fffffff); }
@@ -101,6 +115,14 @@ INLINE void load(float *restrict to, const void *from, int64_t start, int64_t co
   }
   const float *source = (const float *)from + start;
   int64_t n = 0;
-  for (; n + LANES <= count; n += LANES) AT(to + n) = AT(source + n);
+  for (; n + LANES <= count; n += LANES) {
+    AT(to + n) = AT(source + n);
+    __asm__("");  // or the loop becomes a call of memmove, which is slow on short rows
+  }
   for (; n < count; n++) to[n] = source[n];
+}
+
+INLINE void store(void *to, int64_t start, const float *restrict from, int64_t count, int64_t type) {
+  if (type == FLOAT32) load((float *)to + start, from, 0, count, FLOAT32);
+  else for (int64_t n = 0; n < count; n++) ((uint16_t *)to)[start + n] = narrowed(from[n]);
 }
