@@ -1,11 +1,14 @@
 import base64
 import json
+import shutil
 import socket
+import ssl
+import subprocess
 
 import fsspec
 import pytest
 
-from mmbatch.jobs import addresses
+from mmbatch.jobs import addresses, web
 from mmbatch.jobs.addresses import is_public
 from tests.support.media import photo
 from tests.support.web import serving
@@ -51,6 +54,26 @@ def test_each_fault_fails_or_retries_alone(jobs, server):
         assert cause in row["error"] if cause else row["request_hash"] == good
     first, second = server.times("busy_once")
     assert second - first >= 1
+
+
+@pytest.mark.skipif(not shutil.which("openssl"), reason="needs openssl")
+@pytest.mark.parametrize("allow_private", [False, True])
+def test_https_checks_the_certificate_and_its_name(jobs, tmp_path, monkeypatch, allow_private):
+    pem, tls = tmp_path / "own.pem", ssl.SSLContext(ssl.PROTOCOL_TLS_SERVER)
+    request = "req -x509 -newkey rsa:2048 -nodes -subj /CN=own -addext subjectAltName=DNS:localhost"
+    subprocess.run(["openssl", *request.split(), "-keyout", pem, "-out", pem], check=True)
+    tls.load_cert_chain(pem)
+    monkeypatch.setenv("no_proxy", "*")
+    monkeypatch.setattr(web, "public_addresses", lambda host: ["127.0.0.1"])
+    settings = {"fetch": {"allow_private": allow_private}, "allow_failed": 1}
+    with serving(tls) as server:
+        urls = [f"https://{to}:{server.server_port}/ok/0.png" for to in ("localhost", "127.0.0.1")]
+        untrusted = ask(jobs, urls[:1], **settings).rows[0]
+        monkeypatch.setenv("SSL_CERT_FILE", str(pem))
+        trusted, misnamed = ask(jobs, urls, **settings).rows
+    assert "no secure connection to localhost: self" in untrusted["error"]
+    assert trusted["request_hash"] == hash_of_photo(jobs)
+    assert "mismatch" in misnamed["error"]
 
 
 def test_urls_are_fetched_together_and_once(jobs, server):

@@ -99,8 +99,10 @@ class Server(ThreadingHTTPServer):
 
 
 @contextmanager
-def serving():
+def serving(tls=None):
     with Server() as server:
+        if tls:
+            server.socket = tls.wrap_socket(server.socket, server_side=True)
         threading.Thread(target=server.serve_forever, args=[0.02], daemon=True).start()
         try:
             yield server
