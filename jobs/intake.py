@@ -1,8 +1,9 @@
 """The one pass over the input, which fills the ledger, the plan and the kept columns."""
 
+import gc
 from collections import Counter
-from collections.abc import Callable
-from contextlib import closing
+from collections.abc import Callable, Iterator
+from contextlib import closing, contextmanager
 from dataclasses import dataclass
 from functools import reduce
 from operator import or_
@@ -14,6 +15,8 @@ from mmbatch.jobs.rows import Rows
 from mmbatch.jobs.scan import Scanned, Scanner
 from mmbatch.pipeline.plan import Plan
 from mmbatch.pipeline.request import Answer, Request
+
+OBJECTS_BETWEEN_COLLECTIONS = 100_000
 
 
 @dataclass(frozen=True)
@@ -39,7 +42,7 @@ class Intake:
         items = 0
         names = [*scanner.column_names, *self.kept.schema.names]
         names += self.labels.column_names if self.labels else []
-        with closing(scanner):
+        with closing(scanner), _collecting_rarely():
             for batch, scanned in scanner.scan(rows.batches(list(dict.fromkeys(names)), limit)):
                 self.kept.append(batch)
                 if self.labels:
@@ -66,8 +69,19 @@ class Intake:
         return False
 
 
+@contextmanager
+def _collecting_rarely() -> Iterator[None]:
+    """Going through each batch's many small objects would take a fifth of the scan's time."""
+    young, *older = gc.get_threshold()
+    gc.set_threshold(young and max(young, OBJECTS_BETWEEN_COLLECTIONS), *older)
+    try:
+        yield
+    finally:
+        gc.set_threshold(young, *older)
+
+
 def _media_cells(requests: list[Request]) -> int:
     """A cell that several tasks use counts once."""
     if len(requests) == 1:
-        return sum(1 for _ in requests[0].media())
+        return len(list(requests[0].media()))
     return reduce(or_, (Counter(request.media()) for request in requests)).total()
