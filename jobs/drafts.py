@@ -34,10 +34,7 @@ class Drafter:
     def draft(self, batch: pa.RecordBatch) -> tuple[list[DraftedRow], list[str]]:
         """The rows, and the URLs that they need."""
         self._urls = {}
-        read = {
-            name: [self._read(name, cell) for cell in self._cells(batch, name)]
-            for name in self.column_names
-        }
+        read = {name: self._read_column(name, batch[name]) for name in self.column_names}
         problems, options = (
             batch[name].to_pylist() if name in batch.schema.names else [None] * len(batch)
             for name in (PROBLEM, OPTIONS)
@@ -54,9 +51,16 @@ class Drafter:
             )
         return rows, list(self._urls)
 
-    def _cells(self, batch: pa.RecordBatch, name: str) -> list[Any]:
-        is_conversation = self._columns.kinds[name] == CONVERSATION
-        return (conversations_of if is_conversation else cells_of)(batch[name])
+    def _read_column(self, name: str, column: pa.Array) -> list[Any]:
+        kind = self._columns.kinds[name]
+        cells = conversations_of(column) if kind == CONVERSATION else cells_of(column)
+        # The commonest columns need no look at each cell.
+        types = set(map(type, cells))
+        if kind == "text" and types == {str}:
+            return [[cell] for cell in cells]
+        if kind in self._columns.modalities and types == {bytes}:
+            return [[Media(kind, cell, name)] for cell in cells]
+        return [self._read(name, cell) for cell in cells]
 
     def _read(self, name: str, cell: Any) -> Sequence[str | Media] | Draft | Answer:
         kind = self._columns.kinds[name]

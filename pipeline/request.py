@@ -29,7 +29,7 @@ class Message(NamedTuple):
     parts: list[str | MediaPart]
 
 
-@dataclass(frozen=True)
+@dataclass(slots=True)  # not frozen, which is slow to make
 class Request:
     hash: RequestHash
     seed: bytes
