@@ -38,12 +38,14 @@ def compare(name: str, contenders: dict[str, Contender], rounds: int) -> Iterato
         f"{median(rates) / 1e9:.0f} GFLOP/s ({min(rates) / 1e9:.0f} to {max(rates) / 1e9:.0f})"
         + (f"; the limit is {limit:.1f} s" if limit else "")
     )
-    yield f"  {'':18} steady s  whole s  peak MiB  x limit  answers as the first's"
+    yield f"  {'':18} steady s         range  whole s  peak MiB  x limit  answers as the first's"
     for label, (timing, *_) in timings.items():
         steady, whole, mib = (typical(label, one) for one in ("steady", "whole", "mib"))
         same = sum(a == b for a, b in zip(timing.responses, first.responses, strict=True))
+        each = [one.steady for one in timings[label]]
+        spread = f"{min(each):.1f}-{max(each):.1f}"
         yield (
-            f"  {label:18} {steady:8.1f} {whole:8.1f} {mib:9.0f} "
+            f"  {label:18} {steady:8.1f} {spread:>13} {whole:8.1f} {mib:9.0f} "
             f"{f'{steady / limit:.2f}' if limit else '':>8}  {same}/{len(first.responses)}"
         )
     for ours, theirs, measure, wanted in targets_of(name):
