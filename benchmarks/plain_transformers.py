@@ -91,7 +91,8 @@ def main() -> None:
     args = parser.parse_args()
     job = yaml.safe_load(args.job.read_text())
     device, hears = "cuda" if torch.cuda.is_available() else "cpu", "audio" in job
-    processor = AutoProcessor.from_pretrained(job["model"], padding_side="left")
+    processor = AutoProcessor.from_pretrained(job["model"])
+    processor.tokenizer.padding_side = "left"  # recordings are padded on the right
     kind = AutoModelForSpeechSeq2Seq if hears else AutoModelForImageTextToText
     model = kind.from_pretrained(job["model"], dtype=fastest_dtype()).to(device)
     started, responses = time.perf_counter(), []

@@ -7,6 +7,7 @@ from typing import Any
 import numpy as np
 import torch
 import transformers
+from numpy.typing import NDArray
 from torch import Tensor
 
 from mmbatch.models.chat import Turn, items_of
@@ -15,7 +16,7 @@ from mmbatch.models.families.base import EMBEDDINGS, Embeddings, Encoder, Family
 from mmbatch.models.hardware import Placement, to_device
 from mmbatch.models.kernels.per_core import map_groups
 from mmbatch.models.layout import ItemLayout, Prompt
-from mmbatch.models.processed import AUDIO_RATE, Processed
+from mmbatch.models.processed import AUDIO_RATE, Processed, Samples
 from mmbatch.models.reference import Chat, Reference, media_of
 from mmbatch.models.speech_decoder import SpeechDecoder
 from mmbatch.models.speech_encoder import SpeechEncoder
@@ -71,10 +72,7 @@ class Whisper(Family):
     def process(self, modality: str, media: Any) -> Processed:
         extractor = self.processor.feature_extractor
         windows = speech_windows(media, extractor.n_samples)
-        features = [
-            extractor(window, sampling_rate=AUDIO_RATE, return_tensors="np")["input_features"][0]
-            for window in windows
-        ]
+        features = [_features(extractor, window) for window in windows]
         shape = (len(features), extractor.feature_size, extractor.nb_max_frames)
         arrays = {
             "features": np.array(features, np.float32).reshape(shape),
@@ -95,6 +93,14 @@ class Whisper(Family):
             self.folder, dtype=placement.dtype
         )
         return WhisperReference(model.to(placement.device), self)
+
+
+def _features(extractor: Any, window: Samples) -> NDArray[np.float32]:
+    """All frames of the padding are equal, so only the first few are computed."""
+    length = min(len(window) + 3 * extractor.n_fft, extractor.n_samples)
+    heard = extractor(window, sampling_rate=AUDIO_RATE, max_length=length, return_tensors="np")
+    frames = heard["input_features"][0]
+    return np.pad(frames, ((0, 0), (0, extractor.nb_max_frames - frames.shape[1])), "edge")
 
 
 def _encode(

@@ -1,9 +1,10 @@
 import numpy as np
 import pytest
 import torch
+from transformers import WhisperFeatureExtractor
 
 from mmbatch import JobError
-from mmbatch.models.families.whisper import Whisper
+from mmbatch.models.families.whisper import Whisper, _features
 from mmbatch.models.speech_windows import speech_windows
 from tests.support.jobs import TOLERANCE, chat_of, reference
 from tests.support.media import clip, melody, picture, wav
@@ -38,6 +39,14 @@ def test_logits(run, checkpoint, audio, max_sequences):
         logits = torch.stack(result.trace(index).logits)
         assert torch.allclose(logits, torch.cat(expected.scores), atol=TOLERANCE, rtol=0)
     assert not torch.allclose(result.first_logits(0), result.first_logits(1), atol=0.01)
+
+
+@pytest.mark.parametrize("count", [1, 159, 8_001, 478_799, 479_900, 480_000])
+def test_features_equal_those_of_a_padded_window(count):
+    extractor = WhisperFeatureExtractor()
+    samples = np.random.default_rng(count).uniform(-1, 1, count).astype(np.float32)
+    expected = extractor(samples, sampling_rate=16_000)["input_features"][0]
+    np.testing.assert_allclose(_features(extractor, samples), expected, atol=1e-6, rtol=0)
 
 
 def test_windows_that_end_at_different_steps(run, checkpoint, monkeypatch):
