@@ -9,6 +9,7 @@ from concurrent.futures import CancelledError
 from typing import Any
 
 from distributed import Client, Future, KilledWorker
+from distributed.client import AllExit
 
 from mmbatch.jobs.cluster.tasks import CannotStart, call_stage
 from mmbatch.jobs.workers import DECODE, MODEL, Member, Pending, WorkerLost
@@ -18,12 +19,18 @@ from mmbatch.pipeline.messages import Setup
 logger = logging.getLogger("mmbatch")
 
 
+def _is_news(record: logging.LogRecord) -> bool:
+    """A fetch that timed out leaves a task behind in Dask, which raises if its worker then dies."""
+    return not (record.exc_info and isinstance(record.exc_info[1], AllExit))
+
+
 class DaskWorkers:
     """Every task is pinned to one worker. Dask would run one that kills its worker on three more,
     and a replica's state is on no other; so a lost worker's rows are the driver's to send again.
     """
 
     def __init__(self, client: Client) -> None:
+        logging.getLogger("asyncio").addFilter(_is_news)
         self._client = client
         self._members: list[Member] = []
         self._gone: set[str] = set()

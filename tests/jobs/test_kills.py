@@ -1,17 +1,21 @@
 """Killed at any moment, the same command finishes the job: no row lost, none doubled."""
 
+import asyncio
 import json
 import random
 import shutil
 import signal
 import subprocess
 import sys
+from contextlib import closing
 from pathlib import Path
 
 import psutil
 import pyarrow as pa
 import pyarrow.parquet as pq
+from distributed.client import AllExit
 
+from mmbatch.jobs.cluster.client import DaskWorkers
 from tests.support.jobs import questions, read_output
 from tests.support.processes import COMMAND, report_of, wait_until, write_job
 
@@ -67,6 +71,14 @@ def test_the_driver_killed_at_many_points(jobs, tmp_path, background):
     assert all(moment.startswith(("before", "after", "finished")) for moment in moments)
     assert len(moments) - moments.count("finished") >= 20
     assert {"before rename.parquet", "after rename.aside", "before remove"} <= set(moments)
+
+
+def test_a_fetch_that_dask_abandons_prints_no_traceback(caplog):
+    DaskWorkers(client=None)
+    with closing(asyncio.new_event_loop()) as loop:
+        for error in (AllExit(), ValueError("real")):
+            loop.create_future().set_exception(error)
+    assert [record.exc_info[0] for record in caplog.records] == [ValueError]
 
 
 def test_workers_that_die_are_replaced(jobs, background):
