@@ -1,9 +1,12 @@
 import functools
+import signal
+import sys
 from contextlib import closing
 
 import pytest
 from huggingface_hub import constants
 
+from mmbatch.jobs import cli
 from mmbatch.pipeline.engine.sampler import Sampler
 from tests.support import tiny
 from tests.support.jobs import Jobs
@@ -54,3 +57,17 @@ def jobs(tmp_path, smolvlm, monkeypatch):
 def background():
     with closing(Background()) as processes:
         yield processes
+
+
+@pytest.fixture
+def command(monkeypatch, capsys):
+    """Runs `mmbatch` in this process. Gives its exit code and all that it printed."""
+
+    def call(*arguments):
+        monkeypatch.setattr(sys, "argv", ["mmbatch", *map(str, arguments)])
+        monkeypatch.setattr(signal, "signal", lambda *args: None)
+        with pytest.raises(SystemExit) as ending:
+            cli.main()
+        return ending.value.code, "".join(capsys.readouterr())
+
+    return call

@@ -8,7 +8,6 @@ import time
 import psutil
 import pytest
 
-from mmbatch.jobs import cli
 from mmbatch.models.reference import Reference
 from tests.support.jobs import questions, read_output
 from tests.support.media import movie
@@ -17,30 +16,18 @@ from tests.support.processes import COMMAND, report_of, write_job
 ROWS = questions(4, 3)
 
 
-@pytest.fixture
-def mmbatch(monkeypatch, capsys):
-    def call(*arguments):
-        monkeypatch.setattr(sys, "argv", ["mmbatch", *map(str, arguments)])
-        monkeypatch.setattr(signal, "signal", lambda *args: None)
-        with pytest.raises(SystemExit) as ending:
-            cli.main()
-        return ending.value.code, "".join(capsys.readouterr())
-
-    return call
-
-
-def test_exit_codes(jobs, mmbatch):
+def test_exit_codes(jobs, command):
     job = write_job(jobs, [*ROWS[:3], {"image": b"junk", "question": "Why?"}])
-    code, text = mmbatch("run", job)
+    code, text = command("run", job)
     assert (code, "1 failed" in text, "not an image" in text) == (3, True, True)
-    assert mmbatch("run", job, "--set", "allow_failed=0.25")[0] == 0
-    assert mmbatch("run", job, "--limit", 3)[0] == 0
-    assert mmbatch("run", job, "--set", "sead=1") == (
+    assert command("run", job, "--set", "allow_failed=0.25")[0] == 0
+    assert command("run", job, "--limit", 3)[0] == 0
+    assert command("run", job, "--set", "sead=1") == (
         2, "mmbatch: The key 'sead' is unknown. Did you mean 'seed'?\n"
     )  # fmt: skip
 
 
-def test_flags_alone(jobs, mmbatch, monkeypatch):
+def test_flags_alone(jobs, command, monkeypatch):
     write_job(jobs, ROWS)
     monkeypatch.chdir(jobs.folder)
     flags = [
@@ -55,24 +42,24 @@ def test_flags_alone(jobs, mmbatch, monkeypatch):
         "--set",
         "max_tokens=2",
     ]
-    code, text = mmbatch("run", *flags, "--model", jobs.model, "--prompt", "{image}Why?")
+    code, text = command("run", *flags, "--model", jobs.model, "--prompt", "{image}Why?")
     assert (code, "12/12 rows" in text, "rows/s" in text, "4 distinct" in text) == (0, *[True] * 3)
 
 
-def test_encode_then_run_then_clear(jobs, mmbatch):
+def test_encode_then_run_then_clear(jobs, command):
     job = write_job(jobs, ROWS)
-    assert mmbatch("encode", job)[0] == 0
+    assert command("encode", job)[0] == 0
     assert not (jobs.folder / "out").exists()
-    mmbatch("run", job)
+    command("run", job)
     assert (report_of(jobs)["media_encoded"], report_of(jobs)["store_hits"]) == (0, 4)
-    assert "Dropped 4 entries" in mmbatch("store", "clear", "--store", jobs.folder / "store")[1]
-    mmbatch("run", job, "--overwrite")
+    assert "Dropped 4 entries" in command("store", "clear", "--store", jobs.folder / "store")[1]
+    command("run", job, "--overwrite")
     assert report_of(jobs)["media_encoded"] == 4
 
 
-def test_store_commands(jobs, mmbatch):
+def test_store_commands(jobs, command):
     def store(*arguments):
-        return mmbatch("store", *arguments, "--store", jobs.folder / "store")
+        return command("store", *arguments, "--store", jobs.folder / "store")
 
     assert store("stats")[0] == 2
     jobs.run(ROWS)
@@ -84,13 +71,13 @@ def test_store_commands(jobs, mmbatch):
     assert jobs.run(ROWS).report["media_encoded"] == 2
 
 
-def test_verify(jobs, mmbatch, monkeypatch):
+def test_verify(jobs, command, monkeypatch):
     job = write_job(jobs, ROWS)
-    code, text = mmbatch("verify", job, "--rows", 5)
+    code, text = command("verify", job, "--rows", 5)
     assert (code, "5/5 answers, 5/5 prompt lengths" in text) == (0, True)
     assert not (jobs.folder / "out").exists()
     monkeypatch.setattr(Reference, "answer", lambda *args: ("other", 1))
-    code, text = mmbatch("verify", job)
+    code, text = command("verify", job)
     assert (code, "0/8 answers" in text) == (3, True)
 
 
