@@ -9,8 +9,8 @@ from statistics import median
 from benchmarks.contenders import Timing
 from benchmarks.limit import needed_flop, product_rate
 from benchmarks.workloads import NAMES, Contender, contenders_of, targets_of
-from mmbatch.jobs.demo import write_demo
-from mmbatch.jobs.job_file import load_job
+from mmbatch.jobs.cli.demo_data import write_demo
+from mmbatch.jobs.spec.load import load_job
 from mmbatch.models.checkpoint import find_checkpoint
 from mmbatch.models.kernels.native.build import library
 

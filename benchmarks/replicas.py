@@ -9,9 +9,9 @@ import psutil
 
 from mmbatch import Job
 from mmbatch.jobs.cluster.local import LocalWorkers
-from mmbatch.jobs.workers import MODEL
+from mmbatch.jobs.cluster.workers import MODEL
 from mmbatch.models.checkpoint import find_checkpoint
-from mmbatch.pipeline.messages import Setup
+from mmbatch.pipeline.protocol import Setup
 from tests.support import tiny
 
 TARGET = 5.0

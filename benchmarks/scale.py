@@ -14,13 +14,13 @@ import pyarrow.parquet as pq
 
 from benchmarks.measure import measure
 from mmbatch import Job
-from mmbatch.jobs.columns import resolve_columns
-from mmbatch.jobs.intake import Intake
-from mmbatch.jobs.kept import KeptColumns
-from mmbatch.jobs.ledger import Ledger
-from mmbatch.jobs.scan import Scanner
-from mmbatch.jobs.sources import open_rows
-from mmbatch.pipeline.plan import Plan
+from mmbatch.jobs.output.kept import KeptColumns
+from mmbatch.jobs.output.ledger import Ledger
+from mmbatch.jobs.run.ingest import Intake
+from mmbatch.jobs.scan.columns import resolve_columns
+from mmbatch.jobs.scan.scanner import Scanner
+from mmbatch.jobs.sources.open import open_rows
+from mmbatch.pipeline.stages.ordering import Plan
 
 PROMPT = "{image}{question}"
 GROUP_ROWS = 50_000

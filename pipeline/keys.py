@@ -6,7 +6,7 @@ from typing import Any, NewType
 
 from blake3 import blake3
 
-from mmbatch.models.layout import ItemKey
+from mmbatch.models.inputs.layout import ItemKey
 from mmbatch.pipeline.settings import VideoSettings
 
 Digest = NewType("Digest", bytes)

@@ -9,9 +9,9 @@ from pathlib import Path
 import pytest
 
 import mmbatch
-from mmbatch.jobs.job_file import load_job
-from mmbatch.jobs.page.render import write_page
-from mmbatch.jobs.runner import run_job
+from mmbatch.jobs.report.page import write_page
+from mmbatch.jobs.run.driver import run_job
+from mmbatch.jobs.spec.load import load_job
 from mmbatch.pipeline import keys
 from mmbatch.pipeline.store.store import Store
 from tests.support.jobs import read_output

@@ -8,9 +8,9 @@ from pathlib import Path
 
 import pytest
 
-from mmbatch.jobs.demo import JOB, format_answers, write_demo
-from mmbatch.jobs.job_file import load_job
-from mmbatch.jobs.runner import run_job
+from mmbatch.jobs.cli.demo_data import JOB, format_answers, write_demo
+from mmbatch.jobs.run.driver import run_job
+from mmbatch.jobs.spec.load import load_job
 from tests.support.jobs import questions
 from tests.support.media import melody, movie, wav
 
@@ -27,7 +27,7 @@ def test_the_wheel_holds_every_module(tmp_path):
     )
     names = zipfile.ZipFile(next(tmp_path.glob("*.whl"))).namelist()
     modules = [path.relative_to(ROOT) for name in PACKAGES for path in (ROOT / name).rglob("*.py")]
-    modules += ["jobs/page/page.html", *(path.relative_to(ROOT) for path in ROOT.glob(NATIVE))]
+    modules += ["jobs/report/page.html", *(path.relative_to(ROOT) for path in ROOT.glob(NATIVE))]
     expected = {f"mmbatch/{name}" for name in [*modules, "__init__.py", "__main__.py", "py.typed"]}
     assert {name for name in names if "dist-info" not in name} == expected
 

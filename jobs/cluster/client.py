@@ -11,10 +11,10 @@ from typing import Any
 from distributed import Client, Future, KilledWorker
 from distributed.client import AllExit
 
-from mmbatch.jobs.cluster.tasks import CannotStart, call_stage
-from mmbatch.jobs.workers import DECODE, MODEL, Member, Pending, WorkerLost
+from mmbatch.jobs.cluster.on_worker import CannotStart, call_stage
+from mmbatch.jobs.cluster.workers import DECODE, MODEL, Member, Pending, WorkerLost
 from mmbatch.models.errors import RunError
-from mmbatch.pipeline.messages import Setup
+from mmbatch.pipeline.protocol import Setup
 
 logger = logging.getLogger("mmbatch")
 

@@ -12,9 +12,9 @@ import dask
 from distributed import Client, LocalCluster
 
 from mmbatch.jobs.cluster.client import DaskWorkers
+from mmbatch.jobs.cluster.on_worker import host_cores
 from mmbatch.jobs.cluster.supervisor import DASK_SETTINGS, LOOPBACK
-from mmbatch.jobs.cluster.tasks import host_cores
-from mmbatch.jobs.workers import DECODE, MODEL, Member
+from mmbatch.jobs.cluster.workers import DECODE, MODEL, Member
 from mmbatch.models.errors import RunError
 
 

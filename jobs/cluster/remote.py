@@ -9,12 +9,12 @@ import dask
 from distributed import Client, fire_and_forget
 
 from mmbatch.jobs.cluster.client import Call, DaskWorkers
+from mmbatch.jobs.cluster.on_worker import CannotStart, end_run
 from mmbatch.jobs.cluster.supervisor import CLIENT_SETTINGS
-from mmbatch.jobs.cluster.tasks import CannotStart, end_run
-from mmbatch.jobs.locations import without_secrets
-from mmbatch.jobs.workers import Member
+from mmbatch.jobs.cluster.workers import Member
+from mmbatch.jobs.spec.locations import without_secrets
 from mmbatch.models.errors import JobError, cause_of
-from mmbatch.pipeline.messages import Setup
+from mmbatch.pipeline.protocol import Setup
 
 MUST_MATCH = ("mmbatch", "transformers")
 logger = logging.getLogger("mmbatch")

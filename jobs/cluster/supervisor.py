@@ -125,9 +125,9 @@ def _import_libraries() -> None:
     gc.disable()
     import transformers
 
-    import mmbatch.jobs.cluster.tasks
-    import mmbatch.pipeline.prepare
-    import mmbatch.pipeline.replica  # noqa: F401
+    import mmbatch.jobs.cluster.on_worker
+    import mmbatch.pipeline.stages.prepare
+    import mmbatch.pipeline.stages.replica  # noqa: F401
 
     _ = transformers.AutoConfig, transformers.AutoProcessor, transformers.AutoTokenizer
     gc.freeze()

@@ -19,7 +19,7 @@ class FamilyEntry:
     transcribes: bool = False  # takes one recording, and no text
 
     def adapter_class(self) -> "type[Family]":
-        module, name = self.adapter.split(".")
+        module, name = self.adapter.rsplit(".", 1)
         adapter: type[Family] = getattr(importlib.import_module(f"{__name__}.{module}"), name)
         return adapter
 
@@ -40,10 +40,10 @@ FAMILIES = {
     "qwen2_5_vl": FamilyEntry("Qwen2.5-VL", "qwen_vl.Qwen25VL", VISUAL),
     "qwen3_vl": FamilyEntry("Qwen3-VL", "qwen_vl.Qwen3VL", VISUAL),
     "phi4_multimodal": FamilyEntry(
-        "Phi-4-multimodal", "phi4.Phi4", ("image", "audio"), ("vision-lora", "speech-lora")
+        "Phi-4-multimodal", "phi4.family.Phi4", ("image", "audio"), ("vision-lora", "speech-lora")
     ),
-    "phi4mm": FamilyEntry("Phi-4-multimodal", "phi4.OfficialPhi4", ("image", "audio")),
-    "whisper": FamilyEntry("Whisper", "whisper.Whisper", ("audio",), transcribes=True),
+    "phi4mm": FamilyEntry("Phi-4-multimodal", "phi4.family.OfficialPhi4", ("image", "audio")),
+    "whisper": FamilyEntry("Whisper", "whisper.family.Whisper", ("audio",), transcribes=True),
     "llama": FamilyEntry("Llama", "text.TextModel", ()),
     "qwen2": FamilyEntry("Qwen2 and Qwen2.5", "text.TextModel", ()),
     "qwen3": FamilyEntry("Qwen3", "text.TextModel", ()),

@@ -12,14 +12,14 @@ import transformers
 from PIL import ImageOps
 from torch import Tensor
 
-from mmbatch.models.chat import ChatFormat, Turn
-from mmbatch.models.decoder import Decoder, context_tokens
+from mmbatch.models.families.reference import Reference
 from mmbatch.models.hardware import Placement
-from mmbatch.models.layout import ItemLayout, Prompt, find_runs
-from mmbatch.models.processed import Processed
-from mmbatch.models.processor_settings import settings_by_modality
-from mmbatch.models.reference import Reference
-from mmbatch.models.speech_decoder import SpeechDecoder
+from mmbatch.models.inputs.chat import ChatFormat, Turn
+from mmbatch.models.inputs.layout import ItemLayout, Prompt, find_runs
+from mmbatch.models.inputs.processed import Processed
+from mmbatch.models.inputs.processor_settings import settings_by_modality
+from mmbatch.models.nn.decoder import Decoder, context_tokens
+from mmbatch.models.nn.whisper_decoder import SpeechDecoder
 
 THINNEST = (200, 40)  # ratios of an image's sides that the processors of Qwen and Phi-4 take
 EMBEDDINGS = "embeddings"

@@ -9,14 +9,14 @@ from typing import Any, ClassVar
 import numpy as np
 import torch
 
-from mmbatch.models.decoder import Decoder
 from mmbatch.models.families.base import EMBEDDINGS, Embeddings, Encoder, Family
 from mmbatch.models.hardware import Placement, to_device
-from mmbatch.models.layout import Ints, ItemLayout, embedding_places, spread_positions
-from mmbatch.models.pixels import KEEP_BYTES, pack_pixels, unpack_pixels
-from mmbatch.models.processed import Processed
-from mmbatch.models.processor_settings import video_arguments
-from mmbatch.models.weights import Weights
+from mmbatch.models.inputs.layout import Ints, ItemLayout, embedding_places, spread_positions
+from mmbatch.models.inputs.pixels import KEEP_BYTES, pack_pixels, unpack_pixels
+from mmbatch.models.inputs.processed import Processed
+from mmbatch.models.inputs.processor_settings import video_arguments
+from mmbatch.models.nn.decoder import Decoder
+from mmbatch.models.nn.weights import Weights
 
 START, END = "<|vision_start|>", "<|vision_end|>"
 

@@ -11,18 +11,18 @@ from blake3 import blake3
 from numpy.typing import NDArray
 from torch import Tensor
 
-from mmbatch.models.chat import ChatFormat, Turn, items_of
-from mmbatch.models.decoder import Decoder
 from mmbatch.models.errors import JobError
 from mmbatch.models.families.base import EMBEDDINGS, Embeddings, Encoder, Family
 from mmbatch.models.hardware import Placement
+from mmbatch.models.inputs.chat import ChatFormat, Turn, items_of
+from mmbatch.models.inputs.layout import Prompt
+from mmbatch.models.inputs.pixels import KEEP_BYTES, pack_pixels, unpack_pixels
+from mmbatch.models.inputs.processed import Processed
+from mmbatch.models.inputs.processor_settings import video_arguments
 from mmbatch.models.kernels.per_core import map_groups
-from mmbatch.models.layout import Prompt
-from mmbatch.models.pixels import KEEP_BYTES, pack_pixels, unpack_pixels
-from mmbatch.models.processed import Processed
-from mmbatch.models.processor_settings import video_arguments
-from mmbatch.models.siglip import Siglip
-from mmbatch.models.weights import Weights
+from mmbatch.models.nn.decoder import Decoder
+from mmbatch.models.nn.siglip import Siglip
+from mmbatch.models.nn.weights import Weights
 
 RECENT_TILES = 64
 Arrays = dict[str, NDArray[Any]]

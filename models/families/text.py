@@ -3,12 +3,12 @@
 from functools import cached_property
 from typing import Any
 
-from mmbatch.models.decoder import Decoder
 from mmbatch.models.errors import RowError
 from mmbatch.models.families.base import Encoder, Family
 from mmbatch.models.hardware import Placement
-from mmbatch.models.processed import Processed
-from mmbatch.models.weights import Weights
+from mmbatch.models.inputs.processed import Processed
+from mmbatch.models.nn.decoder import Decoder
+from mmbatch.models.nn.weights import Weights
 
 
 class TextModel(Family):

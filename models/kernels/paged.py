@@ -11,7 +11,7 @@ from numpy.typing import NDArray
 from torch import Tensor
 
 from mmbatch.models.hardware import Placement, to_device
-from mmbatch.models.layout import Ints
+from mmbatch.models.inputs.layout import Ints
 
 
 @dataclass(frozen=True)

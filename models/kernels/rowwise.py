@@ -10,7 +10,7 @@ from torch import Tensor
 from mmbatch.models.hardware import Placement
 from mmbatch.models.kernels.native.calls import TYPES, call, is_available
 from mmbatch.models.kernels.self_check import agrees
-from mmbatch.models.rope import Rotation
+from mmbatch.models.nn.rope import Rotation
 
 
 class Rowwise:

@@ -5,7 +5,7 @@ from typing import NewType
 import numpy as np
 from blake3 import blake3
 
-from mmbatch.models.layout import Prompt
+from mmbatch.models.inputs.layout import Prompt
 
 BlockKey = NewType("BlockKey", bytes)
 

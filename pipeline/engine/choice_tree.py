@@ -7,7 +7,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from mmbatch.models.errors import JobError
-from mmbatch.models.layout import Ints
+from mmbatch.models.inputs.layout import Ints
 
 BRANCH_TOKENS = 128
 

@@ -6,18 +6,18 @@ from typing import NamedTuple
 
 import torch
 
-from mmbatch.models.decoder import Decoder
 from mmbatch.models.errors import JobError, RowError
 from mmbatch.models.families.base import EMBEDDINGS, Embeddings
 from mmbatch.models.hardware import Placement
+from mmbatch.models.inputs.layout import ItemKey, Prompt, check_embedding_count, check_fits
 from mmbatch.models.kernels.flash import PAGE_TOKENS
 from mmbatch.models.kernels.paged_choice import has_flash
-from mmbatch.models.layout import ItemKey, Prompt, check_embedding_count, check_fits
-from mmbatch.pipeline.engine.ballots import Ballots, note_scores
+from mmbatch.models.nn.decoder import Decoder
+from mmbatch.pipeline.engine.active_embeddings import HeldEmbeddings
 from mmbatch.pipeline.engine.block_keys import BlockChain, BlockKey
 from mmbatch.pipeline.engine.block_pool import BlockPool, Listener
-from mmbatch.pipeline.engine.held import HeldEmbeddings
-from mmbatch.pipeline.engine.runner import Runner
+from mmbatch.pipeline.engine.choice_scorer import Ballots, note_scores
+from mmbatch.pipeline.engine.model_runner import Runner
 from mmbatch.pipeline.engine.sampler import Sampler
 from mmbatch.pipeline.engine.scheduler import Scheduler
 from mmbatch.pipeline.engine.sequence import Rules, Sequence

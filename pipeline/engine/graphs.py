@@ -6,9 +6,9 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from mmbatch.models.decoder import Batch, Decoder
 from mmbatch.models.kernels.flash import FlashAttention
 from mmbatch.models.kernels.self_check import agrees
+from mmbatch.models.nn.decoder import Batch, Decoder
 
 MOST_GRAPHS = 128
 

@@ -8,10 +8,10 @@ import torch
 from torch import Tensor
 
 from mmbatch.models.families.base import EMBEDDINGS, Embeddings
-from mmbatch.models.families.whisper import STEADY
-from mmbatch.models.layout import ItemKey, Prompt
-from mmbatch.models.speech_decoder import SpeechDecoder
-from mmbatch.pipeline.engine.held import HeldEmbeddings
+from mmbatch.models.families.whisper.family import STEADY
+from mmbatch.models.inputs.layout import ItemKey, Prompt
+from mmbatch.models.nn.whisper_decoder import SpeechDecoder
+from mmbatch.pipeline.engine.active_embeddings import HeldEmbeddings
 from mmbatch.pipeline.engine.sampler import Sampler
 from mmbatch.pipeline.engine.sequence import Rules, Sequence
 from mmbatch.pipeline.settings import EngineSettings

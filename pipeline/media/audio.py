@@ -8,9 +8,9 @@ import av
 import numpy as np
 
 from mmbatch.models.errors import RowError
-from mmbatch.models.processed import AUDIO_RATE, Samples
+from mmbatch.models.inputs.processed import AUDIO_RATE, Samples
 from mmbatch.pipeline.media.container import check_seconds, open_container, packets_of
-from mmbatch.pipeline.media.source import Source
+from mmbatch.pipeline.media.content import Source
 from mmbatch.pipeline.settings import Limits
 
 

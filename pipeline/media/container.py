@@ -9,8 +9,8 @@ import av
 from av.container import InputContainer
 
 from mmbatch.models.errors import RowError
+from mmbatch.pipeline.media.content import Source
 from mmbatch.pipeline.media.framing import is_cut_short
-from mmbatch.pipeline.media.source import Source
 from mmbatch.pipeline.settings import Limits
 
 # No playlists (concat, hls, dash): they would open other files and URLs.

@@ -3,8 +3,8 @@
 from typing import Any
 
 from mmbatch.pipeline.media.audio import decode_audio
+from mmbatch.pipeline.media.content import Source
 from mmbatch.pipeline.media.image import decode_image
-from mmbatch.pipeline.media.source import Source
 from mmbatch.pipeline.media.video import decode_video
 from mmbatch.pipeline.settings import Limits, VideoSettings
 

@@ -11,7 +11,7 @@ import pillow_heif
 from PIL import Image, ImageOps, UnidentifiedImageError
 
 from mmbatch.models.errors import RowError
-from mmbatch.pipeline.media.source import Source
+from mmbatch.pipeline.media.content import Source
 from mmbatch.pipeline.settings import Limits
 
 # Not every format that Pillow knows: EPS, for one, would run Ghostscript on a cell's bytes.

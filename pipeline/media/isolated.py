@@ -12,7 +12,7 @@ from contextlib import suppress
 from typing import Any
 
 from mmbatch.models.errors import RowError, cause_of
-from mmbatch.pipeline.media.source import Source
+from mmbatch.pipeline.media.content import Source
 from mmbatch.pipeline.settings import Limits, VideoSettings
 
 _QUOTED_BYTES = re.compile("\\bb['\"].*['\"]")  # decoders quote what they could not read

@@ -13,9 +13,9 @@ from av.container import InputContainer
 from numpy.typing import NDArray
 
 from mmbatch.models.errors import RowError
-from mmbatch.models.processed import Video
+from mmbatch.models.inputs.processed import Video
 from mmbatch.pipeline.media.container import check_seconds, open_container, packets_of
-from mmbatch.pipeline.media.source import Source
+from mmbatch.pipeline.media.content import Source
 from mmbatch.pipeline.settings import Limits, VideoSettings
 
 KEPT_PIXELS = 300_000_000  # over all kept frames; every model shrinks them far below this

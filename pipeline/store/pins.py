@@ -8,7 +8,7 @@ from typing import Any
 import msgpack
 import psutil
 
-from mmbatch.models.layout import ItemKey
+from mmbatch.models.inputs.layout import ItemKey
 
 
 def pin(txn: Any, table: Any, keys: Iterable[ItemKey]) -> bytes:

@@ -12,7 +12,7 @@ import msgpack
 from blake3 import blake3
 
 from mmbatch.models.errors import JobError, RunError
-from mmbatch.models.layout import ItemKey, ItemLayout
+from mmbatch.models.inputs.layout import ItemKey, ItemLayout
 from mmbatch.pipeline.store.environment import TABLES, Environment
 from mmbatch.pipeline.store.pins import pin, pinned_keys
 

@@ -4,7 +4,7 @@ import os
 from collections.abc import Mapping
 from typing import Any
 
-from mmbatch.jobs.job import Job
+from mmbatch.jobs.spec.job import Job
 from mmbatch.models.errors import JobError, RunError
 
 __all__ = ["Job", "JobError", "RunError", "run"]
@@ -18,7 +18,7 @@ def run(
     `overrides` are job keys, and beat the job's own. Failed rows are counted in the report's
     `rows_failed`. A refused job raises `JobError`, and a run that broke off `RunError`.
     """
-    from mmbatch.jobs.job_file import load_job
-    from mmbatch.jobs.runner import run_job
+    from mmbatch.jobs.run.driver import run_job
+    from mmbatch.jobs.spec.load import load_job
 
     return run_job(load_job(job, overrides))

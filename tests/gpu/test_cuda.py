@@ -4,7 +4,7 @@ import pytest
 import torch
 
 from mmbatch.pipeline.engine import graphs
-from mmbatch.pipeline.engine.runner import Runner
+from mmbatch.pipeline.engine.model_runner import Runner
 from tests.support import tiny
 from tests.support.jobs import SYSTEM, assert_matches, chat_of, questions
 from tests.support.media import melody, wav

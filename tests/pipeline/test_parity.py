@@ -3,8 +3,8 @@
 import pytest
 import torch
 
-from mmbatch.models import rope
 from mmbatch.models.kernels import linear
+from mmbatch.models.nn import rope
 from mmbatch.pipeline.engine.scheduler import Scheduler
 from tests.support.jobs import SYSTEM, assert_matches, chat_of, logit_error, questions, reference
 from tests.support.media import photo

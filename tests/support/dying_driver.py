@@ -13,8 +13,8 @@ import sys
 import transformers
 
 import mmbatch
-from mmbatch.jobs.output_folder import DiskOutput
-from mmbatch.pipeline.replica import Replica
+from mmbatch.jobs.output.folder import DiskOutput
+from mmbatch.pipeline.stages.replica import Replica
 from mmbatch.pipeline.store.store import Store
 
 MOMENTS = {

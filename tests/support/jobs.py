@@ -14,7 +14,7 @@ from PIL import Image
 import mmbatch
 from mmbatch.models.checkpoint import find_checkpoint
 from mmbatch.models.hardware import choose_placement
-from mmbatch.models.processed import Video
+from mmbatch.models.inputs.processed import Video
 from tests.support.media import photo
 
 TOLERANCE = 1e-4

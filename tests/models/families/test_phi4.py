@@ -11,7 +11,7 @@ import safetensors.torch
 import torch
 import transformers
 
-from mmbatch.models.families import phi4
+from mmbatch.models.families.phi4 import family as phi4
 from tests.support.jobs import TOLERANCE, chat_of, full_forward, reference
 from tests.support.media import melody, photo, picture, wav
 from tests.support.tiny import PHI4_LORA, PHI4_SHORT_CONTEXT

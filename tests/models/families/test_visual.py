@@ -8,8 +8,8 @@ import pytest
 import torch
 
 from mmbatch.models.families import qwen_vl
-from mmbatch.models.processed import Video
-from mmbatch.pipeline.engine.runner import Runner
+from mmbatch.models.inputs.processed import Video
+from mmbatch.pipeline.engine.model_runner import Runner
 from tests.support.jobs import SYSTEM, assert_matches, chat_of, logit_error, reference
 from tests.support.media import movie, photo, picture
 

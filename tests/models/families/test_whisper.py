@@ -4,8 +4,8 @@ import torch
 from transformers import WhisperFeatureExtractor
 
 from mmbatch import JobError
-from mmbatch.models.families.whisper import Whisper, _features
-from mmbatch.models.speech_windows import speech_windows
+from mmbatch.models.families.whisper.family import Whisper, _features
+from mmbatch.models.families.whisper.windows import speech_windows
 from tests.support.jobs import TOLERANCE, chat_of, reference
 from tests.support.media import clip, melody, picture, wav
 

@@ -3,7 +3,7 @@ from collections import Counter
 import pytest
 import torch
 
-from mmbatch.models.layout import Prompt
+from mmbatch.models.inputs.layout import Prompt
 from mmbatch.pipeline.engine.sampler import Sampler
 from mmbatch.pipeline.engine.sequence import Sequence
 from mmbatch.pipeline.settings import Sampling

@@ -5,7 +5,7 @@ from collections import Counter
 
 import pytest
 
-from mmbatch.models.layout import PlacedItem, Prompt, Run
+from mmbatch.models.inputs.layout import PlacedItem, Prompt, Run
 from mmbatch.pipeline.engine.block_keys import BlockChain
 from mmbatch.pipeline.engine.block_pool import BlockPool
 from mmbatch.pipeline.engine.scheduler import Scheduler

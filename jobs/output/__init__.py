@@ -1,0 +1,1 @@
+"""The output folder: its parts, its lock, and which answer belongs to which row."""

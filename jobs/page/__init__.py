@@ -1,1 +1,0 @@
-"""`mmbatch report`: one offline HTML page about a run."""

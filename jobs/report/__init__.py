@@ -1,0 +1,1 @@
+"""What users read about a run: the closing summary, and one offline HTML page."""

@@ -1,0 +1,104 @@
+"""One pass over an output's parts, in bounded memory: distributions, failures and a few rows."""
+
+from collections import Counter, defaultdict
+from collections.abc import Iterator
+from dataclasses import dataclass, field
+from typing import Any
+
+import pyarrow as pa
+import pyarrow.compute as pc
+import pyarrow.parquet as pq
+
+from mmbatch.jobs.output.answer_columns import AnswerColumns
+from mmbatch.jobs.output.folder import OutputFiles
+from mmbatch.jobs.output.parts import Footer, batches_of_part, open_part
+from mmbatch.jobs.run.breaker import without_particulars
+
+FIRST_ROWS = 24
+MOST_VALUES = 10_000  # counted at once for a column; past that, the rarest are forgotten
+MOST_FIELDS = 12
+MOST_CAUSES = 1000
+ROWS_A_CAUSE = 8
+
+
+@dataclass
+class Distribution:
+    counts: Counter[Any] = field(default_factory=Counter)
+    total: int = 0
+
+    def add(self, values: pa.Array) -> None:
+        self.total += len(values)
+        if pa.types.is_string(values.type):
+            values = pc.utf8_slice_codeunits(values, 0, 200)
+        counted = values.value_counts()
+        pairs = zip(counted.field(0).to_pylist(), counted.field(1).to_pylist(), strict=True)
+        self.counts.update(dict(pairs))
+        if len(self.counts) > 2 * MOST_VALUES:
+            self.counts = Counter(dict(self.counts.most_common(MOST_VALUES)))
+
+
+@dataclass
+class Cause:
+    example: str
+    count: int = 0
+    rows: list[int] = field(default_factory=list)
+
+
+class Survey:
+    def __init__(self, folder: OutputFiles, wanted_rows: set[int]) -> None:
+        """Keeps the `wanted_rows`, and the first rows that were answered."""
+        self.footer: Footer | None = None
+        self.row_count = self.failed_count = 0
+        self.answers: dict[str, Distribution] = defaultdict(Distribution)
+        self.lengths: dict[str, Distribution] = defaultdict(Distribution)
+        self.cut_off: Counter[str] = Counter()
+        self.causes: dict[str, Cause] = {}
+        self.first_rows: list[dict[str, Any]] = []
+        self.wanted_rows: dict[int, dict[str, Any]] = {}
+        self._wanted = pa.array(wanted_rows, pa.int64())
+        for part in folder.parts():
+            with open_part(folder, part) as (self.footer, _), folder.open(part) as stream:
+                tasks = self.footer.tasks
+                names = ["row_index", "error", *(name for task in tasks for name in task.names)]
+                for batch in batches_of_part(pq.ParquetFile(stream), names):
+                    self._add(batch, tasks)
+
+    def _add(self, batch: pa.RecordBatch, tasks: tuple[AnswerColumns, ...]) -> None:
+        failed = batch.filter(batch["error"].is_valid())
+        self.row_count += len(batch)
+        self.failed_count += len(failed)
+        for row in failed.select(["row_index", "error"]).to_pylist():
+            self._add_failure(row["row_index"], row["error"])
+        for task in tasks:
+            answered = batch.filter(batch[task.outcome("error")].is_null())
+            if task.form != "embedding":
+                for name, values in list(_leaves(task.value, answered[task.value]))[:MOST_FIELDS]:
+                    self.answers[name].add(values)
+            if task.form == "text" and not task.scores:
+                self.lengths[task.value].add(answered[task.outcome("output_tokens")])
+                reasons = answered[task.outcome("finish_reason")]
+                self.cut_off[task.value] += pc.equal(reasons, "length").true_count
+        wanted = batch.filter(pc.is_in(batch["row_index"], self._wanted)).to_pylist()
+        self.wanted_rows |= {row["row_index"]: row for row in wanted}
+        # A part's rows ascend.
+        first = batch.filter(batch["error"].is_null()).slice(0, FIRST_ROWS).to_pylist()
+        self.first_rows = sorted(self.first_rows + first, key=lambda row: row["row_index"])
+        del self.first_rows[FIRST_ROWS:]
+
+    def _add_failure(self, row_index: int, error: str) -> None:
+        key = without_particulars(error)
+        if key not in self.causes and len(self.causes) >= MOST_CAUSES:
+            key, error = "", "other causes"
+        cause = self.causes.setdefault(key, Cause(error))
+        cause.count += 1
+        cause.rows = sorted([*cause.rows, row_index])[:ROWS_A_CAUSE]
+
+
+def _leaves(name: str, values: pa.Array) -> Iterator[tuple[str, pa.Array]]:
+    if pa.types.is_struct(values.type):
+        for inner, column in zip(values.type.names, values.flatten(), strict=True):
+            yield from _leaves(f"{name}.{inner}", column)
+    elif pa.types.is_list(values.type):
+        yield from _leaves(f"{name}[]", values.flatten())
+    elif not pa.types.is_null(values.type):
+        yield name, values

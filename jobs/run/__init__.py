@@ -1,0 +1,1 @@
+"""The driver: checks a job, scans its input, feeds the replicas, and commits their answers."""

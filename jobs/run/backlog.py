@@ -1,0 +1,68 @@
+"""The requests that no lane has: those still in the plan, and those that a lost worker left."""
+
+import threading
+from collections import Counter, deque
+from collections.abc import Iterable
+
+from mmbatch.pipeline.request import Answer, Request, RequestHash
+from mmbatch.pipeline.stages.ordering import Plan
+
+LOSSES_BEFORE_ISOLATION = 2
+LOSSES_BEFORE_FAILURE = 5
+SUSPECTS_AT_ONCE = 32
+MOST_HALVINGS = 3
+
+
+class Backlog:
+    """A request that keeps being there when a worker dies runs in a small group, then alone."""
+
+    def __init__(self, plan: Plan) -> None:
+        self.plan = plan
+        self.halvings = 0  # of the batch: most workers that die twice over are out of memory
+        self._returned: deque[Request] = deque()
+        self._suspects: deque[Request] = deque()
+        self._losses: Counter[RequestHash] = Counter()
+        self._lock = threading.Lock()
+
+    @property
+    def has_more(self) -> bool:
+        return bool(self._returned or self._suspects or self.plan.has_more)
+
+    def next_shard(self, most_items: int) -> list[Request]:
+        with self._lock:
+            # As many requests as items: their sizes are no longer known.
+            count = min(most_items, len(self._returned))
+            return [self._returned.popleft() for _ in range(count)] or self.plan.next_shard(
+                most_items
+            )
+
+    def next_suspects(self) -> list[Request]:
+        """To be run with nothing else. Most were only there when a host was preempted."""
+        group: list[Request] = []
+        with self._lock:
+            while self._suspects and len(group) < SUSPECTS_AT_ONCE:
+                if self._losses[self._suspects[0].hash] > LOSSES_BEFORE_ISOLATION:
+                    return group or [self._suspects.popleft()]
+                group.append(self._suspects.popleft())
+        return group
+
+    def give_back(
+        self, requests: Iterable[Request], replica_died: bool
+    ) -> dict[RequestHash, Answer]:
+        """Returns the failures of requests that won't be tried again."""
+        failures, suspects = {}, 0
+        with self._lock:
+            for request in requests:
+                self._losses[request.hash] += 1
+                if (losses := self._losses[request.hash]) >= LOSSES_BEFORE_FAILURE:
+                    cause = f"a worker died {losses} times with this row, as it does out of memory"
+                    failures[request.hash] = Answer.failed("worker", cause)
+                elif losses >= LOSSES_BEFORE_ISOLATION:
+                    self._suspects.append(request)
+                    suspects += 1
+                else:
+                    self._returned.append(request)
+            # Small batches are slow, so deaths alone don't shrink them far.
+            if replica_died and suspects > SUSPECTS_AT_ONCE:
+                self.halvings = min(self.halvings + 1, MOST_HALVINGS)
+        return failures

@@ -1,0 +1,1 @@
+"""Opens an input of any form as a stream of Arrow batches."""

@@ -1,0 +1,141 @@
+"""Builds a `Job` from a file, a dict and overrides, and explains what is wrong with one."""
+
+import os
+import re
+from collections.abc import Iterable, Mapping
+from pathlib import Path
+from typing import Any
+
+from pydantic import BaseModel, ValidationError
+from pydantic_core import ErrorDetails
+
+from mmbatch.jobs.spec.hub_names import is_hub_name
+from mmbatch.jobs.spec.job import Job
+from mmbatch.jobs.spec.locations import is_url
+from mmbatch.jobs.spec.task import Task
+from mmbatch.jobs.spec.yaml_reader import parse_yaml
+from mmbatch.models.errors import JobError, suggest
+
+URL_KEYS = ("input", "output", "media_root")
+PATH_KEYS = (*URL_KEYS, "store")
+TEXT_KEYS = (*PATH_KEYS, "model", "revision", "prompt", "system", "scheduler", "csv.delimiter")
+
+
+def load_job(
+    job: str | os.PathLike[str] | Mapping[str, Any] | Job | None, overrides: Mapping[str, Any]
+) -> Job:
+    """Paths in a file start at that file; all others at the working directory."""
+    if isinstance(job, str | os.PathLike):
+        keys = _with_full_paths(_read_file(Path(job)), Path(job).absolute().parent)
+    else:
+        keys = _with_full_paths(_as_dict(job or {}), Path.cwd())
+    try:
+        return Job.model_validate(_merged(keys, _with_full_paths(overrides, Path.cwd())))
+    except ValidationError as error:
+        raise JobError("\n".join(map(_explain, error.errors()))) from None
+
+
+def parse_assignments(assignments: Iterable[str]) -> dict[str, Any]:
+    """Overrides from `--set key.sub=value`. A value is YAML, unless its key takes text."""
+    overrides: dict[str, Any] = {}
+    for assignment in assignments:
+        key, equals, text = assignment.partition("=")
+        if not (key and equals):
+            raise JobError(f"--set takes key=value, not '{assignment}'.")
+        value: Any = (
+            text if _takes_text(key) else parse_yaml(text, f"The value of --set {key}", key)
+        )
+        for name in reversed(key.split(".")):
+            value = {name: value}
+        overrides = _merged(overrides, value)
+    return overrides
+
+
+def _takes_text(key: str) -> bool:
+    return key in TEXT_KEYS or bool(re.fullmatch(r"tasks\.[^.]+\.(prompt|system)", key))
+
+
+def _read_file(path: Path) -> dict[str, Any]:
+    try:
+        keys = parse_yaml(path.read_bytes(), f"The job file {path}")
+    except OSError as error:
+        raise JobError(f"The job file {path} can't be read: {error.strerror}.") from None
+    if not isinstance(keys, dict):
+        raise JobError(
+            f"The job file {path} must hold keys and values, such as 'input: a.parquet'."
+        )
+    return {
+        key: value
+        for key, value in keys.items()
+        if value is not None or key not in Job.model_fields
+    }
+
+
+def _as_dict(keys: Mapping[str, Any] | BaseModel) -> dict[str, Any]:
+    if isinstance(keys, BaseModel):
+        fields = type(keys).model_fields
+        return {fields[name].alias or name: getattr(keys, name) for name in keys.model_fields_set}
+    return dict(keys)
+
+
+def _merged(base: Mapping[str, Any], overrides: Mapping[str, Any]) -> dict[str, Any]:
+    merged = dict(base)
+    for key, value in overrides.items():
+        nested = isinstance(value, Mapping) and isinstance(base.get(key), Mapping | BaseModel)
+        nested = nested and not (key == "schema" and "type" in value)  # a whole one replaces
+        merged[key] = _merged(_as_dict(base[key]), value) if nested else value
+    return merged
+
+
+def _with_full_paths(keys: Mapping[str, Any], base: Path) -> dict[str, Any]:
+    resolved = dict(keys)
+    engine = keys.get("engine")
+    if isinstance(engine, Mapping) and isinstance(engine.get("events"), str | os.PathLike):
+        resolved["engine"] = {**engine, "events": base / os.path.expanduser(engine["events"])}
+    if isinstance(tasks := keys.get("tasks"), Mapping):
+        resolved["tasks"] = {name: _with_schema_path(task, base) for name, task in tasks.items()}
+    for key in (*PATH_KEYS, "model"):
+        if isinstance(keys.get(key), str | os.PathLike):
+            resolved[key] = _full_path(key, keys[key], base)
+    if isinstance(source := keys.get("input"), str) and is_hub_name(
+        source, base, "dataset" in keys
+    ):
+        resolved["input"] = source
+    return dict(_with_schema_path(resolved, base))
+
+
+def _full_path(key: str, given: str | os.PathLike[str], base: Path) -> str:
+    text = os.fspath(given).removeprefix("file://")
+    if not text.strip() or "\0" in text or len(text) > 4096:
+        raise JobError(f"`{key}` is empty, or no path.")
+    if is_url(text) and key not in URL_KEYS:
+        raise JobError(f"`{key}` is a URL. Only `input`, `output` and `media_root` can be.")
+    path = base / os.path.expanduser(text)
+    is_name = key == "model" and not (os.path.isdir(path) or text.startswith((".", "~")))
+    return text if is_url(text) or is_name else str(path)
+
+
+def _with_schema_path(task: Any, base: Path) -> Any:
+    schema = task.get("schema") if isinstance(task, Mapping) else None
+    if isinstance(schema, str | os.PathLike) and not os.fspath(schema).lstrip().startswith("{"):
+        return {**task, "schema": str(base / os.path.expanduser(schema))}
+    return task
+
+
+def _explain(error: ErrorDetails) -> str:
+    place = [str(part) for part in error["loc"]]
+    key = ".".join(place)
+    if error["type"] == "missing":
+        return f"The job has no `{key}`. Set it in the job file, or pass --{key}."
+    if error["type"] == "extra_forbidden":
+        model: Any = Task if place[0] == "tasks" and len(place) > 1 else Job
+        for name in place[:-1] if model is Job else ():
+            model = model.model_fields[name].annotation
+        known = (field.alias or name for name, field in model.model_fields.items())
+        return f"The key '{key}' is unknown. {suggest(place[-1], known)}"
+    if error["type"] == "string_type":
+        return f"`{key}` must be text, but reads as {error['input']!r:.80}. Put it in quotes."
+    reason = error["msg"].removeprefix("Value error, ")
+    if not key:
+        return f"The job's keys don't go together: {reason}."
+    return f"`{key}` can't be {error['input']!r:.80}: {reason[0].lower()}{reason[1:]}."

@@ -1,0 +1,57 @@
+"""Phi-4 in plain transformers, which switches no adapter, and errs past LongRoPE's limit."""
+
+from functools import partial
+from typing import Any
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+
+from mmbatch.models.families.base import Family
+from mmbatch.models.families.reference import Chat, Reference
+from mmbatch.models.nn.lora import Adapter
+
+
+def adapter_for(modalities: set[str]) -> str:
+    return "vision" if "image" in modalities else "speech" if "audio" in modalities else ""
+
+
+class Phi4Reference(Reference):
+    """Hooks add the row's LoRA, and every token comes from a full forward pass."""
+
+    def __init__(
+        self, family: Family, model: Any, head: Tensor | None, adapters: dict[str, Adapter]
+    ) -> None:
+        super().__init__(model, family.processor, family.settings["image"])
+        self._family, self._active = family, ""
+        self._head = model.embed_tokens.weight if head is None else head
+        for name, adapter in adapters.items():
+            for path, layer in model.named_modules():
+                if f"{path}.lora_A.weight" in adapter.weights:
+                    down, up = (adapter.weights[f"{path}.lora_{x}.weight"] for x in "AB")
+                    layer.register_forward_hook(partial(self._add, name, down, up * adapter.scale))
+
+    def text(self, chat: Chat) -> str:
+        self._active = adapter_for({part["type"] for turn in chat for part in turn["content"]})
+        return self._family.chat.render(chat)
+
+    @torch.inference_mode()
+    def generate(self, inputs: Any, max_tokens: int) -> Any:
+        token_ids = inputs.pop("input_ids")
+        inputs.pop("attention_mask", None)
+        hidden = self.model.embed_tokens_extend(
+            token_ids, self.model.embed_tokens(token_ids), **inputs
+        )
+        for _ in range(max_tokens):
+            last = self.model(inputs_embeds=hidden, use_cache=False).last_hidden_state[:, -1:]
+            token = F.linear(last, self._head).argmax(-1)
+            token_ids = torch.cat([token_ids, token], 1)
+            if int(token) in self._family.end_tokens:
+                break
+            hidden = torch.cat([hidden, self.model.embed_tokens(token)], 1)
+        return token_ids
+
+    def _add(
+        self, name: str, down: Tensor, up: Tensor, _: Any, inputs: Any, output: Tensor
+    ) -> Tensor:
+        return output + F.linear(F.linear(inputs[0], down), up) if name == self._active else output

@@ -1,0 +1,1 @@
+"""Whisper: a recording is cut into windows, and each is transcribed."""

@@ -1,0 +1,142 @@
+"""Whisper: audio is no part of the prompt. The decoder attends to each window's encoding."""
+
+from collections.abc import Sequence
+from functools import cached_property, partial
+from typing import Any
+
+import numpy as np
+import torch
+import transformers
+from numpy.typing import NDArray
+from torch import Tensor
+
+from mmbatch.models.errors import JobError, RowError, suggest
+from mmbatch.models.families.base import EMBEDDINGS, Embeddings, Encoder, Family
+from mmbatch.models.families.reference import Chat, Reference, media_of
+from mmbatch.models.families.whisper.windows import is_steady, speech_windows
+from mmbatch.models.hardware import Placement, to_device
+from mmbatch.models.inputs.chat import Turn, items_of
+from mmbatch.models.inputs.layout import ItemLayout, Prompt
+from mmbatch.models.inputs.processed import AUDIO_RATE, Processed, Samples
+from mmbatch.models.kernels.per_core import map_groups
+from mmbatch.models.nn.weights import Weights
+from mmbatch.models.nn.whisper_decoder import SpeechDecoder
+from mmbatch.models.nn.whisper_encoder import SpeechEncoder
+
+STEADY = "steady"
+"""Stored beside the embeddings: for each window, whether its level hardly changes."""
+
+
+class Whisper(Family):
+    def placeholders(self) -> dict[str, str]:
+        return {}
+
+    def check(self) -> None:
+        _ = self.settings, self.start_tokens
+
+    @property
+    def context_tokens(self) -> int:
+        return int(self.config.max_target_positions)
+
+    @cached_property
+    def start_tokens(self) -> list[int]:
+        """Without a language, its place holds the first token again until it is detected."""
+        from transformers.models.whisper.tokenization_whisper import TO_LANGUAGE_CODE
+
+        generation, start = self.generation, self.generation.decoder_start_token_id
+        language = self.audio_settings.get("language", "").lower()
+        code, task = (
+            TO_LANGUAGE_CODE.get(language, language),
+            self.audio_settings.get("task", "transcribe"),
+        )
+        if not getattr(generation, "is_multilingual", hasattr(generation, "lang_to_id")):
+            if code not in ("", "en") or task != "transcribe":
+                raise JobError("This Whisper model only transcribes English. Remove `audio`.")
+            return [start, generation.no_timestamps_token_id]
+        codes = {token.strip("<|>"): number for token, number in generation.lang_to_id.items()}
+        if code and code not in codes:
+            known = [*codes, *(name for name, short in TO_LANGUAGE_CODE.items() if short in codes)]
+            raise JobError(f"The model knows no language '{language}'. {suggest(language, known)}")
+        return [
+            start,
+            codes.get(code, start),
+            generation.task_to_id[task],
+            generation.no_timestamps_token_id,
+        ]
+
+    def prompt(self, turns: Sequence[Turn]) -> Prompt:
+        if len(items := items_of(turns)) != 1:
+            raise RowError(f"Whisper takes one recording in a row, not {len(items)}")
+        return Prompt(self.start_tokens, attended=(items[0].key,))
+
+    def process(self, modality: str, media: Any) -> Processed:
+        extractor = self.processor.feature_extractor
+        windows = speech_windows(media, extractor.n_samples)
+        features = [_features(extractor, window) for window in windows]
+        shape = (len(features), extractor.feature_size, extractor.nb_max_frames)
+        arrays = {
+            "features": np.array(features, np.float32).reshape(shape),
+            STEADY: np.array(list(map(is_steady, windows)), bool),
+        }
+        return Processed(modality, ItemLayout((), ()), arrays, len(windows))
+
+    def load_encoder(self, placement: Placement, kind: str) -> Encoder:
+        weights = Weights(self.folder, placement).under("model.encoder")
+        shape = self.config.max_source_positions, self.config.d_model
+        return partial(_encode, SpeechEncoder(self.config, weights), placement, shape)
+
+    def load_decoder(self, placement: Placement) -> SpeechDecoder:
+        return SpeechDecoder(self.config, self.generation, Weights(self.folder, placement))
+
+    def reference(self, placement: Placement) -> Reference:
+        model = transformers.WhisperForConditionalGeneration.from_pretrained(
+            self.folder, dtype=placement.dtype
+        )
+        return WhisperReference(model.to(placement.device), self)
+
+
+def _features(extractor: Any, window: Samples) -> NDArray[np.float32]:
+    """All frames of the padding are equal, so only the first few are computed."""
+    length = min(len(window) + 3 * extractor.n_fft, extractor.n_samples)
+    heard = extractor(window, sampling_rate=AUDIO_RATE, max_length=length, return_tensors="np")
+    frames = heard["input_features"][0]
+    return np.pad(frames, ((0, 0), (0, extractor.nb_max_frames - frames.shape[1])), "edge")
+
+
+def _encode(
+    encoder: SpeechEncoder, placement: Placement, shape: tuple[int, int], items: Sequence[Processed]
+) -> list[Embeddings]:
+    """An item's embeddings are [windows, positions, features]. Silence has no windows."""
+
+    def encode(group: Tensor) -> Tensor:
+        return encoder(to_device(group, placement.device).to(placement.dtype)).cpu()
+
+    features = torch.cat([torch.tensor(item.arrays["features"]) for item in items])
+    groups = features.split(1 if placement.device.type == "cpu" else 16) if len(features) else []
+    nothing = torch.empty((0, *shape), dtype=placement.dtype)
+    encoded = torch.cat([nothing, *map_groups(encode, list(groups), placement)])
+    steady = [torch.tensor(item.arrays[STEADY]) for item in items]
+    per_item = zip(encoded.split(list(map(len, steady))), steady, strict=True)
+    return [{EMBEDDINGS: windows, STEADY: flags} for windows, flags in per_item]
+
+
+class WhisperReference(Reference):
+    """It hears the same windows as mmbatch, because the feature extractor would cut at 30 s."""
+
+    def __init__(self, model: Any, family: Whisper) -> None:
+        super().__init__(model, family.processor, {})
+        self._prompt_tokens = len(family.start_tokens)
+        if self._prompt_tokens > 2:
+            self.settings = {"task": "transcribe", **family.audio_settings}
+
+    def answer(self, chat: Chat, max_tokens: int) -> tuple[str, int]:
+        room = self.model.config.max_target_positions - self._prompt_tokens
+        texts = []
+        for window in speech_windows(
+            media_of(chat, "audio")[0], self.processor.feature_extractor.n_samples
+        ):
+            inputs = self.processor(window, sampling_rate=AUDIO_RATE, return_tensors="pt")
+            inputs = inputs.to(self.model.device, self.model.dtype)
+            tokens = self.generate({**inputs, **self.settings}, min(max_tokens, room))
+            texts.append(self.processor.decode(tokens[0], skip_special_tokens=True))
+        return "".join(texts).strip(), self._prompt_tokens * len(texts)

@@ -1,0 +1,58 @@
+"""Hands a job's `processor` settings, and a video's frames, to transformers' processors."""
+
+from typing import Any
+
+import torch
+from huggingface_hub.dataclasses import validate_typed_dict
+
+from mmbatch.models.errors import JobError, cause_of, suggest
+from mmbatch.models.inputs.processed import Video
+
+GROUPS = {"image": "images_kwargs", "video": "videos_kwargs"}
+SAMPLING_KEYS = ("fps", "num_frames", "min_frames", "max_frames", "do_sample_frames")
+
+
+def settings_by_modality(given: dict[str, Any], processor: Any) -> dict[str, dict[str, Any]]:
+    """As in transformers, a setting reaches every part that knows it. Wrong ones are refused."""
+    by_modality: dict[str, dict[str, Any]] = {}
+    known: set[str] = set()
+    for modality, group in GROUPS.items():
+        if not (part := getattr(processor, f"{modality}_processor", None)):
+            continue
+        names = set(part.valid_kwargs.__annotations__)
+        known |= {group, *names}
+        try:
+            own = {name: given[name] for name in given if name in names} | given.get(group, {})
+            validate_typed_dict(part.valid_kwargs, own)
+        except Exception as error:
+            raise JobError(f"A `processor` setting is wrong. {cause_of(error)}") from error
+        if name := next((name for name in SAMPLING_KEYS if name in own), None):
+            raise JobError(f"`processor.{name}` has no effect. The key `video` chooses the frames.")
+        by_modality[modality] = own
+    for name in given:
+        if name not in known:
+            raise JobError(f"The model's processor has no '{name}'. {suggest(name, known)}")
+    return by_modality
+
+
+def video_arguments(video: Video, least_frames: int = 1) -> dict[str, Any]:
+    """Frames that are already sampled. At one frame a second, an index is a real timestamp."""
+    from transformers.video_utils import VideoMetadata  # slow, and the model's process needs none
+
+    frames, timestamps = torch.from_numpy(video.frames).permute(0, 3, 1, 2), video.timestamps
+    if (missing := least_frames - len(frames)) > 0:
+        frames = torch.cat([frames, *[frames[-1:]] * missing])
+        timestamps = timestamps + timestamps[-1:] * missing
+    metadata = VideoMetadata(
+        total_num_frames=video.duration,
+        fps=1,
+        duration=video.duration,
+        frames_indices=list(timestamps),
+    )
+    return {
+        "videos": [frames],
+        "video_metadata": [metadata],
+        "do_sample_frames": False,
+        "return_metadata": True,
+        "input_data_format": "channels_first",
+    }

@@ -1,0 +1,121 @@
+"""Whisper's decoder, for a batch of windows in step."""
+
+from itertools import zip_longest
+from typing import Any
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+
+from mmbatch.models.kernels.linear import make_linear
+from mmbatch.models.nn.encoder_layer import LayerNorm
+from mmbatch.models.nn.weights import Weights
+from mmbatch.models.nn.whisper_encoder import EPSILON
+
+
+class _Listening:
+    """Attention to the encoder's output itself, with the key and value weights moved to the
+    queries' side. So no window is projected, no keys are kept, and a step reads half as much.
+    """
+
+    def __init__(self, weights: Weights, heads: int) -> None:
+        self._query, self.out = weights.linear("q_proj"), weights.linear("out_proj")
+        self._key, self._value = (
+            weights[f"{x}_proj.weight"].unflatten(0, (heads, -1)) for x in "kv"
+        )
+        self._value_bias = weights["v_proj.bias"]
+
+    def __call__(self, x: Tensor, windows: Tensor) -> Tensor:
+        heads, size, width = self._key.shape
+        queries = self._query(x).view(-1, heads, size).transpose(0, 1) * size**-0.5
+        queries = (queries @ self._key).transpose(0, 1).reshape(len(windows), 1, -1, width)
+        heard = F.scaled_dot_product_attention(queries, windows[:, None], windows[:, None], scale=1)
+        values: Tensor = heard.reshape(-1, heads, width).transpose(0, 1) @ self._value.mT
+        return values.transpose(0, 1).flatten(1) + self._value_bias
+
+
+class _Layer:
+    def __init__(self, weights: Weights, heads: int) -> None:
+        self._heads = heads
+        self._norms = [
+            LayerNorm(weights.under(f"{name}_layer_norm"), EPSILON)
+            for name in ("self_attn", "encoder_attn", "final")
+        ]
+        self._qkv = weights.under("self_attn").linear("q_proj", "k_proj", "v_proj")
+        self._out = weights.linear("self_attn.out_proj")
+        self._listening = _Listening(weights.under("encoder_attn"), heads)
+        self._up, self._down = weights.linear("fc1"), weights.linear("fc2")
+
+    def __call__(
+        self, hidden: Tensor, past: Tensor | None, windows: Tensor
+    ) -> tuple[Tensor, Tensor]:
+        """`past`, and the second result, are KV as [2, windows, heads, tokens, size]."""
+        count = len(hidden) // len(windows)
+        qkv = self._qkv(self._norms[0](hidden)).view(len(windows), count, 3, self._heads, -1)
+        queries, kv = qkv.permute(2, 0, 3, 1, 4).split([1, 2])
+        kv = kv if past is None else torch.cat([past, kv], 3)
+        seen = hidden.new_ones((count, kv.shape[3]), dtype=torch.bool).tril(kv.shape[3] - count)
+        attended = F.scaled_dot_product_attention(queries[0], kv[0], kv[1], seen)
+        hidden = self._out.add_to(hidden, attended.transpose(1, 2).reshape(hidden.shape))
+        hidden = self._listening.out.add_to(
+            hidden, self._listening(self._norms[1](hidden), windows)
+        )
+        return self._down.add_to(hidden, self._up.gelu(self._norms[2](hidden), exact=True)), kv
+
+
+class SpeechDecoder:
+    """`begin`, then `advance` until none is left."""
+
+    def __init__(self, config: Any, generation: Any, weights: Weights) -> None:
+        self.placement, self.context_tokens = weights.placement, int(config.max_target_positions)
+        head, weights = (
+            weights.head(config.tie_word_embeddings, "proj_out"),
+            weights.under("model.decoder"),
+        )
+        self._tokens, self._positions = (
+            weights[f"embed_{x}.weight"] for x in ("tokens", "positions")
+        )
+        self._layers = [
+            _Layer(weights.under(f"layers.{index}"), config.decoder_attention_heads)
+            for index in range(config.decoder_layers)
+        ]
+        self._norm = LayerNorm(weights.under("layer_norm"), EPSILON)
+        self._head = make_linear(self._tokens if head is None else head, None)
+        self._generation = generation
+        self._languages = sorted(getattr(generation, "lang_to_id", {}).values())
+        self._cache: list[Tensor] = []
+        self._windows = torch.empty(0)
+
+    def begin(self, windows: Tensor, start_tokens: list[int]) -> tuple[Tensor, list[float]]:
+        """The first logits, and for each window the model's belief that it holds no speech."""
+        self._windows, self._cache = windows.to(self.placement.device), []
+        token_ids = torch.tensor([start_tokens] * len(windows)).to(self.placement.device)
+        opening = self._logits(token_ids[:, :1]).float()
+        no_speech = opening.softmax(-1)[:, self._generation.no_timestamps_token_id - 1]
+        if start_tokens[1] == start_tokens[0]:
+            languages = torch.tensor(self._languages).to(self.placement.device)
+            token_ids[:, 1] = languages[opening[:, languages].argmax(-1)]
+        logits = self._suppress(self._logits(token_ids[:, 1:]))
+        logits[:, self._generation.begin_suppress_tokens or []] = -torch.inf
+        return logits, no_speech.tolist()
+
+    def advance(self, kept: list[int], tokens: list[int]) -> Tensor:
+        """The next logits of the windows at the places `kept`, each after its new token."""
+        if len(kept) < len(self._windows):
+            rows = torch.tensor(kept).to(self.placement.device)
+            self._windows = self._windows[rows]
+            self._cache = [kv[:, rows] for kv in self._cache]
+        return self._suppress(self._logits(torch.tensor(tokens)[:, None].to(self.placement.device)))
+
+    def _logits(self, token_ids: Tensor) -> Tensor:
+        done = self._cache[0].shape[3] if self._cache else 0
+        hidden = self._tokens[token_ids] + self._positions[done : done + token_ids.shape[1]]
+        hidden, earlier, self._cache = hidden.flatten(0, 1), self._cache, []
+        for layer, past in zip_longest(self._layers, earlier):
+            hidden, kv = layer(hidden, past, self._windows)
+            self._cache.append(kv)
+        return self._head(self._norm(hidden.view(*token_ids.shape, -1)[:, -1]))
+
+    def _suppress(self, logits: Tensor) -> Tensor:
+        logits[:, self._generation.suppress_tokens or []] = -torch.inf
+        return logits

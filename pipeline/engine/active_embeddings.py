@@ -1,0 +1,22 @@
+"""The embeddings that open requests need, held once however many share them."""
+
+from collections import Counter
+from collections.abc import Mapping
+
+from mmbatch.models.families.base import Embeddings
+from mmbatch.models.inputs.layout import ItemKey, Prompt
+
+
+class HeldEmbeddings(dict[ItemKey, Embeddings]):
+    def __init__(self) -> None:
+        self._users: Counter[ItemKey] = Counter()
+
+    def hold(self, prompt: Prompt, embeddings: Mapping[ItemKey, Embeddings]) -> None:
+        self.update(embeddings)
+        self._users.update(prompt.item_keys)
+
+    def release(self, prompt: Prompt) -> None:
+        for key in prompt.item_keys:
+            self._users[key] -= 1
+            if not self._users[key]:
+                del self._users[key], self[key]

@@ -1,0 +1,120 @@
+"""Turns a scheduled step into tensors, and runs the decoder on them."""
+
+from collections.abc import Iterator
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from mmbatch.models.families.base import EMBEDDINGS
+from mmbatch.models.hardware import to_device
+from mmbatch.models.inputs.layout import Ints, Prompt, embedding_places
+from mmbatch.models.kernels.flash import FlashAttention
+from mmbatch.models.kernels.gathered import GatheredAttention
+from mmbatch.models.kernels.paged import KVCache, PagedChunk, PagedIndex, PagedStep
+from mmbatch.models.kernels.paged_choice import choose_attention
+from mmbatch.models.nn.decoder import Batch, Decoder
+from mmbatch.pipeline.engine.active_embeddings import HeldEmbeddings
+from mmbatch.pipeline.engine.graphs import DecodeGraphs
+from mmbatch.pipeline.engine.scheduler import Chunk, Step
+from mmbatch.pipeline.engine.sequence import Sequence
+
+
+class Runner:
+    """It never waits for the device."""
+
+    def __init__(self, decoder: Decoder, blocks: int, block_tokens: int) -> None:
+        self._decoder, placement = decoder, decoder.placement
+        self._attention = choose_attention(
+            placement, block_tokens, decoder.heads, *decoder.kv_shape[1:]
+        )
+        self._graphs = DecodeGraphs(decoder) if self._attention is FlashAttention else None
+        # Rows that pad a step to a graph's size write to a block of their own.
+        self._padding = Chunk(Sequence(b"", Prompt([0]), None, 1, blocks=[blocks]), 0, 1)
+        self._cache = KVCache(blocks + 1, block_tokens, decoder.kv_shape, placement)
+        if self._graphs:
+            self._cache.layers.zero_()  # whole tiles are loaded, and NaN survives a weight of zero
+
+    def run(self, step: Step, embeddings: HeldEmbeddings) -> Tensor:
+        """The logits of the chunks that need them, in order; then those of scored places."""
+        chunks, graphs = step.chunks, self._graphs
+        if graphs and graphs.enabled and not step.copies and all(map(_decodes, chunks)):
+            padding = [self._padding] * (graphs.padded_rows(len(chunks)) - len(chunks))
+            return graphs(self._batch(chunks + padding, {}, embeddings))[: len(chunks)]
+        return self._decoder(self._batch(chunks, step.copies, embeddings))
+
+    def _batch(
+        self, chunks: list[Chunk], copies: dict[int, int], embeddings: HeldEmbeddings
+    ) -> Batch:
+        placement = self._decoder.placement
+        token_ids: list[int] = []
+        scored_rows: list[int] = []
+        logit_rows, media_rows, media = [], [np.empty(0, np.int64)], []
+        for chunk in chunks:
+            for places, rows in _media_in(chunk, embeddings):
+                media_rows.append(places - chunk.start + len(token_ids))
+                media.append(rows)
+            token_ids += chunk.sequence.tokens(chunk.start, chunk.stop)
+            if chunk.needs_logits:
+                logit_rows.append(len(token_ids) - 1)
+            scored_rows += range(len(token_ids) - len(chunk.scored), len(token_ids))
+        lengths = [chunk.stop - chunk.start for chunk in chunks]
+        regimes = [self._decoder.rope.regime(chunk.sequence.extent) for chunk in chunks]
+        variants = np.array([chunk.sequence.prompt.variant for chunk in chunks])
+        names = sorted(set(variants.tolist()) - {""})
+        tokens, positions, by_token, with_media, with_logits, *masks = self._uploaded(
+            token_ids,
+            np.concatenate([chunk.sequence.positions(chunk.start, chunk.stop) for chunk in chunks]),
+            np.repeat(regimes, lengths),
+            np.concatenate(media_rows),
+            logit_rows + scored_rows,
+            *(np.repeat(variants == name, lengths) for name in names),
+        )
+        return Batch(
+            token_ids=tokens,
+            positions=positions.view(-1, 3),
+            regimes=by_token,
+            adapters={n: m[:, None].to(placement.dtype) for n, m in zip(names, masks, strict=True)},
+            media_rows=with_media,
+            media=to_device(torch.cat(media), placement.device) if media else None,
+            logit_rows=with_logits,
+            attention=self._step_attention(list(map(_paged, chunks)), copies),
+        )
+
+    def _step_attention(self, chunks: list[PagedChunk], copies: dict[int, int]) -> PagedStep:
+        # FlashAttention has no mask for a tree.
+        needs_mask = self._attention is FlashAttention and any(
+            c.horizons is not None for c in chunks
+        )
+        kind = GatheredAttention if needs_mask else self._attention
+        return kind(self._cache, PagedIndex(chunks, copies, self._cache.block_tokens))
+
+    def _uploaded(self, *arrays: Any) -> tuple[Tensor, ...]:
+        """Flat, and in one transfer."""
+        flat = [np.asarray(array, np.int64).ravel() for array in arrays]
+        joined = to_device(np.concatenate(flat), self._decoder.placement.device)
+        return tuple(joined.split(list(map(len, flat))))
+
+
+def _decodes(chunk: Chunk) -> bool:
+    is_last_token = chunk.needs_logits and chunk.stop - chunk.start == 1
+    return is_last_token and chunk.start >= chunk.sequence.prompt_length
+
+
+def _paged(chunk: Chunk) -> PagedChunk:
+    sequence, horizons = chunk.sequence, None
+    if sequence.branch and sequence.output:
+        skip = sequence.prompt_length
+        horizons = np.concatenate([np.full(skip, sequence.length), skip + sequence.branch.horizons])
+    return PagedChunk(sequence.blocks, chunk.start, chunk.stop, horizons)
+
+
+def _media_in(chunk: Chunk, embeddings: HeldEmbeddings) -> Iterator[tuple[Ints, Tensor]]:
+    """For each item that the chunk touches: token indices, and the encoder rows that go there."""
+    prompt = chunk.sequence.prompt
+    for item in prompt.items:
+        if item.runs[0].start < chunk.stop and chunk.start < item.runs[-1].stop:
+            places, tensors = embedding_places(item.runs), embeddings[item.key]
+            first, last = np.searchsorted(places, [chunk.start, chunk.stop])
+            yield places[first:last], tensors.get(prompt.variant, tensors[EMBEDDINGS])[first:last]

@@ -1,0 +1,1 @@
+"""The stages that a request passes: order, look up, prepare, encode, generate."""

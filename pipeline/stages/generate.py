@@ -1,0 +1,121 @@
+"""The last stage: feeds handoffs to the engine, and turns what it generates into answers."""
+
+import logging
+import time
+from collections.abc import Callable
+
+import safetensors.torch
+
+from mmbatch.models.errors import RowError
+from mmbatch.models.families.base import Embeddings
+from mmbatch.models.hardware import is_out_of_memory, return_freed_memory
+from mmbatch.models.inputs.layout import ItemKey
+from mmbatch.pipeline.answers.answerer import Question, Questions
+from mmbatch.pipeline.engine.engine import Engine
+from mmbatch.pipeline.engine.transcriber import Transcriber
+from mmbatch.pipeline.protocol import Generated
+from mmbatch.pipeline.request import Answer, RequestHash
+from mmbatch.pipeline.stages.handoff import Handoff
+from mmbatch.pipeline.store.store import Store
+
+SLICE_SECONDS = 2.0
+logger = logging.getLogger("mmbatch")
+
+
+class Generator:
+    """Requests stay in the engine between calls, so a batch never drains at a shard's end."""
+
+    def __init__(
+        self,
+        make_engine: Callable[[int], Engine | Transcriber],
+        store: Store,
+        questions: Questions,
+        patience: float,
+    ) -> None:
+        """`make_engine` takes how often to halve the batch. A request waits `patience` seconds at
+        most for the batch to fill.
+        """
+        self._make_engine, self._store, self._questions = make_engine, store, questions
+        self._engine, self._halvings = make_engine(0), 0
+        self._open: dict[RequestHash, Question] = {}  # oldest first
+        self._patience, self._due = patience, time.perf_counter() + patience
+
+    def reset(self, halvings: int) -> None:
+        """Drop every request, and halve the batch at least this often."""
+        if self._open or halvings > self._halvings:
+            self._restart(max(halvings, self._halvings))
+
+    def generate(self, handoffs: dict[RequestHash, bytes], drain: bool) -> Generated:
+        """Take `handoffs`, and step for a slice of time. `drain` says that no more will come."""
+        started, result = time.perf_counter(), Generated()
+        for name, record in handoffs.items():
+            try:
+                if not self._add(name, Handoff.from_bytes(record)):
+                    result.missed.append(name)
+            except RowError as error:
+                result.answers[name] = Answer.failed("generate", str(error))
+        while self._should_step(drain):
+            if not self._step(result):
+                self._shrink(result)
+            if time.perf_counter() - started > min(SLICE_SECONDS, self._patience):
+                break
+        result.busy = self._should_step(drain)
+        result.seconds = time.perf_counter() - started
+        return result
+
+    def _step(self, result: Generated) -> bool:
+        """False if memory ran out."""
+        computed_before = self._engine.prefill_tokens
+        try:
+            ended = self._engine.step()
+        except (RuntimeError, MemoryError) as error:
+            if is_out_of_memory(error):
+                return False
+            raise
+        result.prefill_tokens += self._engine.prefill_tokens - computed_before
+        for sequence in ended:
+            name = RequestHash(sequence.name)
+            result.answers[name] = self._open.pop(name).answer(sequence)
+        return True
+
+    def _shrink(self, result: Generated) -> None:
+        """The failed step left its KV half written, so all requests start again."""
+        names = list(self._open)
+        if self._engine.is_smallest:  # so the row was the cause, and not the batch
+            cause = "out of memory, even alone in the smallest batch"
+            result.answers[names.pop(0)] = Answer.failed("generate", cause)
+        else:
+            logger.warning("Out of memory. Going on with half the batch.")
+        result.returned += names
+        self._restart(0 if self._engine.is_smallest else self._halvings + 1)
+
+    def _restart(self, halvings: int) -> None:
+        self._engine.close()
+        del self._engine  # its KV cache must go before the next is sized
+        return_freed_memory()
+        self._engine, self._halvings, self._open = self._make_engine(halvings), halvings, {}
+
+    def _should_step(self, drain: bool) -> bool:
+        """A step reads all the weights, however few its rows, so steps wait for a full batch.
+
+        When too little arrives to fill one in time, the engine finishes all that it has.
+        """
+        now = time.perf_counter()
+        if not self._open or (self._engine.is_full and now < self._due):
+            self._due = now + self._patience
+        return bool(self._open) and (drain or self._engine.is_full or now >= self._due)
+
+    def _add(self, name: RequestHash, handoff: Handoff) -> bool:
+        """False on a late miss."""
+        embeddings: dict[ItemKey, Embeddings] = {}
+        for key in handoff.prompt.item_keys:
+            if key in self._engine.embeddings:
+                embeddings[key] = self._engine.embeddings[key]
+            elif stored := self._store.tensors(key):
+                embeddings[key] = safetensors.torch.load(stored)
+            else:
+                return False
+        question = self._questions(handoff.task, handoff.options)
+        self._engine.add(name, handoff.prompt, handoff.seed, embeddings, question.rules)
+        self._open[name] = question
+        return True

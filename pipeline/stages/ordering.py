@@ -1,0 +1,137 @@
+"""Orders all requests so that those which share media or a prefix are neighbours."""
+
+import os
+import threading
+from collections.abc import Callable, Iterator, Mapping
+from contextlib import suppress
+from pathlib import Path
+
+from blake3 import blake3
+
+from mmbatch.pipeline.keys import Digest
+from mmbatch.pipeline.media.content import Source
+from mmbatch.pipeline.request import Item, Request
+from mmbatch.pipeline.scratch import Appender, scratch_database
+
+SHARD_REQUESTS = 256
+SHARD_BYTES = 64 << 20
+PIECE_BYTES = 256 << 20  # SQLite holds no value over 1 GB
+REMEMBERED_SOURCES = 1_000_000
+
+
+class Plan:
+    """Filled in one pass over the input, sealed, then read in shards by any number of threads.
+
+    Filling only appends to a file, which is then sorted, so memory does not grow with the input.
+    Bytes from cells are copied there; media files are read where they are.
+    """
+
+    def __init__(self) -> None:
+        self._lock = threading.Lock()
+        self._database = scratch_database(
+            """
+            CREATE TABLE requests (sort_key BLOB, record BLOB);
+            CREATE TABLE sources (digest BLOB, start INTEGER, size INTEGER, path BLOB, piece BLOB)
+            """
+        )
+        self._requests = Appender(self._database, "requests")
+        self._sources = Appender(self._database, "sources")
+        self._copied: set[Digest] = set()  # forgetting one costs only a second copy
+        self._sorted: Iterator[Request] = iter(())
+        self._next: Request | None = None
+        self.source_count = 0
+
+    @property
+    def has_more(self) -> bool:
+        return self._next is not None
+
+    def add(self, request: Request, sources: Mapping[Digest, Source | Callable[[], bytes]]) -> None:
+        """A source that is a function is called only if the plan lacks its content."""
+        record = request.to_bytes()
+        self._requests.add((sort_key(request) + request.hash, record), len(record))
+        for digest, source in sources.items():
+            if digest not in self._copied:
+                self._add_source(digest, source() if callable(source) else source)
+
+    def seal(self) -> None:
+        self._requests.flush()
+        self._sources.flush()
+        self._copied.clear()
+        self._database.execute("CREATE INDEX by_digest ON sources (digest, start, size, path)")
+        query = "SELECT count(DISTINCT digest) FROM sources"
+        (self.source_count,) = self._database.execute(query).fetchone()
+        self._sorted = self._distinct_in_order()
+        self._next = next(self._sorted, None)
+
+    def source(self, digest: Digest) -> Source:
+        with self._lock:
+            query = """
+                SELECT piece FROM sources WHERE digest = ? AND path IS NULL
+                GROUP BY start ORDER BY start
+            """
+            if pieces := self._database.execute(query, (digest,)).fetchall():
+                return b"".join(piece for (piece,) in pieces)
+            query = "SELECT path FROM sources WHERE digest = ?"
+            return Path(os.fsdecode(self._database.execute(query, (digest,)).fetchone()[0]))
+
+    def next_shard(self, most_items: int) -> list[Request]:
+        """The next requests in order. A shard ends where a new item begins, if it can."""
+        with self._lock:
+            shard: list[Request] = []
+            items: set[Item] = set()
+            size = 0
+            while self._next and len(shard) < SHARD_REQUESTS:
+                new = {part.item for part in self._next.media()} - items
+                size += sum(self._size(item.digest) for item in new)
+                if shard and new and (len(items) >= most_items or size > SHARD_BYTES):
+                    break
+                shard.append(self._next)
+                items |= new
+                self._next = next(self._sorted, None)
+            return shard
+
+    def close(self) -> None:
+        with self._lock:
+            self._database.close()
+
+    def _add_source(self, digest: Digest, source: Source) -> None:
+        if len(self._copied) >= REMEMBERED_SOURCES:
+            self._copied.clear()
+        self._copied.add(digest)
+        if isinstance(source, Path):
+            size = 0
+            with suppress(OSError):  # its rows will fail when it is read
+                size = source.stat().st_size
+            self._sources.add((digest, 0, size, bytes(source), None))
+            return
+        for start in range(0, len(source) or 1, PIECE_BYTES):
+            piece = source[start : start + PIECE_BYTES]
+            self._sources.add((digest, start, len(source), None, piece), len(piece))
+
+    def _size(self, digest: Digest) -> int:
+        query = "SELECT size FROM sources WHERE digest = ?"
+        return int(self._database.execute(query, (digest,)).fetchone()[0])
+
+    def _distinct_in_order(self) -> Iterator[Request]:
+        previous = None
+        for key, record in self._database.execute("SELECT * FROM requests ORDER BY sort_key"):
+            if key != previous:
+                yield Request.from_bytes(record)
+            previous = key
+
+
+def sort_key(request: Request) -> bytes:
+    """Short hashes of the prompt's pieces in order. A poor key costs speed, never correctness."""
+    key = bytearray()
+    for message in request.messages:
+        for part in message.parts:
+            if isinstance(part, str):
+                # Ever longer starts of the text, so that texts which begin alike sort together.
+                text, length = part.encode(), 16
+                while length < len(text):
+                    key += blake3(text[:length]).digest(2)
+                    length *= 2
+                key += blake3(text).digest(4)
+            else:
+                key += part.item.digest[:8]
+    return bytes(key)

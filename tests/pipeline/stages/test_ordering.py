@@ -1,0 +1,47 @@
+import itertools
+import random
+
+from mmbatch.pipeline.keys import digest_of, hash_fields
+from mmbatch.pipeline.request import Item, MediaPart, Message, Request
+from mmbatch.pipeline.stages import ordering as plan_module
+from mmbatch.pipeline.stages.ordering import Plan
+
+
+def planned(prompts):
+    """A plan of shuffled prompts, whose parts are text or an image's bytes."""
+    plan = Plan()
+    for parts in random.Random(0).sample(prompts, len(prompts)):
+        sources = {digest_of(part): part for part in parts if isinstance(part, bytes)}
+        content = [
+            p if isinstance(p, str) else MediaPart(Item("image", digest_of(p)), "c") for p in parts
+        ]
+        plan.add(Request(hash_fields(*parts), b"", [Message("user", content)]), sources)
+    plan.seal()
+    return plan
+
+
+def shards(plan, most_items):
+    return list(iter(lambda: plan.next_shard(most_items), []))
+
+
+def test_shards_end_where_a_new_item_begins():
+    plan = planned([[b"%d" % image, f"question {n}"] for image in range(9) for n in range(7)])
+    found = shards(plan, 2)
+    assert [len(shard) for shard in found] == [14, 14, 14, 14, 7]
+    assert [len({next(r.media()).item for r in shard}) for shard in found] == [2, 2, 2, 2, 1]
+
+
+def test_texts_that_begin_alike_are_neighbours():
+    documents = [f"Read this document, and answer. Number {n}. " + "words " * 60 for n in range(8)]
+    plan = planned([[f"{document} Question {n}?"] for document in documents for n in range(5)])
+    order = [request.messages[0].parts[0][:50] for shard in shards(plan, 1) for request in shard]
+    assert len(list(itertools.groupby(order))) == 8
+
+
+def test_duplicates_are_kept_once_and_large_sources_whole(monkeypatch):
+    monkeypatch.setattr(plan_module, "PIECE_BYTES", 7)
+    monkeypatch.setattr(plan_module, "REMEMBERED_SOURCES", 1)
+    content = bytes(range(100))
+    plan = planned([[content, "a"], [content, "a"], *([content, b"%d" % n] for n in range(3))])
+    assert (len(plan.next_shard(8)), plan.source_count) == (4, 4)
+    assert plan.source(digest_of(content)) == content
