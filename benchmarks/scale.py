@@ -20,7 +20,7 @@ from mmbatch.jobs.run.ingest import Intake
 from mmbatch.jobs.scan.columns import resolve_columns
 from mmbatch.jobs.scan.scanner import Scanner
 from mmbatch.jobs.sources.open import open_rows
-from mmbatch.pipeline.stages.ordering import Plan
+from mmbatch.pipeline.stages.ordering import RequestQueue
 
 PROMPT = "{image}{question}"
 GROUP_ROWS = 50_000
@@ -100,7 +100,9 @@ def scan_and_plan(path: str) -> None:
     started = time.perf_counter()
     job, rows = Job(input=path, model="none", prompt=PROMPT), open_rows(path)
     columns = resolve_columns(job, rows)
-    intake = Intake(Ledger(), Plan(), KeptColumns(pa.schema(map(rows.schema.field, columns.kept))))
+    intake = Intake(
+        Ledger(), RequestQueue(), KeptColumns(pa.schema(map(rows.schema.field, columns.kept)))
+    )
     intake.take(rows, Scanner(job, columns, rows.folder, {}), None, print, lambda: None)
     assert intake.plan.next_shard(8)
     status = dict(line.split(":") for line in Path("/proc/self/status").read_text().splitlines())

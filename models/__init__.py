@@ -1,1 +1,1 @@
-"""What one model needs: item layout, family adapters, encoders, decoder and kernels."""
+"""What one model needs: its inputs, layers and kernels, and the families built from them."""

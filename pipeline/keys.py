@@ -10,10 +10,10 @@ from mmbatch.models.inputs.layout import ItemKey
 from mmbatch.pipeline.settings import VideoSettings
 
 Digest = NewType("Digest", bytes)
-"""The hash of a media item's source bytes."""
+"""The hash of a media item's bytes."""
 
 EMBEDDING_VERSION = 1
-"""Raise this when the same source and settings begin to give other embeddings or layouts."""
+"""Raise this when the same content and settings begin to give other embeddings or layouts."""
 
 SHAPING_LIBRARIES = ("torch", "torchvision", "transformers")
 
@@ -30,20 +30,20 @@ def canonical(settings: Any) -> str:
     return json.dumps(settings, sort_keys=True, default=str)
 
 
-def digest_of(source: bytes) -> Digest:
-    return Digest(blake3(source).digest())
+def digest_of(content: bytes) -> Digest:
+    return Digest(blake3(content).digest())
 
 
 class ItemKeys:
     """Makes the store keys of one model, precision and set of media settings."""
 
     def __init__(
-        self, weights: str, precision: str, processor: dict[str, Any], video: VideoSettings
+        self, fingerprint: str, precision: str, processor: dict[str, Any], video: VideoSettings
     ) -> None:
         libraries = {name: version(name) for name in SHAPING_LIBRARIES}
         shared = (
             str(EMBEDDING_VERSION),
-            weights,
+            fingerprint,
             precision,
             canonical(processor),
             canonical(libraries),

@@ -7,7 +7,7 @@ from typing import TYPE_CHECKING, Any
 from mmbatch.models.checkpoint import Checkpoint
 from mmbatch.models.inputs.layout import ItemKey, ItemLayout
 from mmbatch.models.inputs.processed import Processed
-from mmbatch.pipeline.media.content import Source
+from mmbatch.pipeline.media.content import Content
 from mmbatch.pipeline.request import Answer, Item, Request, RequestHash
 from mmbatch.pipeline.settings import (
     AnswerSettings,
@@ -38,7 +38,7 @@ class Setup:
     """All that a stage needs to know of the job."""
 
     checkpoint: Checkpoint
-    weights: str  # the checkpoint's fingerprint
+    fingerprint: str  # of the checkpoint
     processor: dict[str, Any]
     video: VideoSettings
     audio: AudioSettings
@@ -56,8 +56,8 @@ class Setup:
     run: str
 
     def family(self) -> "Family":
-        adapter = self.checkpoint.family.adapter_class()
-        return adapter(
+        family_class = self.checkpoint.family.family_class()
+        return family_class(
             self.checkpoint.folder, self.processor, self.audio.model_dump(exclude_none=True)
         )
 
@@ -70,22 +70,22 @@ class Hardware:
 
 
 @dataclass(frozen=True)
-class Holdings:
-    """The receiver's reply to a look-up. Its lease pins every key, held or still to be sent."""
+class StoreLookup:
+    """The receiver's reply to a look-up. Its pin pins every key, held or still to be sent."""
 
-    lease: bytes
+    pin: bytes
     keys: dict[Item, ItemKey]
     layouts: dict[Item, ItemLayout]
 
 
 @dataclass(frozen=True)
 class Shard:
-    """Requests to prepare. Each of their items has a layout or a source, never both."""
+    """Requests to prepare. Each of their items has a layout or a content, never both."""
 
     requests: list[Request]
     keys: dict[Item, ItemKey]
     layouts: dict[Item, ItemLayout]
-    sources: dict[Item, Source]
+    contents: dict[Item, Content]
 
 
 @dataclass

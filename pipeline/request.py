@@ -6,6 +6,7 @@ from typing import NamedTuple, NewType
 
 import msgpack
 
+from mmbatch.models.inputs.message import Message
 from mmbatch.pipeline.keys import Digest
 
 RequestHash = NewType("RequestHash", bytes)
@@ -19,26 +20,23 @@ class Item(NamedTuple):
     digest: Digest
 
 
-class MediaPart(NamedTuple):
+class HashedItem(NamedTuple):
+    """An item in a request, with the column that an error about it names."""
+
     item: Item
     column: str
-
-
-class Message(NamedTuple):
-    role: str
-    parts: list[str | MediaPart]
 
 
 @dataclass(slots=True)  # not frozen, which is slow to make
 class Request:
     hash: RequestHash
     seed: bytes
-    messages: list[Message]
+    messages: list[Message[HashedItem]]
     task: int = 0
     options: str = ""  # answer keys of this row alone, as JSON
 
-    def media(self) -> Iterator[MediaPart]:
-        return (p for message in self.messages for p in message.parts if isinstance(p, MediaPart))
+    def media(self) -> Iterator[HashedItem]:
+        return (p for message in self.messages for p in message.parts if isinstance(p, HashedItem))
 
     def to_bytes(self) -> bytes:
         return bytes(msgpack.packb([self.hash, self.seed, self.messages, self.task, self.options]))
@@ -48,7 +46,7 @@ class Request:
         request_hash, seed, records, task, options = msgpack.unpackb(data)
         messages = [
             Message(
-                role, [p if isinstance(p, str) else MediaPart(Item(*p[0]), p[1]) for p in parts]
+                role, [p if isinstance(p, str) else HashedItem(Item(*p[0]), p[1]) for p in parts]
             )
             for role, parts in records
         ]

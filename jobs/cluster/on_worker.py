@@ -83,7 +83,7 @@ def _for_this_host(setup: Setup) -> Setup:
     """Another host has its own copy of the model, and its own store."""
     assert setup.remote
     checkpoint = find_checkpoint(setup.remote.model, setup.remote.revision)
-    if checkpoint.fingerprint() != setup.weights:
+    if checkpoint.fingerprint() != setup.fingerprint:
         raise JobError(f"The model's files in {checkpoint.folder} differ from the driver's.")
     store = setup.remote.store or default_store()
     return dataclasses.replace(setup, checkpoint=checkpoint, store=store)

@@ -52,9 +52,9 @@ def build_stage(setup: Setup, member: Member) -> Any:
         from mmbatch.pipeline.media.isolated import DECODER
 
         DECODER.start()  # it comes up during the imports below
-        from mmbatch.pipeline.stages.prepare import Preparer
+        from mmbatch.pipeline.stages.prepare import PrepareStage
 
-        return Preparer(setup)
+        return PrepareStage(setup)
     from mmbatch.pipeline.stages.replica import Replica
 
     return Replica(setup, member.number)

@@ -2,7 +2,6 @@
 
 import io
 import os
-import re
 import uuid
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterator
@@ -12,11 +11,10 @@ from typing import Any, BinaryIO
 
 from filelock import FileLock, Timeout
 
-from mmbatch.jobs.output.object_lock import Lease
-from mmbatch.jobs.spec.locations import Location, is_url, open_url, without_secrets
+from mmbatch.jobs.output.object_lock import ObjectLock
+from mmbatch.jobs.spec.locations import PART_NAME, Location, is_url, open_url, without_secrets
 from mmbatch.models.errors import JobError, RunError, cause_of
 
-PART_NAME = re.compile(r"part-[0-9a-f]{32}\.parquet")
 OWN = "_mmbatch"
 Writer = Callable[[BinaryIO], object]
 
@@ -169,7 +167,7 @@ class ObjectStoreOutput(OutputFolder):
 
     def __init__(self, url: str) -> None:
         super().__init__(url)
-        self._lease = Lease(self._filesystem, f"{self._root}/{OWN}/lease", self.shown)
+        self._lease = ObjectLock(self._filesystem, f"{self._root}/{OWN}/lease", self.shown)
 
     def close(self) -> None:
         self._lease.release()

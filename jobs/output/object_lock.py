@@ -13,7 +13,7 @@ BEAT_SECONDS = 3.0
 SILENT_BEATS = 4
 
 
-class Lease:
+class ObjectLock:
     """No clocks are compared: a lease that stays unchanged for a few beats is a dead run's.
 
     A holder that was only slow, or lost a race for the file, finds out before its next write.

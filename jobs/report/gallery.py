@@ -42,7 +42,7 @@ class Gallery:
         columns = resolve_columns(job, rows)
         columns = replace(columns, kinds=self._kinds or columns.kinds)
         # Sampling settings, and a line's own, put more than the row's content into its hash.
-        is_sampled, found = any(task.temperature for task in job.questions.values()), {}
+        is_sampled, found = any(task.temperature for task in job.all_tasks.values()), {}
         with closing(Scanner(job, columns, rows.folder, self._footer.settings)) as scanner:
             chosen = _chosen(rows, scanner.column_names, indices)
             scanned = ((batch, row) for batch, some in scanner.scan(chosen) for row in some)
@@ -72,8 +72,8 @@ class Gallery:
         if item not in self._thumbnails and len(self._thumbnails) < MOST_THUMBNAILS:
             self._thumbnails[item] = None
             with suppress(RowError):
-                source = scanned.with_content()[1][item.digest]
-                self._thumbnails[item] = thumbnail(item.modality, source, self._job.limits)
+                content = scanned.with_content()[1][item.digest]
+                self._thumbnails[item] = thumbnail(item.modality, content, self._job.limits)
         return self._thumbnails.get(item)
 
 

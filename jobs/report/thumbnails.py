@@ -7,16 +7,16 @@ import numpy as np
 from PIL import Image, ImageDraw
 
 from mmbatch.models.inputs.processed import Samples
-from mmbatch.pipeline.media.content import Source
+from mmbatch.pipeline.media.content import Content
 from mmbatch.pipeline.media.isolated import DECODER
 from mmbatch.pipeline.settings import Limits, VideoSettings
 
 SIDE = 200
 
 
-def thumbnail(modality: str, source: Source, limits: Limits) -> str:
+def thumbnail(modality: str, content: Content, limits: Limits) -> str:
     """As a data: URL."""
-    media = DECODER.decode(modality, source, VideoSettings(frames=4), limits)
+    media = DECODER.decode(modality, content, VideoSettings(frames=4), limits)
     if modality == "video":
         media = _contact_sheet([Image.fromarray(frame) for frame in media.frames])
     elif modality == "audio":

@@ -29,7 +29,7 @@ class LabelReader:
     """Gives each label as JSON. A class number of `datasets` becomes its class's name."""
 
     def __init__(self, job: Job, schema: pa.Schema) -> None:
-        self._tasks = list(job.questions.values())
+        self._tasks = list(job.all_tasks.values())
         self.column_names = [task.label for task in self._tasks if task.label]
         self._classes = {
             name: dict(enumerate(feature["names"])) | {-1: None}
@@ -56,7 +56,7 @@ def score_job(job: Job, ledger: Ledger) -> dict[str, Any]:
     """The report's keys on accuracy. They cover reused rows too."""
     scores = {
         name: _score(task, ledger.labelled(number))
-        for number, (name, task) in enumerate(job.questions.items())
+        for number, (name, task) in enumerate(job.all_tasks.items())
         if task.label
     }
     if not job.tasks:

@@ -5,7 +5,7 @@ from collections import Counter, deque
 from collections.abc import Iterable
 
 from mmbatch.pipeline.request import Answer, Request, RequestHash
-from mmbatch.pipeline.stages.ordering import Plan
+from mmbatch.pipeline.stages.ordering import RequestQueue
 
 LOSSES_BEFORE_ISOLATION = 2
 LOSSES_BEFORE_FAILURE = 5
@@ -16,7 +16,7 @@ MOST_HALVINGS = 3
 class Backlog:
     """A request that keeps being there when a worker dies runs in a small group, then alone."""
 
-    def __init__(self, plan: Plan) -> None:
+    def __init__(self, plan: RequestQueue) -> None:
         self.plan = plan
         self.halvings = 0  # of the batch: most workers that die twice over are out of memory
         self._returned: deque[Request] = deque()

@@ -18,12 +18,12 @@ from mmbatch.jobs.run.accuracy import LabelReader, score_job
 from mmbatch.jobs.run.backlog import Backlog
 from mmbatch.jobs.run.breaker import Breaker
 from mmbatch.jobs.run.dispatch import Dispatcher, Task
-from mmbatch.jobs.run.feeder import Event, Lane
+from mmbatch.jobs.run.feeder import Event, Feeder
 from mmbatch.jobs.run.ingest import Intake
 from mmbatch.jobs.run.preflight import CheckedJob, check_job
 from mmbatch.jobs.run.progress import ProgressDisplay
 from mmbatch.jobs.run.rates import remember_rates
-from mmbatch.jobs.run.stats import Tally
+from mmbatch.jobs.run.stats import RunStats
 from mmbatch.jobs.sources.features import kept_schema
 from mmbatch.jobs.spec.job import IN_PROCESS, Job
 from mmbatch.jobs.spec.locations import Outputs
@@ -31,7 +31,7 @@ from mmbatch.models.errors import JobError, RunError
 from mmbatch.pipeline.protocol import Generated, Hardware
 from mmbatch.pipeline.request import Answer
 from mmbatch.pipeline.scratch import scratch_errors_explained
-from mmbatch.pipeline.stages.ordering import Plan
+from mmbatch.pipeline.stages.ordering import RequestQueue
 
 MOST_FAILED_LOADS = 3
 
@@ -59,16 +59,16 @@ class _Run:
 
         job, writes = checked.job, generates or pools
         self._job, self._checked, self._breaker = job, checked, Breaker(job.allow_failed)
-        self._tally: Tally = owned(Tally(checked.started))
+        self._stats: RunStats = owned(RunStats(checked.started))
         self._folder = owned(open_output(job.output)) if writes and job.output else None
         tasks = (AnswerColumns(form="embedding"),) if pools else checked.tasks
         self._ledger: Ledger = owned(Ledger(len(tasks)))
-        self._plan: Plan = owned(Plan())
+        self._plan: RequestQueue = owned(RequestQueue())
         # Started now, the workers come up while the model is hashed and the input scanned.
         self._workers = _start_workers(job)
         self._dispatcher: Dispatcher = owned(Dispatcher(self._workers, job.timeout_seconds))
         self._setup = job.setup(checked.checkpoint, generates, pools)
-        self._settings = job.answer_settings(self._setup.weights, pools)
+        self._settings = job.answer_settings(self._setup.fingerprint, pools)
         schema, columns = checked.rows.schema, checked.columns
         kept = kept_schema(schema, columns.kept if writes else [], job.media | columns.kinds)
         self._kept: KeptColumns = owned(KeptColumns(kept))
@@ -88,7 +88,7 @@ class _Run:
         if self._plan.has_more:
             self._load_model()
         # Nothing before this line has changed the output.
-        self._tally.seconds["startup"] = self._tally.elapsed
+        self._stats.seconds["startup"] = self._stats.elapsed
         try:
             if output:
                 with self._timed("commit"):
@@ -108,11 +108,11 @@ class _Run:
         return self._report(finished=True)
 
     def _scan(self) -> None:
-        tally, ledger = self._tally, self._ledger
+        stats, ledger = self._stats, self._ledger
 
         def on_settled(failure: Answer | None) -> None:
             self._breaker.count_scanned(failure)
-            tally.count_settled(failure)
+            stats.count_settled(failure)
 
         items = Intake(ledger, self._plan, self._kept, self._labels).take(
             self._checked.rows,
@@ -121,14 +121,14 @@ class _Run:
             on_settled,
             lambda: self._progress.note(f"scanned {ledger.row_count:,} rows"),
         )
-        tally.counts.update(
-            rows=ledger.row_count, media_items=items, media_unique=self._plan.source_count
+        stats.counts.update(
+            rows=ledger.row_count, media_items=items, media_unique=self._plan.content_count
         )
         self._breaker.check_scan(ledger.row_count)
 
     def _load_model(self) -> None:
         """Build one of each stage, which may still refuse the job."""
-        workers, tally, losses = self._workers, self._tally, 0
+        workers, stats, losses = self._workers, self._stats, 0
 
         def start(replica: Member, emit: Callable[[Hardware], None]) -> None:
             hardware = workers.on_replica(self._setup, replica, "hardware")
@@ -137,33 +137,33 @@ class _Run:
 
         def wanted() -> dict[str, Task] | None:
             replicas = workers.members(MODEL) if workers.members(DECODE) else []
-            if tally.hardware:
+            if stats.hardware:
                 return None
             return {"start": partial(start, replicas[0])} if replicas else {}
 
         for event in self._dispatcher.stream(wanted):
             self._progress.note("loading the model")
-            tally.hardware = event if isinstance(event, Hardware) else tally.hardware
+            stats.hardware = event if isinstance(event, Hardware) else stats.hardware
             if (losses := losses + isinstance(event, WorkerLost)) >= MOST_FAILED_LOADS:
                 raise RunError(
                     f"Workers died {losses} times as they loaded the model. Is memory short?"
                 )
-        assert tally.hardware
-        replicas, cores = tally.hardware.replicas, os.cpu_count() or 1
+        assert stats.hardware
+        replicas, cores = stats.hardware.replicas, os.cpu_count() or 1
         # On a CPU the model needs the cores; beside a GPU they are free for decoding.
         spare = (
-            cores // 16 if tally.hardware.device == "cpu" else min(cores - replicas, 8 * replicas)
+            cores // 16 if stats.hardware.device == "cpu" else min(cores - replicas, 8 * replicas)
         )
-        preparers = self._job.decode_workers or max(1, min(spare, self._plan.source_count // 32))
+        preparers = self._job.decode_workers or max(1, min(spare, self._plan.content_count // 32))
         workers.begin(min(replicas, self._ledger.row_count), preparers)
 
     def _answer(self) -> None:
         workers, backlog = self._workers, Backlog(self._plan)
-        counts, last_commit = self._tally.counts, time.monotonic()
+        counts, last_commit = self._stats.counts, time.monotonic()
         total = counts["rows"] - counts["rows_reused"]
 
         def drive(replica: Member, emit: Callable[[Event], None]) -> None:
-            Lane(workers, self._setup, replica, backlog, emit).run()
+            Feeder(workers, self._setup, replica, backlog, emit).run()
 
         def wanted() -> dict[Member, Task] | None:
             return (
@@ -183,32 +183,32 @@ class _Run:
 
     def _record(self, event: object) -> None:
         ledger, output = self._ledger, self._output
-        self._tally.count_event(event)
+        self._stats.count_event(event)
         for request, answer in event.answers.items() if isinstance(event, Generated) else ():
             ledger.learn([(request, answer)])
-            self._tally.counts["prompt_tokens"] += answer.prompt_tokens * ledger.uses_of(request)
+            self._stats.counts["prompt_tokens"] += answer.prompt_tokens * ledger.uses_of(request)
             if output:
                 output.add_early(request, answer)
             for row in ledger.rows_completed_by(request):
-                self._tally.count_row(row.failure)
+                self._stats.count_row(row.failure)
                 if output:
                     output.add(row)
 
     def _report(self, finished: bool) -> dict[str, Any]:
         scores = score_job(self._job, self._ledger) if self._labels else {}
-        report = self._tally.report(self._job, finished) | scores
+        report = self._stats.report(self._job, finished) | scores
         report["columns"] = self._checked.columns.kinds
         if self._folder:
             self._folder.write_report(json.dumps(report, indent=2) + "\n")
         if finished:
-            remember_rates(self._setup, self._tally.work())
+            remember_rates(self._setup, self._stats.work())
         return report
 
     @contextmanager
     def _timed(self, stage: str) -> Iterator[None]:
         started = time.perf_counter()
         yield
-        self._tally.seconds[stage] += time.perf_counter() - started
+        self._stats.seconds[stage] += time.perf_counter() - started
 
 
 def _start_workers(job: Job) -> Workers:

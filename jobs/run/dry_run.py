@@ -14,7 +14,7 @@ from mmbatch.jobs.run.ingest import Intake
 from mmbatch.jobs.run.preflight import CheckedJob, check_job
 from mmbatch.jobs.run.progress import ProgressDisplay
 from mmbatch.jobs.run.rates import estimate_seconds
-from mmbatch.jobs.run.stats import Tally
+from mmbatch.jobs.run.stats import RunStats
 from mmbatch.jobs.spec.job import Job
 from mmbatch.models.errors import JobError, cause_of
 from mmbatch.pipeline.media.sniff import MODALITIES
@@ -22,7 +22,7 @@ from mmbatch.pipeline.protocol import Setup
 from mmbatch.pipeline.request import Answer
 from mmbatch.pipeline.scratch import scratch_errors_explained
 from mmbatch.pipeline.stages.forecast import Forecast
-from mmbatch.pipeline.stages.ordering import Plan
+from mmbatch.pipeline.stages.ordering import RequestQueue
 
 PLAN_VERSION = 1
 SHARD_ITEMS = 64
@@ -38,21 +38,21 @@ def plan_job(job: Job) -> dict[str, Any]:
 def _plan(checked: CheckedJob, resources: ExitStack) -> dict[str, Any]:
     job, owned = checked.job, resources.enter_context
     setup = job.setup(checked.checkpoint, generates=True)
-    settings, forecast = job.answer_settings(setup.weights), owned(closing(_forecast(setup)))
-    ledger, plan = owned(closing(Ledger(len(checked.tasks)))), owned(closing(Plan()))
-    tally, progress = owned(closing(Tally(0))), owned(closing(ProgressDisplay(job.progress)))
+    settings, forecast = job.answer_settings(setup.fingerprint), owned(closing(_forecast(setup)))
+    ledger, plan = owned(closing(Ledger(len(checked.tasks)))), owned(closing(RequestQueue()))
+    stats, progress = owned(closing(RunStats(0))), owned(closing(ProgressDisplay(job.progress)))
     if job.output and not job.overwrite:
         load_answers(OutputFiles(job.output), ledger, settings)
     items = Intake(ledger, plan, owned(closing(KeptColumns(pa.schema([]))))).take(
         checked.rows,
         checked.scanner(settings),
         job.limit,
-        tally.count_settled,
+        stats.count_settled,
         lambda: progress.note(f"scanned {ledger.row_count:,} rows"),
     )
-    counts, answers_by_cap = tally.counts, Counter[int]()
+    counts, answers_by_cap = stats.counts, Counter[int]()
     while requests := plan.next_shard(SHARD_ITEMS):
-        for request, outcome, passes in forecast.measure(requests, plan.source):
+        for request, outcome, passes in forecast.measure(requests, plan.content):
             if not isinstance(outcome, Answer):
                 outcome = Answer("", "stop", len(outcome.token_ids) * passes, 0)
                 task = setup.answering[request.task]
@@ -60,7 +60,7 @@ def _plan(checked: CheckedJob, resources: ExitStack) -> dict[str, Any]:
             ledger.learn([(request.hash, outcome)])
             counts["prompt_tokens"] += outcome.prompt_tokens * ledger.uses_of(request.hash)
             for row in ledger.rows_completed_by(request.hash):
-                tally.count_row(row.failure)
+                stats.count_row(row.failure)
         progress.note(f"measured {counts['rows_answered'] + counts['rows_failed']:,} rows")
     work = forecast.counts
     seconds = estimate_seconds(setup, work["encoder_units"], work["prefill_tokens"], answers_by_cap)
@@ -71,13 +71,13 @@ def _plan(checked: CheckedJob, resources: ExitStack) -> dict[str, Any]:
         "rows_to_answer": counts["rows_answered"],
         "rows_failed": counts["rows_failed"],
         "media_items": items,
-        "media_unique": plan.source_count,
+        "media_unique": plan.content_count,
         "store_hits": work["store_hits"],
         "media_to_encode": work["media_to_encode"],
         "prompt_tokens": counts["prompt_tokens"],
         "prefill_tokens": work["prefill_tokens"],
         "most_output_tokens": sum(cap * count for cap, count in answers_by_cap.items()),
-        "errors": tally.errors,
+        "errors": stats.errors,
         "estimated_seconds": None if seconds is None else round(seconds, 1),
         "advice": _advice(checked, work["repeated_media_tokens"], work["prefill_tokens"]),
         **_first_prompts(checked, forecast),
@@ -105,11 +105,11 @@ def _first_prompts(checked: CheckedJob, forecast: Forecast) -> dict[str, Any]:
         limit = ROWS_TRIED if job.limit is None else min(ROWS_TRIED, job.limit)
         for _, rows in scanner.scan(checked.rows.batches(scanner.column_names, limit)):
             for name, one in (
-                pair for row in rows for pair in zip(job.questions, row, strict=True)
+                pair for row in rows for pair in zip(job.all_tasks, row, strict=True)
             ):
                 if name not in found and not one.failure:
-                    request, sources = one.with_content()
-                    prompt = next(forecast.measure([request], sources.__getitem__, False)).outcome
+                    request, contents = one.with_content()
+                    prompt = next(forecast.measure([request], contents.__getitem__, False)).outcome
                     found |= {} if isinstance(prompt, Answer) else {name: forecast.shown(prompt)}
     first = {"first_prompt": next(iter(found.values()), None)}
     return first | ({"first_prompts": found} if job.tasks else {})
@@ -119,7 +119,7 @@ def _advice(checked: CheckedJob, repeated: int, prefill: int) -> list[str]:
     if repeated <= WORTH_ADVICE * prefill or not checked.job.engine.prefix_cache:
         return []
     early: dict[str, None] = {}
-    for task in checked.job.questions.values():
+    for task in checked.job.all_tasks.values():
         for name in task.template_columns:
             if checked.columns.kinds[name] in MODALITIES:
                 break

@@ -9,12 +9,12 @@ from functools import cache
 from mmbatch.jobs.cluster.workers import DECODE, MODEL, Member, Pending, WorkerLost, Workers
 from mmbatch.jobs.run.backlog import Backlog
 from mmbatch.pipeline.keys import Digest
-from mmbatch.pipeline.media.content import Source, as_bytes
-from mmbatch.pipeline.protocol import SHIPMENT_BYTES, Encoded, Generated, Holdings, Setup
+from mmbatch.pipeline.media.content import Content, as_bytes
+from mmbatch.pipeline.protocol import SHIPMENT_BYTES, Encoded, Generated, Setup, StoreLookup
 from mmbatch.pipeline.request import Answer, Item, Request, RequestHash
 from mmbatch.pipeline.stages.key_cache import Layouts, Sender
 
-Event = Holdings | Encoded | Generated
+Event = StoreLookup | Encoded | Generated
 MOST_SENDINGS = 4
 SHARD_SECONDS = 5.0
 MOST_SHARD_ITEMS = 128
@@ -23,12 +23,12 @@ MOST_SHARD_ITEMS = 128
 @dataclass
 class _Flight:
     requests: list[Request]
-    lease: bytes
+    pin: bytes
     prepared: Pending
     encoded: Pending | None = None
 
 
-class Lane:
+class Feeder:
     """A few shards are prepared ahead, one is encoded ahead, and that bounds the memory in flight.
 
     Everything that happens is passed to `emit`; each request's answer exactly once.
@@ -44,7 +44,7 @@ class Lane:
     ) -> None:
         self._workers, self._setup, self._replica = workers, setup, replica
         self._backlog, self._emit = backlog, emit
-        self._sender = Sender(self._look_up, self._source)
+        self._sender = Sender(self._look_up, self._content)
         self._ahead: deque[_Flight] = deque()
         self._again: deque[list[Request]] = deque()
         self._in_engine: set[RequestHash] = set()
@@ -68,9 +68,9 @@ class Lane:
     def _pump(self, next_shard: Callable[[], list[Request]]) -> None:
         self._send_ahead(next_shard)
         while self._ahead or self._in_engine:
-            handoffs, lease = self._receive() if self._ahead else ({}, None)
+            handoffs, pin = self._receive() if self._ahead else ({}, None)
             self._send_ahead(next_shard)
-            generating = self._on_replica("generate", handoffs, lease, not self._ahead)
+            generating = self._on_replica("generate", handoffs, pin, not self._ahead)
             if self._ahead:
                 self._encode(self._ahead[0])
             while self._settle(generating.result()):
@@ -85,32 +85,32 @@ class Lane:
             if not (requests := self._again.popleft() if self._again else next_shard()):
                 return
             self._unanswered |= {request.hash: request for request in requests}
-            shard, holdings = self._sender.pack(requests)
+            shard, lookup = self._sender.pack(requests)
             prepared = self._workers.on_preparer(self._setup, "prepare", shard)
-            self._sender.sent(holdings.lease, shard, self._describer(prepared))
-            self._ahead.append(_Flight(requests, holdings.lease, prepared))
+            self._sender.sent(lookup.pin, shard, self._describer(prepared))
+            self._ahead.append(_Flight(requests, lookup.pin, prepared))
 
-    def _source(self, digest: Digest) -> Source:
-        source = self._backlog.plan.source(digest)
-        return as_bytes(source) if self._setup.remote else source
+    def _content(self, digest: Digest) -> Content:
+        content = self._backlog.plan.content(digest)
+        return as_bytes(content) if self._setup.remote else content
 
     def _describer(self, prepared: Pending) -> Callable[[], Layouts]:
         return cache(lambda: self._workers.on_preparer(self._setup, "describe", prepared).result())
 
-    def _look_up(self, items: list[Item]) -> Holdings:
-        holdings: Holdings = self._on_replica("look_up", items).result()
-        self._emit(holdings)
-        return holdings
+    def _look_up(self, items: list[Item]) -> StoreLookup:
+        lookup: StoreLookup = self._on_replica("look_up", items).result()
+        self._emit(lookup)
+        return lookup
 
     def _encode(self, flight: _Flight) -> Pending:
         flight.encoded = flight.encoded or self._on_replica("encode", flight.prepared)
         return flight.encoded
 
     def _receive(self) -> tuple[dict[RequestHash, bytes], bytes]:
-        """Wait for the oldest shard's embeddings. Returns its handoffs and its lease."""
+        """Wait for the oldest shard's embeddings. Returns its handoffs and its pin."""
         flight = self._ahead.popleft()
         encoded: Encoded = self._encode(flight).result()
-        self._sender.arrived(flight.lease)
+        self._sender.arrived(flight.pin)
         self._emit(encoded)
         self._pace(encoded)
         prepared, handoffs = encoded.prepared, {}
@@ -130,7 +130,7 @@ class Lane:
         self._pass_on(Generated(settled))
         if prepared.deferred:
             self._again.append([one for one in flight.requests if one.hash in prepared.deferred])
-        return handoffs, flight.lease
+        return handoffs, flight.pin
 
     def _settle(self, generated: Generated) -> bool:
         """Pass answers on, and queue late misses to be sent again. True if the engine is busy."""

@@ -14,7 +14,7 @@ from mmbatch.jobs.run.accuracy import LabelReader
 from mmbatch.jobs.scan.scanner import Scanned, Scanner
 from mmbatch.jobs.sources.rows import Rows
 from mmbatch.pipeline.request import Answer, Request
-from mmbatch.pipeline.stages.ordering import Plan
+from mmbatch.pipeline.stages.ordering import RequestQueue
 
 OBJECTS_BETWEEN_COLLECTIONS = 100_000
 
@@ -22,7 +22,7 @@ OBJECTS_BETWEEN_COLLECTIONS = 100_000
 @dataclass(frozen=True)
 class Intake:
     ledger: Ledger
-    plan: Plan
+    plan: RequestQueue
     kept: KeptColumns
     labels: LabelReader | None = None
 
@@ -59,12 +59,12 @@ class Intake:
 
     def _take_task(self, scanned: Scanned) -> bool:
         """True if it is still to be answered."""
-        request, sources, failure = scanned
+        request, contents, failure = scanned
         self.ledger.add(request.hash)
         if failure:
             self.ledger.learn([(request.hash, failure)])
         elif not self.ledger.has_answer(request.hash):
-            self.plan.add(request, sources)
+            self.plan.add(request, contents)
             return True
         return False
 

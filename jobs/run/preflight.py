@@ -33,7 +33,7 @@ class CheckedJob:
 def check_job(job: Job, excluded: Outputs) -> CheckedJob:
     """`excluded` is a folder that is no part of the input."""
     started = time.perf_counter()
-    tasks = tuple(_answer_columns(name, task) for name, task in job.questions.items())
+    tasks = tuple(_answer_columns(name, task) for name, task in job.all_tasks.items())
     own_columns(tasks)
     rows = open_input(job, excluded)
     columns = resolve_columns(job, rows)

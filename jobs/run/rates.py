@@ -75,7 +75,7 @@ def _weighted(prefill_tokens: float, output_tokens: float) -> float:
 
 def _file(setup: Setup) -> Path:
     where = platform.node(), setup.device, setup.precision, str(bool(setup.remote))
-    return cache_folder() / "rates" / f"{hash_fields(setup.weights, *where).hex()[:32]}.json"
+    return cache_folder() / "rates" / f"{hash_fields(setup.fingerprint, *where).hex()[:32]}.json"
 
 
 def _read(setup: Setup) -> dict[str, Any]:

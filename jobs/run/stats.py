@@ -10,7 +10,7 @@ from typing import Any
 from mmbatch.jobs.cluster.workers import WorkerLost
 from mmbatch.jobs.run.rates import Work
 from mmbatch.jobs.spec.job import Job
-from mmbatch.pipeline.protocol import Encoded, Generated, Hardware, Holdings
+from mmbatch.pipeline.protocol import Encoded, Generated, Hardware, StoreLookup
 from mmbatch.pipeline.request import Answer, Item
 from mmbatch.pipeline.scratch import DistinctCounter
 
@@ -47,7 +47,7 @@ LIBRARIES = (
 ERRORS_KEPT = 20
 
 
-class Tally:
+class RunStats:
     def __init__(self, started: float) -> None:
         self._started = started
         self._requests = 0
@@ -71,7 +71,7 @@ class Tally:
         self.counts[name] += self._seen.add(name, map(_identity, items))
 
     def count_event(self, event: object) -> None:
-        if isinstance(event, Holdings):
+        if isinstance(event, StoreLookup):
             # What this run encoded itself is no hit.
             self._count_distinct("store_hits", [i for i in event.layouts if not self._encoded(i)])
         elif isinstance(event, Encoded):

@@ -16,8 +16,8 @@ from mmbatch.jobs.spec.locations import Location
 from mmbatch.jobs.spec.task import Task
 from mmbatch.models.errors import cause_of
 from mmbatch.pipeline.keys import Digest
-from mmbatch.pipeline.media.content import Source
-from mmbatch.pipeline.request import MediaPart
+from mmbatch.pipeline.media.content import Content
+from mmbatch.pipeline.request import HashedItem
 
 
 @dataclass(frozen=True)
@@ -28,7 +28,7 @@ class Verdict:
 
 def verify_job(job: Job, rows: int) -> Verdict:
     """Both sides answer greedily, in free text. The job's output is left alone."""
-    verdicts = {name: _verify_task(job, task, rows) for name, task in job.questions.items()}
+    verdicts = {name: _verify_task(job, task, rows) for name, task in job.all_tasks.items()}
     lines = [
         f"{name}: {line}" if name else line for name, one in verdicts.items() for line in one.lines
     ]
@@ -95,19 +95,19 @@ def _plain_answers(job: Job, excluded: Location | None, wanted: list[int]) -> li
     reference = family.reference(replace(choose_placement(job.device, job.precision), int8=False))
     video = job.video.with_defaults(*family.video_defaults())
 
-    def content(part: str | MediaPart, sources: dict[Digest, Source]) -> dict[str, Any]:
+    def content(part: str | HashedItem, contents: dict[Digest, Content]) -> dict[str, Any]:
         if isinstance(part, str):
             return {"type": "text", "text": part}
         modality, digest = part.item
         return {
             "type": modality,
-            modality: decode(modality, sources[digest], video, job.limits),
+            modality: decode(modality, contents[digest], video, job.limits),
         }
 
     answers = []
-    for request, sources in (scanned[index] for index in wanted):
+    for request, contents in (scanned[index] for index in wanted):
         chat = [
-            {"role": role, "content": [content(part, sources) for part in parts]}
+            {"role": role, "content": [content(part, contents) for part in parts]}
             for role, parts in request.messages
         ]
         own = json.loads(request.options or "{}")

@@ -13,7 +13,7 @@ import pyarrow as pa
 
 from mmbatch.jobs.scan.cells import cells_of, conversations_of, media_values
 from mmbatch.jobs.scan.locator import is_address
-from mmbatch.jobs.scan.openai_messages import Media, read_conversation
+from mmbatch.jobs.scan.openai_messages import CellItem, read_conversation
 from mmbatch.jobs.sources.features import declared_modality
 from mmbatch.jobs.sources.rows import Rows
 from mmbatch.jobs.spec.job import Job
@@ -44,7 +44,7 @@ class Columns:
             if kind in MODALITIES:
                 family.require(kind, name)
         alone = [f"{{{name}}}" for name, kind in kinds.items() if kind == "audio"]
-        for task in job.questions.values() if family.transcribes else ():
+        for task in job.all_tasks.values() if family.transcribes else ():
             if task.system or task.prompt not in alone:
                 raise JobError(
                     f"{family.name} takes a recording and no text. Give no `system`, and a prompt "
@@ -61,7 +61,7 @@ class Columns:
 
 def resolve_columns(job: Job, rows: Rows) -> Columns:
     _check_names(job, rows.schema.names)
-    tasks = job.questions.values()
+    tasks = job.all_tasks.values()
     used = dict.fromkeys(name for task in tasks for name in task.template_columns)
     kinds = {name: job.media.get(name) or _kind_in_prompt(name, rows) for name in used}
     for name in filter(None, (task.messages_column for task in tasks)):
@@ -147,7 +147,7 @@ def _sample(name: str, rows: Rows) -> Iterator[Any]:
 def _values_in_messages(cell: Any) -> list[Any]:
     with suppress(RowError):
         parts = (part for _, parts in read_conversation(cell, "") for part in parts)
-        return [part.value for part in parts if isinstance(part, Media)]
+        return [part.value for part in parts if isinstance(part, CellItem)]
     return []
 
 

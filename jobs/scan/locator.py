@@ -9,7 +9,7 @@ from urllib.parse import unquote, unquote_to_bytes
 
 from mmbatch.jobs.spec.locations import Location
 from mmbatch.models.errors import RowError
-from mmbatch.pipeline.media.content import Source
+from mmbatch.pipeline.media.content import Content
 
 LONGEST_PATH = 4096
 _URL = re.compile(r"([a-z][a-z0-9+.-]*::)*[a-z][a-z0-9+.-]*://", re.IGNORECASE)
@@ -21,7 +21,7 @@ class Locator:
         self._root, self._confined, self._or_here = root, confined, or_here and not confined
         self._real_root = Path(os.path.realpath(root)) if isinstance(root, Path) else None
 
-    def __call__(self, value: object) -> Source | str:
+    def __call__(self, value: object) -> Content | str:
         """Text is a URL that is still to be fetched."""
         if isinstance(value, bytes):
             return value

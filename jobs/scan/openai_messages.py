@@ -13,7 +13,7 @@ from mmbatch.pipeline.media.sniff import MODALITIES
 ROLES = {"system": "system", "developer": "system", "user": "user", "assistant": "assistant"}
 
 
-class Media(NamedTuple):
+class CellItem(NamedTuple):
     """An item as its cell gives it: not yet found, fetched or hashed."""
 
     modality: str
@@ -21,7 +21,7 @@ class Media(NamedTuple):
     column: str
 
 
-Draft = list[tuple[str, list[str | Media]]]
+Draft = list[tuple[str, list[str | CellItem]]]
 """Messages, each as its role and its parts."""
 
 
@@ -45,7 +45,7 @@ def read_conversation(cell: Any, column: str) -> Draft:
     return draft
 
 
-def _message(message: Any, column: str) -> tuple[str, list[str | Media]]:
+def _message(message: Any, column: str) -> tuple[str, list[str | CellItem]]:
     if not isinstance(message, dict):
         raise RowError("it is not an object with a role and content")
     role, content = message.get("role"), message.get("content")
@@ -59,7 +59,7 @@ def _message(message: Any, column: str) -> tuple[str, list[str | Media]]:
     return ROLES[role], [piece for part in listed for piece in _pieces(part, column)]
 
 
-def _pieces(part: Any, column: str) -> Iterator[str | Media]:
+def _pieces(part: Any, column: str) -> Iterator[str | CellItem]:
     if isinstance(part, str):
         part = {"type": "text", "text": part}
     if not isinstance(part, dict) or not isinstance(kind := part.get("type"), str):
@@ -80,4 +80,4 @@ def _pieces(part: Any, column: str) -> Iterator[str | Media]:
         value = data if isinstance(data, bytes) or data.startswith("data:") else decode_base64(data)
     if not (values := list(media_values(value))):
         raise RowError(f"a part of type {kind!r} has no URL, path or data")
-    yield from (Media(modality, one, column) for one in values)
+    yield from (CellItem(modality, one, column) for one in values)

@@ -8,7 +8,7 @@ import pyarrow as pa
 from mmbatch.jobs.scan.cells import cells_of, conversations_of, media_values, text_of
 from mmbatch.jobs.scan.columns import CONVERSATION, Columns
 from mmbatch.jobs.scan.locator import Locator
-from mmbatch.jobs.scan.openai_messages import Draft, Media, read_conversation
+from mmbatch.jobs.scan.openai_messages import CellItem, Draft, read_conversation
 from mmbatch.jobs.sources.rows import OPTIONS, PROBLEM
 from mmbatch.jobs.spec.job import Job
 from mmbatch.jobs.spec.locations import Location
@@ -27,7 +27,7 @@ class Drafter:
         """With `pooled`, a row has one draft, which holds the media of all its tasks."""
         self._columns, self._pooled = columns, pooled
         self.column_names = list(columns.kinds)
-        self._tasks = [(task.templates, task.messages_column) for task in job.questions.values()]
+        self._tasks = [(task.templates, task.messages_column) for task in job.all_tasks.values()]
         self._locate = Locator(job.media_root or folder, job.confine_media, not job.media_root)
         self._urls: dict[str, None] = {}
 
@@ -59,10 +59,10 @@ class Drafter:
         if kind == "text" and types == {str}:
             return [[cell] for cell in cells]
         if kind in self._columns.modalities and types == {bytes}:
-            return [[Media(kind, cell, name)] for cell in cells]
+            return [[CellItem(kind, cell, name)] for cell in cells]
         return [self._read(name, cell) for cell in cells]
 
-    def _read(self, name: str, cell: Any) -> Sequence[str | Media] | Draft | Answer:
+    def _read(self, name: str, cell: Any) -> Sequence[str | CellItem] | Draft | Answer:
         kind = self._columns.kinds[name]
         try:
             if isinstance(cell, RowError):
@@ -78,12 +78,12 @@ class Drafter:
         except RowError as error:
             return Answer.failed("scan", str(error), name)
 
-    def _located(self, modality: str, value: Any, column: str) -> Media:
+    def _located(self, modality: str, value: Any, column: str) -> CellItem:
         if modality not in self._columns.modalities:
             raise RowError(f"the model takes no {modality}")
-        if isinstance(source := self._locate(value), str):
-            self._urls[source] = None
-        return Media(modality, source, column)
+        if isinstance(content := self._locate(value), str):
+            self._urls[content] = None
+        return CellItem(modality, content, column)
 
 
 def _filled(
@@ -91,7 +91,7 @@ def _filled(
 ) -> Draft | Answer:
     draft: Draft = []
     for role, template in templates.items():
-        parts: list[str | Media] = []
+        parts: list[str | CellItem] = []
         for piece in template:
             cell = cells[piece.name] if isinstance(piece, Column) else [piece]
             if isinstance(cell, Answer):
@@ -112,11 +112,11 @@ def _filled(
 
 
 def _only_media(drafts: list[Draft | Answer]) -> Draft | Answer:
-    media: dict[int, str | Media] = {}
+    media: dict[int, str | CellItem] = {}
     for draft in drafts:
         if isinstance(draft, Answer):
             return draft
-        media |= {id(one): one for _, parts in draft for one in parts if isinstance(one, Media)}
+        media |= {id(one): one for _, parts in draft for one in parts if isinstance(one, CellItem)}
     if not media:
         return Answer.failed("scan", "the row has no media, so it has no embedding")
     return [("user", list(media.values()))]

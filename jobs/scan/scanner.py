@@ -10,15 +10,16 @@ from typing import TYPE_CHECKING, Any, NamedTuple
 import pyarrow as pa
 
 from mmbatch.jobs.scan.columns import Columns
-from mmbatch.jobs.scan.openai_messages import Draft, Media
+from mmbatch.jobs.scan.openai_messages import CellItem, Draft
 from mmbatch.jobs.scan.prompts import DraftedRow, Drafter
 from mmbatch.jobs.sources.openai_batch import own_answer_keys
 from mmbatch.jobs.spec.job import Job, settings_by_task
 from mmbatch.jobs.spec.locations import Location
 from mmbatch.models.errors import RowError
+from mmbatch.models.inputs.message import Message
 from mmbatch.pipeline.keys import Digest, canonical, hash_fields
-from mmbatch.pipeline.media.content import Source, hash_source
-from mmbatch.pipeline.request import Answer, Item, MediaPart, Message, Request, RequestHash
+from mmbatch.pipeline.media.content import Content, hash_content
+from mmbatch.pipeline.request import Answer, HashedItem, Item, Request, RequestHash
 from mmbatch.pipeline.scratch import scratch_database
 
 if TYPE_CHECKING:
@@ -27,19 +28,21 @@ if TYPE_CHECKING:
 REMEMBERED_FILES = 100_000
 BATCHES_AHEAD = 8  # so that one slow host doesn't leave the other connections idle
 
-Sources = dict[Digest, Source | Callable[[], bytes]]
+Contents = dict[Digest, Content | Callable[[], bytes]]
 
 
 class Scanned(NamedTuple):
     """One task of one row."""
 
     request: Request
-    sources: Sources
+    contents: Contents
     failure: Answer | None = None
 
-    def with_content(self) -> tuple[Request, dict[Digest, Source]]:
+    def with_content(self) -> tuple[Request, dict[Digest, Content]]:
         """For use after the scan, which drops what it has downloaded."""
-        return self.request, {d: one() if callable(one) else one for d, one in self.sources.items()}
+        return self.request, {
+            d: one() if callable(one) else one for d, one in self.contents.items()
+        }
 
 
 class Scanner:
@@ -47,13 +50,13 @@ class Scanner:
         self, job: Job, columns: Columns, folder: Location, settings: dict[str, Any]
     ) -> None:
         """With `pooled` among the settings, a row makes one request, of its media alone."""
-        self._job, self._tasks = job, list(job.questions.values())
+        self._job, self._tasks = job, list(job.all_tasks.values())
         self._pooled = "pooled" in settings
         self._drafter = Drafter(job, columns, folder, self._pooled)
         self.column_names = self._drafter.column_names
         by_task = settings_by_task(settings)
         self._settings = [
-            hash_fields(canonical(by_task.get(name, settings))) for name in job.questions
+            hash_fields(canonical(by_task.get(name, settings))) for name in job.all_tasks
         ]
         self._file_digests: dict[Path, Digest] = {}
         self._downloads: Downloads | None = None
@@ -96,10 +99,10 @@ class Scanner:
         return self._downloads
 
     def _scan_row(self, row: DraftedRow) -> list[Scanned]:
-        hashed: dict[int, MediaPart] = {}  # tasks share their `Media`
-        sources: Sources = {}
+        hashed: dict[int, HashedItem] = {}  # tasks share their `CellItem`
+        contents: Contents = {}
         return [
-            self._scan_task(task, draft, row.options, hashed, sources)
+            self._scan_task(task, draft, row.options, hashed, contents)
             for task, draft in enumerate(row.drafts)
         ]
 
@@ -108,59 +111,59 @@ class Scanner:
         task: int,
         draft: Draft | Answer,
         options: str | None,
-        hashed: dict[int, MediaPart],
-        sources: Sources,
+        hashed: dict[int, HashedItem],
+        contents: Contents,
     ) -> Scanned:
         if isinstance(draft, Answer):
             return self._failed(task, draft)
-        messages, own_sources, column = [], {}, None
+        messages, own_contents, column = [], {}, None
         try:
             own = own_answer_keys(options, self._tasks[task]) if options else {}
             for role, parts in draft:
-                messages.append(message := Message(role, []))
+                messages.append(message := Message[HashedItem](role, []))
                 for part in parts:
                     if isinstance(part, str):
                         message.parts.append(part)
                         continue
                     if id(part) not in hashed:
                         column = part.column
-                        hashed[id(part)] = self._hashed(part, sources)
+                        hashed[id(part)] = self._hashed(part, contents)
                     message.parts.append(media := hashed[id(part)])
-                    own_sources[media.item.digest] = sources[media.item.digest]
+                    own_contents[media.item.digest] = contents[media.item.digest]
         except RowError as error:
             return self._failed(task, Answer.failed("scan", str(error), column))
         if self._pooled:
-            return Scanned(self._request(task, messages, [], {}, sampled=False), own_sources)
+            return Scanned(self._request(task, messages, [], {}, sampled=False), own_contents)
         sampled = bool(own.get("temperature", self._tasks[task].temperature))
         extra = [canonical(own)] if own else []
-        return Scanned(self._request(task, messages, extra, own, sampled), own_sources)
+        return Scanned(self._request(task, messages, extra, own, sampled), own_contents)
 
     def _failed(self, task: int, failure: Answer) -> Scanned:
         return Scanned(self._request(task, [], [str(failure.error)], {}, False), {}, failure)
 
-    def _hashed(self, media: Media, sources: Sources) -> MediaPart:
-        source = media.value
-        if isinstance(source, bytes):
-            digest = hash_source(source, self._job.limits)
-        elif isinstance(source, Path):
-            digest = self._file_digest(source)
+    def _hashed(self, media: CellItem, contents: Contents) -> HashedItem:
+        content = media.value
+        if isinstance(content, bytes):
+            digest = hash_content(content, self._job.limits)
+        elif isinstance(content, Path):
+            digest = self._file_digest(content)
         else:
-            digest = self._downloader().digest(source)
-            source = partial(self._downloader().content, source)
-        sources[digest] = source
-        return MediaPart(Item(media.modality, digest), media.column)
+            digest = self._downloader().digest(content)
+            content = partial(self._downloader().content, content)
+        contents[digest] = content
+        return HashedItem(Item(media.modality, digest), media.column)
 
     def _file_digest(self, file: Path) -> Digest:
         if file not in self._file_digests:
             if len(self._file_digests) >= REMEMBERED_FILES:
                 self._file_digests.clear()
-            self._file_digests[file] = hash_source(file, self._job.limits)
+            self._file_digests[file] = hash_content(file, self._job.limits)
         return self._file_digests[file]
 
     def _request(
         self,
         task: int,
-        messages: list[Message],
+        messages: list[Message[HashedItem]],
         extra: list[str],
         own: dict[str, Any],
         sampled: bool,

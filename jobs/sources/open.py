@@ -8,7 +8,6 @@ from typing import Any
 
 import pyarrow as pa
 
-from mmbatch.jobs.output.folder import PART_NAME
 from mmbatch.jobs.sources import folder as folder_source
 from mmbatch.jobs.sources import huggingface as dataset_source
 from mmbatch.jobs.sources.csv import CsvFiles
@@ -18,7 +17,7 @@ from mmbatch.jobs.sources.parquet import ParquetFiles
 from mmbatch.jobs.sources.rows import BATCH_ROWS, Rows
 from mmbatch.jobs.spec.input_settings import CsvSettings, DatasetSettings
 from mmbatch.jobs.spec.job import Job
-from mmbatch.jobs.spec.locations import Outputs, is_url, without_secrets
+from mmbatch.jobs.spec.locations import PART_NAME, Outputs, is_url, without_secrets
 from mmbatch.models.errors import JobError, cause_of
 
 __all__ = ["Rows", "open_input", "open_rows"]

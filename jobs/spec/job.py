@@ -98,13 +98,15 @@ class Job(Task):
         return self
 
     @property
-    def questions(self) -> dict[str, Task]:
+    def all_tasks(self) -> dict[str, Task]:
         """The tasks, with what they inherit. A job without any is one, whose name is empty."""
         return {name: task.under(self) for name, task in (self.tasks or {"": Task()}).items()}
 
+    questions = all_tasks  # its name in the first release
+
     def named_columns(self) -> dict[str, list[str]]:
         """The input's columns, by where the job names them."""
-        tasks = self.questions.values()
+        tasks = self.all_tasks.values()
         return {
             "The prompt": [name for task in tasks for name in task.template_columns],
             "`messages`": [name for task in tasks if (name := task.messages_column)],
@@ -124,10 +126,10 @@ class Job(Task):
             )
         own: dict[str, Any] = {
             "checkpoint": checkpoint,
-            "weights": checkpoint.fingerprint(),
+            "fingerprint": checkpoint.fingerprint(),
             "generates": generates,
             "pools": pools,
-            "answering": tuple(task.answering for task in self.questions.values()),
+            "answering": tuple(task.answering for task in self.all_tasks.values()),
         }
         own |= {"remote": remote, "run": uuid.uuid4().hex}
         shared = {one.name: getattr(self, one.name) for one in fields(Setup) if one.name not in own}
@@ -140,7 +142,7 @@ class Job(Task):
         shared = {name: value for name, value in shaping.items() if value} | {"model": weights}
         if pooled:
             return shared | {"pooled": True}
-        own = {name: task.own_settings() for name, task in self.questions.items()}
+        own = {name: task.own_settings() for name, task in self.all_tasks.items()}
         return shared | ({"tasks": own} if self.tasks else own[""])
 
     def describe(self) -> dict[str, Any]:
@@ -151,7 +153,7 @@ class Job(Task):
             described[key] = described[key] and without_secrets(described[key])
         described["dataset"] = self.dataset.model_dump(exclude_none=True)
         if self.tasks:
-            described["tasks"] = {n: t.model_dump(mode="json") for n, t in self.questions.items()}
+            described["tasks"] = {n: t.model_dump(mode="json") for n, t in self.all_tasks.items()}
         return described
 
 

@@ -6,6 +6,8 @@ from typing import Any
 
 from mmbatch.models.errors import JobError, cause_of
 
+PART_NAME = re.compile(r"part-[0-9a-f]{32}\.parquet")
+"""The name of an output's part."""
 Location = Path | str
 Outputs = Location | list[Location] | None
 """Folders that are no part of the input, even where they lie inside it."""

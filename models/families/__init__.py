@@ -13,15 +13,15 @@ if TYPE_CHECKING:
 @dataclass(frozen=True)
 class FamilyEntry:
     name: str
-    adapter: str  # module.Class in this package
+    class_path: str  # module.Class in this package
     modalities: tuple[str, ...]
     subfolders: tuple[str, ...] = ()  # that hold more of the model
     transcribes: bool = False  # takes one recording, and no text
 
-    def adapter_class(self) -> "type[Family]":
-        module, name = self.adapter.rsplit(".", 1)
-        adapter: type[Family] = getattr(importlib.import_module(f"{__name__}.{module}"), name)
-        return adapter
+    def family_class(self) -> "type[Family]":
+        module, name = self.class_path.rsplit(".", 1)
+        family: type[Family] = getattr(importlib.import_module(f"{__name__}.{module}"), name)
+        return family
 
     def require(self, modality: str, column: str) -> None:
         if modality not in self.modalities:

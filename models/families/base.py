@@ -1,4 +1,4 @@
-"""What a family adapter provides."""
+"""What a model family provides."""
 
 import math
 from abc import ABC, abstractmethod
@@ -14,8 +14,9 @@ from torch import Tensor
 
 from mmbatch.models.families.reference import Reference
 from mmbatch.models.hardware import Placement
-from mmbatch.models.inputs.chat import ChatFormat, Turn
+from mmbatch.models.inputs.chat import ChatFormat, LaidOutItem
 from mmbatch.models.inputs.layout import ItemLayout, Prompt, find_runs
+from mmbatch.models.inputs.message import Message
 from mmbatch.models.inputs.processed import Processed
 from mmbatch.models.inputs.processor_settings import settings_by_modality
 from mmbatch.models.nn.decoder import Decoder, context_tokens
@@ -24,8 +25,8 @@ from mmbatch.models.nn.whisper_decoder import SpeechDecoder
 THINNEST = (200, 40)  # ratios of an image's sides that the processors of Qwen and Phi-4 take
 EMBEDDINGS = "embeddings"
 Embeddings = dict[str, Tensor]
-"""An item's encoder rows, in the order of its runs, under `EMBEDDINGS`. A prompt whose variant
-needs other rows finds them under the variant's name."""
+"""An item's encoder rows, in the order of its runs, under `EMBEDDINGS`. A prompt whose adapter
+needs other rows finds them under the adapter's name."""
 
 Encoder = Callable[[Sequence[Processed]], list[Embeddings]]
 
@@ -48,7 +49,7 @@ class Family(ABC):
 
     @abstractmethod
     def process(self, modality: str, media: Any) -> Processed:
-        """Turn a Pillow image, a `Video` or `Samples` into the encoder's input and a layout."""
+        """Message a Pillow image, a `Video` or `Samples` into the encoder's input and a layout."""
 
     @abstractmethod
     def load_encoder(self, placement: Placement, kind: str) -> Encoder:
@@ -71,8 +72,8 @@ class Family(ABC):
                 media = ImageOps.pad(media, (size[0], size[1]), color="white")
         return self.process(modality, media)
 
-    def prompt(self, turns: Sequence[Turn]) -> Prompt:
-        return self.chat.prompt(turns)
+    def prompt(self, messages: Sequence[Message[LaidOutItem]]) -> Prompt:
+        return self.chat.prompt(messages)
 
     def video_defaults(self) -> tuple[float, int]:
         """Frames a second, and the most frames."""

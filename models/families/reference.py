@@ -5,7 +5,7 @@ from typing import Any
 from mmbatch.models.inputs.processed import AUDIO_RATE, Video
 from mmbatch.models.inputs.processor_settings import video_arguments
 
-Chat = list[dict[str, Any]]
+TransformersMessages = list[dict[str, Any]]
 """Messages in transformers' form. A media part holds its decoded item under its type's name."""
 
 
@@ -13,7 +13,7 @@ class Reference:
     def __init__(self, model: Any, processor: Any, settings: dict[str, Any]) -> None:
         self.model, self.processor, self.settings = model, processor, settings
 
-    def text(self, chat: Chat) -> str:
+    def text(self, chat: TransformersMessages) -> str:
         if not hasattr(self.processor, "tokenizer"):  # a text model's template takes strings
             chat = [
                 {**turn, "content": "".join(p["text"] for p in turn["content"])} for turn in chat
@@ -28,7 +28,7 @@ class Reference:
             self.processor.apply_chat_template(bare, add_generation_prompt=True, tokenize=False)
         )
 
-    def inputs(self, chat: Chat) -> Any:
+    def inputs(self, chat: TransformersMessages) -> Any:
         arguments: dict[str, Any] = {}
         if images := media_of(chat, "image"):
             arguments["images"] = images
@@ -52,7 +52,7 @@ class Reference:
             if hasattr(value, "to") and name != "token_type_ids"
         }
 
-    def answer(self, chat: Chat, max_tokens: int) -> tuple[str, int]:
+    def answer(self, chat: TransformersMessages, max_tokens: int) -> tuple[str, int]:
         """The greedy answer, and the number of prompt tokens."""
         inputs = self.inputs(chat)
         length = inputs["input_ids"].shape[1]
@@ -71,7 +71,7 @@ class Reference:
         return {**joined, "do_sample_frames": False}
 
 
-def media_of(chat: Chat, modality: str) -> list[Any]:
+def media_of(chat: TransformersMessages, modality: str) -> list[Any]:
     return [part[modality] for turn in chat for part in turn["content"] if part["type"] == modality]
 
 

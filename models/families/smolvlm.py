@@ -14,8 +14,9 @@ from torch import Tensor
 from mmbatch.models.errors import JobError
 from mmbatch.models.families.base import EMBEDDINGS, Embeddings, Encoder, Family
 from mmbatch.models.hardware import Placement
-from mmbatch.models.inputs.chat import ChatFormat, Turn, items_of
+from mmbatch.models.inputs.chat import ChatFormat, LaidOutItem
 from mmbatch.models.inputs.layout import Prompt
+from mmbatch.models.inputs.message import Message, items_of
 from mmbatch.models.inputs.pixels import KEEP_BYTES, pack_pixels, unpack_pixels
 from mmbatch.models.inputs.processed import Processed
 from mmbatch.models.inputs.processor_settings import video_arguments
@@ -41,9 +42,9 @@ class SmolVLM(Family):
                 "change. `processor.size` sets how many tiles an image gets."
             )
 
-    def prompt(self, turns: Sequence[Turn]) -> Prompt:
-        has_video = any(item.modality == "video" for item in items_of(turns))
-        return (self._video_chat if has_video else self.chat).prompt(turns)
+    def prompt(self, messages: Sequence[Message[LaidOutItem]]) -> Prompt:
+        has_video = any(item.modality == "video" for item in items_of(messages))
+        return (self._video_chat if has_video else self.chat).prompt(messages)
 
     @cached_property
     def _video_chat(self) -> ChatFormat:

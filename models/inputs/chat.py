@@ -13,6 +13,7 @@ from tokenizers import Tokenizer
 
 from mmbatch.models.errors import JobError, RowError
 from mmbatch.models.inputs.layout import ItemKey, ItemLayout, PlacedItem, Prompt, spread_positions
+from mmbatch.models.inputs.message import Message, items_of
 
 # Put inside a control token's spelling, this noncharacter hides it from the tokenizer.
 BREAK = "\ufdd0"
@@ -21,20 +22,12 @@ SPLIT_TOKEN = f"{BREAK}\ufdd2"
 
 
 @dataclass(frozen=True)
-class ItemPart:
+class LaidOutItem:
+    """An item whose tokens are known, and that has no place in a prompt yet."""
+
     modality: str
     key: ItemKey
     layout: ItemLayout
-
-
-@dataclass(frozen=True)
-class Turn:
-    role: str
-    parts: Sequence[str | ItemPart]
-
-
-def items_of(turns: Iterable[Turn]) -> list[ItemPart]:
-    return [part for turn in turns for part in turn.parts if isinstance(part, ItemPart)]
 
 
 class ChatFormat:
@@ -63,10 +56,11 @@ class ChatFormat:
         self._reserved = _any_of([*self._control.values(), *placeholders.values()])
         self._takes_parts = self._template_takes_parts()
 
-    def prompt(self, turns: Sequence[Turn]) -> Prompt:
-        items = items_of(turns)
+    def prompt(self, messages: Sequence[Message[LaidOutItem]]) -> Prompt:
+        items = items_of(messages)
         chat = [
-            {"role": turn.role, "content": list(map(self._content, turn.parts))} for turn in turns
+            {"role": message.role, "content": list(map(self._content, message.parts))}
+            for message in messages
         ]
         texts = self._placeholder.split(self.render(chat))
         if len(texts) != len(items) + 1:
@@ -113,15 +107,15 @@ class ChatFormat:
         )
         return rendered
 
-    def _content(self, part: str | ItemPart) -> dict[str, str]:
-        if isinstance(part, ItemPart):
+    def _content(self, part: str | LaidOutItem) -> dict[str, str]:
+        if isinstance(part, LaidOutItem):
             return {"type": part.modality}
         text = part.replace(BREAK, LITERAL_BREAK)
         while self._reserved.search(text):  # one spelling may hold another
             text = self._reserved.sub(lambda found: SPLIT_TOKEN.join(found[0]), text)
         return {"type": "text", "text": text}
 
-    def _expand(self, text: str, anchors: dict[int, ItemPart]) -> Prompt:
+    def _expand(self, text: str, anchors: dict[int, LaidOutItem]) -> Prompt:
         encoding = self._backend.encode(text, add_special_tokens=False)
         ids, offsets = encoding.ids, encoding.offsets
         token_ids: list[int] = []

@@ -78,7 +78,7 @@ class Prompt:
     token_ids: list[int]
     items: tuple[PlacedItem, ...] = ()
     positions: Ints | None = None  # [tokens, 3]; None if they just count up
-    variant: str = ""  # the adapter that answers it
+    adapter: str = ""  # the name of the LoRA that answers it
     attended: tuple[ItemKey, ...] = ()  # items that the decoder reads from outside the prompt
 
     @property

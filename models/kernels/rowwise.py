@@ -10,7 +10,20 @@ from torch import Tensor
 from mmbatch.models.hardware import Placement
 from mmbatch.models.kernels.native.calls import TYPES, call, is_available
 from mmbatch.models.kernels.self_check import agrees
-from mmbatch.models.nn.rope import Rotation
+
+
+class Rotation:
+    """The rotation of each token in one step."""
+
+    def __init__(self, cos: Tensor, sin: Tensor) -> None:
+        self.cos = torch.cat([cos, cos], -1)[:, None]
+        self.sin = torch.cat([-sin, sin], -1)[:, None]
+
+    def apply_(self, heads: Tensor) -> None:
+        """Rotate [tokens, heads, size] in place. Features past the rotary width stay."""
+        rotated = heads[..., : self.cos.shape[-1]]
+        swapped = rotated.roll(rotated.shape[-1] // 2, -1)
+        rotated.mul_(self.cos).addcmul_(swapped, self.sin)
 
 
 class Rowwise:

@@ -11,9 +11,9 @@ from torch import Tensor
 from mmbatch.models.errors import JobError
 from mmbatch.models.kernels.linear import make_linear
 from mmbatch.models.kernels.paged import PagedStep
-from mmbatch.models.kernels.rowwise import choose_rowwise
+from mmbatch.models.kernels.rowwise import Rotation, choose_rowwise
 from mmbatch.models.nn.lora import AdaptedLinear, Adapter, AdapterMasks
-from mmbatch.models.nn.rope import Rope, Rotation
+from mmbatch.models.nn.rope import Rope
 from mmbatch.models.nn.weights import Weights
 
 

@@ -8,20 +8,7 @@ from transformers.modeling_rope_utils import ROPE_INIT_FUNCTIONS
 
 from mmbatch.models.errors import JobError
 from mmbatch.models.hardware import Placement
-
-
-class Rotation:
-    """The rotation of each token in one step."""
-
-    def __init__(self, cos: Tensor, sin: Tensor) -> None:
-        self.cos = torch.cat([cos, cos], -1)[:, None]
-        self.sin = torch.cat([-sin, sin], -1)[:, None]
-
-    def apply_(self, heads: Tensor) -> None:
-        """Rotate [tokens, heads, size] in place. Features past the rotary width stay."""
-        rotated = heads[..., : self.cos.shape[-1]]
-        swapped = rotated.roll(rotated.shape[-1] // 2, -1)
-        rotated.mul_(self.cos).addcmul_(swapped, self.sin)
+from mmbatch.models.kernels.rowwise import Rotation
 
 
 class Rope:

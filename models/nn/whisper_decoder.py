@@ -13,7 +13,7 @@ from mmbatch.models.nn.weights import Weights
 from mmbatch.models.nn.whisper_encoder import EPSILON
 
 
-class _Listening:
+class _CrossAttention:
     """Attention to the encoder's output itself, with the key and value weights moved to the
     queries' side. So no window is projected, no keys are kept, and a step reads half as much.
     """
@@ -43,7 +43,7 @@ class _Layer:
         ]
         self._qkv = weights.under("self_attn").linear("q_proj", "k_proj", "v_proj")
         self._out = weights.linear("self_attn.out_proj")
-        self._listening = _Listening(weights.under("encoder_attn"), heads)
+        self._cross_attention = _CrossAttention(weights.under("encoder_attn"), heads)
         self._up, self._down = weights.linear("fc1"), weights.linear("fc2")
 
     def __call__(
@@ -57,8 +57,8 @@ class _Layer:
         seen = hidden.new_ones((count, kv.shape[3]), dtype=torch.bool).tril(kv.shape[3] - count)
         attended = F.scaled_dot_product_attention(queries[0], kv[0], kv[1], seen)
         hidden = self._out.add_to(hidden, attended.transpose(1, 2).reshape(hidden.shape))
-        hidden = self._listening.out.add_to(
-            hidden, self._listening(self._norms[1](hidden), windows)
+        hidden = self._cross_attention.out.add_to(
+            hidden, self._cross_attention(self._norms[1](hidden), windows)
         )
         return self._down.add_to(hidden, self._up.gelu(self._norms[2](hidden), exact=True)), kv
 

@@ -37,7 +37,7 @@ class Vocabulary:
         return llguidance.hf.from_tokenizer(self._family.tokenizer, eos_token=ends)
 
 
-class Question:
+class Answerer:
     def __init__(self, settings: AnswerSettings, vocabulary: Vocabulary, typed: bool) -> None:
         """`typed` says that the answer must fit its schema's Arrow type."""
         self._settings, self._vocabulary = settings, vocabulary
@@ -48,7 +48,7 @@ class Question:
 
     def answer(self, sequence: Sequence) -> Answer:
         try:
-            if sequence.outcome == "no room":
+            if sequence.finish_reason == "no room":
                 raise RowError(
                     f"the row needs at least {sequence.length} tokens of KV cache, more than there "
                     "are; raise engine.kv_tokens"
@@ -60,7 +60,7 @@ class Question:
             return Answer.failed("generate", str(error))
         counts = sequence.prompt_length, len(sequence.output)
         details = packed_details(logprobs=sequence.logprobs)
-        return Answer(text, str(sequence.outcome), *counts, None, details)
+        return Answer(text, str(sequence.finish_reason), *counts, None, details)
 
     def _guide(self) -> Callable[[], Guide] | None:
         settings, vocabulary = self._settings, self._vocabulary
@@ -79,7 +79,7 @@ class Question:
         return text[: min(stops, default=None)].strip()
 
     def _json(self, sequence: Sequence) -> str:
-        if sequence.outcome == "length":
+        if sequence.finish_reason == "length":
             is_capped = sequence.max_tokens == self._settings.max_tokens
             raise RowError(
                 f"the JSON answer was cut off by max_tokens ({sequence.max_tokens}); raise it, or "
@@ -87,7 +87,7 @@ class Question:
                 if is_capped
                 else "the JSON answer was cut off by the model's context length"
             )
-        if sequence.outcome == "stuck":
+        if sequence.finish_reason == "stuck":
             raise RowError("the schema was too complex to follow to the answer's end")
         ends = self._vocabulary.for_grammars.eos_tokens
         tokens = [token for token in sequence.output if token not in ends]
@@ -108,21 +108,21 @@ class Question:
         return Answer(tree.choices[best], "stop", sequence.prompt_length, 0, None, details)
 
 
-class Questions:
+class Answerers:
     """Those of the job are built at once, which may refuse it; a row's own when it comes."""
 
     def __init__(self, family: Family, tasks: Iterable[AnswerSettings]) -> None:
         self._vocabulary, self._tasks = Vocabulary(family), list(tasks)
-        self._shared = [Question(task, self._vocabulary, typed=True) for task in self._tasks]
+        self._shared = [Answerer(task, self._vocabulary, typed=True) for task in self._tasks]
         self._own = lru_cache(64)(self._with_options)
 
-    def __call__(self, task: int, options: str) -> Question:
+    def __call__(self, task: int, options: str) -> Answerer:
         return self._own(task, options) if options else self._shared[task]
 
-    def _with_options(self, task: int, options: str) -> Question:
+    def _with_options(self, task: int, options: str) -> Answerer:
         shared = self._tasks[task]
         try:
             settings = AnswerSettings.model_validate(shared.model_dump() | json.loads(options))
-            return Question(settings, self._vocabulary, typed=shared.schema_ is not None)
+            return Answerer(settings, self._vocabulary, typed=shared.schema_ is not None)
         except ValueError as error:
             raise RowError(f"the row's own schema or settings: {cause_of(error)}") from error

@@ -7,7 +7,7 @@ from mmbatch.models.families.base import Embeddings
 from mmbatch.models.inputs.layout import ItemKey, Prompt
 
 
-class HeldEmbeddings(dict[ItemKey, Embeddings]):
+class ActiveEmbeddings(dict[ItemKey, Embeddings]):
     def __init__(self) -> None:
         self._users: Counter[ItemKey] = Counter()
 

@@ -12,7 +12,7 @@ from mmbatch.pipeline.engine.scheduler import Chunk
 from mmbatch.pipeline.engine.sequence import Sequence
 
 
-class Ballots:
+class ChoiceScorer:
     def __init__(self) -> None:
         self._open: dict[bytes, list[Sequence]] = {}
 
@@ -32,10 +32,10 @@ class Ballots:
         if not ended.branch:
             return ended
         branches = self._open.get(ended.name, [])
-        if not branches or not all(one.outcome for one in branches):
+        if not branches or not all(one.finish_reason for one in branches):
             return None
         del self._open[ended.name]
-        return next((one for one in branches if one.outcome != "stop"), ended)
+        return next((one for one in branches if one.finish_reason != "stop"), ended)
 
 
 def note_scores(chunks: list[Chunk], logits: Tensor) -> None:

@@ -13,11 +13,11 @@ from mmbatch.models.inputs.layout import ItemKey, Prompt, check_embedding_count,
 from mmbatch.models.kernels.flash import PAGE_TOKENS
 from mmbatch.models.kernels.paged_choice import has_flash
 from mmbatch.models.nn.decoder import Decoder
-from mmbatch.pipeline.engine.active_embeddings import HeldEmbeddings
+from mmbatch.pipeline.engine.active_embeddings import ActiveEmbeddings
 from mmbatch.pipeline.engine.block_keys import BlockChain, BlockKey
 from mmbatch.pipeline.engine.block_pool import BlockPool, Listener
-from mmbatch.pipeline.engine.choice_scorer import Ballots, note_scores
-from mmbatch.pipeline.engine.model_runner import Runner
+from mmbatch.pipeline.engine.choice_scorer import ChoiceScorer, note_scores
+from mmbatch.pipeline.engine.model_runner import ModelRunner
 from mmbatch.pipeline.engine.sampler import Sampler
 from mmbatch.pipeline.engine.scheduler import Scheduler
 from mmbatch.pipeline.engine.sequence import Rules, Sequence
@@ -62,10 +62,10 @@ class Engine:
         batch_tokens, max_sequences = sizes.halved(halvings)
         self.is_smallest = max_sequences == 1 and batch_tokens <= SMALLEST_STEP
         self.prefill_tokens = 0
-        self.embeddings = HeldEmbeddings()
+        self.embeddings = ActiveEmbeddings()
         self._decoder, self._settings, self._sampler = decoder, settings, sampler
-        self._weights, self._ballots = weights, Ballots()
-        self._runner = Runner(decoder, blocks, self._block_tokens)
+        self._weights, self._choice_scorer = weights, ChoiceScorer()
+        self._runner = ModelRunner(decoder, blocks, self._block_tokens)
         self._scheduler = Scheduler(
             BlockPool(blocks, listener),
             self._block_tokens,
@@ -97,7 +97,7 @@ class Engine:
         self.embeddings.hold(prompt, embeddings)
         if rules.choices:
             chain = self._chain(prompt, length)
-            self._scheduler.waiting += self._ballots.open(name, prompt, chain, rules.choices)
+            self._scheduler.waiting += self._choice_scorer.open(name, prompt, chain, rules.choices)
             return
         sequence = Sequence.under(rules, name, prompt, None, context - length, seed)
         sequence.chain = self._chain(prompt, sequence.length)
@@ -116,10 +116,10 @@ class Engine:
                 note_scores(scored, logits[len(asking) :])
         self.prefill_tokens += step.prefill_tokens
         ended = list(
-            filter(None, map(self._ballots.settle, self._scheduler.complete(step, tokens)))
+            filter(None, map(self._choice_scorer.settle, self._scheduler.complete(step, tokens)))
         )
         for sequence, before in zip(asking, regimes, strict=True):
-            if not sequence.outcome and regime(sequence.length) != before:
+            if not sequence.finish_reason and regime(sequence.length) != before:
                 # Every position now rotates differently, so none of its KV is right any more.
                 self._scheduler.restart(sequence, self._chain(sequence.prompt, sequence.length))
         for sequence in ended:
@@ -133,7 +133,7 @@ class Engine:
         if not self._settings.prefix_cache:
             return None
         precision, regime = self._decoder.placement.arithmetic, self._decoder.rope.regime(length)
-        root = BlockKey(hash_fields(self._weights, precision, prompt.variant, str(regime)))
+        root = BlockKey(hash_fields(self._weights, precision, prompt.adapter, str(regime)))
         return BlockChain(prompt, root, self._block_tokens)
 
 

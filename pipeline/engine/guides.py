@@ -18,7 +18,7 @@ class StopGuide:
     def follow(self, sequence: Sequence) -> None:
         tail = self._to_text(sequence.output[-self._reach :])
         if any(stop in tail for stop in self._stops):
-            sequence.outcome = "stop"
+            sequence.finish_reason = "stop"
 
 
 class GrammarGuide:
@@ -44,8 +44,8 @@ class GrammarGuide:
         if is_start:
             return
         if matcher.is_error():
-            sequence.outcome = "stuck"
+            sequence.finish_reason = "stuck"
         elif matcher.is_stopped():
-            sequence.outcome = "stop"
+            sequence.finish_reason = "stop"
         elif len(sequence.output) >= sequence.max_tokens:
-            sequence.outcome = "length"
+            sequence.finish_reason = "length"

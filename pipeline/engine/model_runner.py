@@ -15,13 +15,13 @@ from mmbatch.models.kernels.gathered import GatheredAttention
 from mmbatch.models.kernels.paged import KVCache, PagedChunk, PagedIndex, PagedStep
 from mmbatch.models.kernels.paged_choice import choose_attention
 from mmbatch.models.nn.decoder import Batch, Decoder
-from mmbatch.pipeline.engine.active_embeddings import HeldEmbeddings
+from mmbatch.pipeline.engine.active_embeddings import ActiveEmbeddings
 from mmbatch.pipeline.engine.graphs import DecodeGraphs
 from mmbatch.pipeline.engine.scheduler import Chunk, Step
 from mmbatch.pipeline.engine.sequence import Sequence
 
 
-class Runner:
+class ModelRunner:
     """It never waits for the device."""
 
     def __init__(self, decoder: Decoder, blocks: int, block_tokens: int) -> None:
@@ -36,7 +36,7 @@ class Runner:
         if self._graphs:
             self._cache.layers.zero_()  # whole tiles are loaded, and NaN survives a weight of zero
 
-    def run(self, step: Step, embeddings: HeldEmbeddings) -> Tensor:
+    def run(self, step: Step, embeddings: ActiveEmbeddings) -> Tensor:
         """The logits of the chunks that need them, in order; then those of scored places."""
         chunks, graphs = step.chunks, self._graphs
         if graphs and graphs.enabled and not step.copies and all(map(_decodes, chunks)):
@@ -45,7 +45,7 @@ class Runner:
         return self._decoder(self._batch(chunks, step.copies, embeddings))
 
     def _batch(
-        self, chunks: list[Chunk], copies: dict[int, int], embeddings: HeldEmbeddings
+        self, chunks: list[Chunk], copies: dict[int, int], embeddings: ActiveEmbeddings
     ) -> Batch:
         placement = self._decoder.placement
         token_ids: list[int] = []
@@ -61,15 +61,15 @@ class Runner:
             scored_rows += range(len(token_ids) - len(chunk.scored), len(token_ids))
         lengths = [chunk.stop - chunk.start for chunk in chunks]
         regimes = [self._decoder.rope.regime(chunk.sequence.extent) for chunk in chunks]
-        variants = np.array([chunk.sequence.prompt.variant for chunk in chunks])
-        names = sorted(set(variants.tolist()) - {""})
+        adapters = np.array([chunk.sequence.prompt.adapter for chunk in chunks])
+        names = sorted(set(adapters.tolist()) - {""})
         tokens, positions, by_token, with_media, with_logits, *masks = self._uploaded(
             token_ids,
             np.concatenate([chunk.sequence.positions(chunk.start, chunk.stop) for chunk in chunks]),
             np.repeat(regimes, lengths),
             np.concatenate(media_rows),
             logit_rows + scored_rows,
-            *(np.repeat(variants == name, lengths) for name in names),
+            *(np.repeat(adapters == name, lengths) for name in names),
         )
         return Batch(
             token_ids=tokens,
@@ -110,11 +110,11 @@ def _paged(chunk: Chunk) -> PagedChunk:
     return PagedChunk(sequence.blocks, chunk.start, chunk.stop, horizons)
 
 
-def _media_in(chunk: Chunk, embeddings: HeldEmbeddings) -> Iterator[tuple[Ints, Tensor]]:
+def _media_in(chunk: Chunk, embeddings: ActiveEmbeddings) -> Iterator[tuple[Ints, Tensor]]:
     """For each item that the chunk touches: token indices, and the encoder rows that go there."""
     prompt = chunk.sequence.prompt
     for item in prompt.items:
         if item.runs[0].start < chunk.stop and chunk.start < item.runs[-1].stop:
             places, tensors = embedding_places(item.runs), embeddings[item.key]
             first, last = np.searchsorted(places, [chunk.start, chunk.stop])
-            yield places[first:last], tensors.get(prompt.variant, tensors[EMBEDDINGS])[first:last]
+            yield places[first:last], tensors.get(prompt.adapter, tensors[EMBEDDINGS])[first:last]

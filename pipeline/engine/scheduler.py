@@ -92,11 +92,11 @@ class Scheduler:
             sequence.append(token, self.end_tokens)
         for sequence in self.running:
             if sequence.branch and sequence.computed == sequence.length:
-                sequence.outcome = "stop"
-            if sequence.outcome:
+                sequence.finish_reason = "stop"
+            if sequence.finish_reason:
                 self._release(sequence)
                 step.ended.append(sequence)
-        self.running = [sequence for sequence in self.running if not sequence.outcome]
+        self.running = [sequence for sequence in self.running if not sequence.finish_reason]
         return step.ended
 
     def restart(self, sequence: Sequence, chain: BlockChain | None) -> None:
@@ -183,5 +183,5 @@ class Scheduler:
 
     @staticmethod
     def _end_for_room(sequence: Sequence) -> Sequence:
-        sequence.outcome = "no room"
+        sequence.finish_reason = "no room"
         return sequence

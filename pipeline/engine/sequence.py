@@ -41,7 +41,7 @@ class Sequence:
     output: list[int] = field(default_factory=list)
     blocks: list[int] = field(default_factory=list)
     computed: int = 0  # tokens whose KV is in `blocks` once the scheduled step has run
-    outcome: Literal["stop", "length", "no room", "stuck"] | None = None
+    finish_reason: Literal["stop", "length", "no room", "stuck"] | None = None
     sampling: Sampling | None = None  # None for the sampler's own
     guide: Guide | None = None
     logprobs: list[float] | None = None
@@ -87,7 +87,7 @@ class Sequence:
     def append(self, token: int, end_tokens: frozenset[int]) -> None:
         self.output.append(token)
         if token in end_tokens or len(self.output) >= self.max_tokens:
-            self.outcome = "stop" if token in end_tokens else "length"
+            self.finish_reason = "stop" if token in end_tokens else "length"
         if self.guide:
             self.guide.follow(self)
 

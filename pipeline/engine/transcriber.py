@@ -11,7 +11,7 @@ from mmbatch.models.families.base import EMBEDDINGS, Embeddings
 from mmbatch.models.families.whisper.family import STEADY
 from mmbatch.models.inputs.layout import ItemKey, Prompt
 from mmbatch.models.nn.whisper_decoder import SpeechDecoder
-from mmbatch.pipeline.engine.active_embeddings import HeldEmbeddings
+from mmbatch.pipeline.engine.active_embeddings import ActiveEmbeddings
 from mmbatch.pipeline.engine.sampler import Sampler
 from mmbatch.pipeline.engine.sequence import Rules, Sequence
 from mmbatch.pipeline.settings import EngineSettings
@@ -39,7 +39,7 @@ class Transcriber:
         self._waiting: deque[tuple[Sequence, Tensor, bool]] = deque()
         self._running: list[Sequence] = []
         self.prefill_tokens = 0
-        self.embeddings = HeldEmbeddings()
+        self.embeddings = ActiveEmbeddings()
 
     @property
     def is_full(self) -> bool:
@@ -72,17 +72,19 @@ class Transcriber:
     def step(self) -> list[Sequence]:
         """One token for each window of the batch. Returns the recordings that are complete."""
         if self._running:
-            kept = [place for place, window in enumerate(self._running) if not window.outcome]
+            kept = [place for place, window in enumerate(self._running) if not window.finish_reason]
             self._running = [self._running[place] for place in kept]
             self._extend(
                 self._decoder.advance(kept, [window.output[-1] for window in self._running])
             )
         elif self._waiting:
             self._begin()
-        if all(window.outcome for window in self._running):
+        if all(window.finish_reason for window in self._running):
             self._running = []
         ended = []
-        while self._recordings and all(window.outcome for window in self._recordings[0].windows):
+        while self._recordings and all(
+            window.finish_reason for window in self._recordings[0].windows
+        ):
             ended.append(_joined(self._recordings.popleft()))
         return ended
 
@@ -101,7 +103,7 @@ class Transcriber:
         for (window, _, steady), belief in zip(batch, no_speech, strict=True):
             # The belief alone would drop short words, to which small models give up to 0.8.
             if steady and belief > NO_SPEECH:
-                window.output, window.outcome = [], "stop"
+                window.output, window.finish_reason = [], "stop"
 
     def _extend(self, logits: Tensor) -> None:
         for window, token in zip(self._running, self._sampler(logits, self._running), strict=True):
@@ -114,7 +116,7 @@ def _joined(recording: _Recording) -> Sequence:
     for window in recording.windows:
         if whole.logprobs is not None and window.logprobs and window.output:
             whole.logprobs += window.logprobs
-    whole.outcome = (
-        "length" if any(one.outcome == "length" for one in recording.windows) else "stop"
+    whole.finish_reason = (
+        "length" if any(one.finish_reason == "length" for one in recording.windows) else "stop"
     )
     return whole

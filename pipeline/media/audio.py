@@ -10,13 +10,13 @@ import numpy as np
 from mmbatch.models.errors import RowError
 from mmbatch.models.inputs.processed import AUDIO_RATE, Samples
 from mmbatch.pipeline.media.container import check_seconds, open_container, packets_of
-from mmbatch.pipeline.media.content import Source
+from mmbatch.pipeline.media.content import Content
 from mmbatch.pipeline.settings import Limits
 
 
-def decode_audio(source: Source, limits: Limits) -> Samples:
+def decode_audio(content: Content, limits: Limits) -> Samples:
     pieces, count = [], 0
-    with open_container(source, limits) as container:
+    with open_container(content, limits) as container:
         if not container.streams.audio:
             raise RowError("the file has no sound track")
         packets = packets_of(

@@ -9,7 +9,7 @@ import av
 from av.container import InputContainer
 
 from mmbatch.models.errors import RowError
-from mmbatch.pipeline.media.content import Source
+from mmbatch.pipeline.media.content import Content
 from mmbatch.pipeline.media.framing import is_cut_short
 from mmbatch.pipeline.settings import Limits
 
@@ -22,8 +22,8 @@ MISSING_SECONDS = 0.25
 
 
 @contextmanager
-def open_container(source: Source, limits: Limits) -> Iterator[InputContainer]:
-    with io.BytesIO(source) if isinstance(source, bytes) else source.open("rb") as stream:
+def open_container(content: Content, limits: Limits) -> Iterator[InputContainer]:
+    with io.BytesIO(content) if isinstance(content, bytes) else content.open("rb") as stream:
         if is_cut_short(stream):
             raise RowError("the file is cut short")
         stream.seek(0)

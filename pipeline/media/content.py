@@ -10,39 +10,39 @@ from mmbatch.models.errors import RowError
 from mmbatch.pipeline.keys import Digest, digest_of
 from mmbatch.pipeline.settings import Limits
 
-Source = bytes | Path
+Content = bytes | Path
 
 
-def hash_source(source: Source, limits: Limits) -> Digest:
-    if isinstance(source, bytes):
-        _check_size(len(source), limits)
-        return digest_of(source)
+def hash_content(content: Content, limits: Limits) -> Digest:
+    if isinstance(content, bytes):
+        _check_size(len(content), limits)
+        return digest_of(content)
     try:
-        status = source.stat()
+        status = content.stat()
         if not stat.S_ISREG(status.st_mode):
-            raise RowError(f"{_shown(source)} is not a file")
+            raise RowError(f"{_shown(content)} is not a file")
         _check_size(status.st_size, limits)
         hasher = blake3()
-        with source.open("rb") as stream:
+        with content.open("rb") as stream:
             while piece := stream.read(1 << 20):
                 hasher.update(piece)
         return Digest(hasher.digest())
     except OSError as error:
         if error.errno == errno.ENAMETOOLONG:  # so it may be content, which no error holds
             raise RowError("the cell is too long for a path") from None
-        raise RowError(f"can't read {_shown(source)}: {error.strerror}") from error
+        raise RowError(f"can't read {_shown(content)}: {error.strerror}") from error
 
 
-def check_unchanged(source: Source, digest: Digest, limits: Limits) -> None:
+def check_unchanged(content: Content, digest: Digest, limits: Limits) -> None:
     """A file replaced since the scan must not be stored under the old file's key."""
-    if not source or hash_source(source, limits) != digest:
+    if not content or hash_content(content, limits) != digest:
         raise RowError("the file changed or vanished during the run")
 
 
-def as_bytes(source: Source) -> bytes:
+def as_bytes(content: Content) -> bytes:
     """For a worker that doesn't share this filesystem. Empty if the file has gone."""
     try:
-        return source if isinstance(source, bytes) else source.read_bytes()
+        return content if isinstance(content, bytes) else content.read_bytes()
     except OSError:
         return b""
 

@@ -11,7 +11,7 @@ import pillow_heif
 from PIL import Image, ImageOps, UnidentifiedImageError
 
 from mmbatch.models.errors import RowError
-from mmbatch.pipeline.media.content import Source
+from mmbatch.pipeline.media.content import Content
 from mmbatch.pipeline.settings import Limits
 
 # Not every format that Pillow knows: EPS, for one, would run Ghostscript on a cell's bytes.
@@ -20,11 +20,11 @@ _pillow_limit_lock = threading.Lock()
 pillow_heif.register_heif_opener(thumbnails=False, depth_images=False, aux_images=False)
 
 
-def decode_image(source: Source, limits: Limits) -> Image.Image:
+def decode_image(content: Content, limits: Limits) -> Image.Image:
     with _pixel_limit(limits.pixels):
         try:
             image = Image.open(
-                io.BytesIO(source) if isinstance(source, bytes) else source, "r", FORMATS
+                io.BytesIO(content) if isinstance(content, bytes) else content, "r", FORMATS
             )
             with image:
                 return _as_rgb(ImageOps.exif_transpose(image))

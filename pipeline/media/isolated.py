@@ -12,7 +12,7 @@ from contextlib import suppress
 from typing import Any
 
 from mmbatch.models.errors import RowError, cause_of
-from mmbatch.pipeline.media.content import Source
+from mmbatch.pipeline.media.content import Content
 from mmbatch.pipeline.settings import Limits, VideoSettings
 
 _QUOTED_BYTES = re.compile("\\bb['\"].*['\"]")  # decoders quote what they could not read
@@ -35,13 +35,13 @@ class IsolatedDecoder:
             )
         return self._child
 
-    def decode(self, modality: str, source: Source, video: VideoSettings, limits: Limits) -> Any:
+    def decode(self, modality: str, content: Content, video: VideoSettings, limits: Limits) -> Any:
         with self._lock:
             for _ in range(2):  # the first death may not be this file's doing
                 child = self.start()
                 assert child.stdin and child.stdout
                 try:
-                    pickle.dump((modality, source, video, limits), child.stdin, 5)
+                    pickle.dump((modality, content, video, limits), child.stdin, 5)
                     child.stdin.flush()
                     media, cause = pickle.load(child.stdout)
                 except (OSError, EOFError, pickle.UnpicklingError):
@@ -80,17 +80,17 @@ def _serve() -> None:
 
     with suppress(EOFError, BrokenPipeError, pickle.UnpicklingError):
         while True:
-            modality, source, video, limits = pickle.load(sys.stdin.buffer)
+            modality, content, video, limits = pickle.load(sys.stdin.buffer)
             # With no handler the alarm ends the process, even inside a codec that never returns.
             signal.setitimer(signal.ITIMER_REAL, limits.decode_seconds)
             try:
-                reply: tuple[Any, str | None] = decode(modality, source, video, limits), None
+                reply: tuple[Any, str | None] = decode(modality, content, video, limits), None
             except Exception as error:  # decoders raise all kinds of errors on bad bytes
                 reply = None, _QUOTED_BYTES.sub("...", cause_of(error))
             signal.setitimer(signal.ITIMER_REAL, 0)
             pickle.dump(reply, replies, 5)
             replies.flush()
-            del reply, source
+            del reply, content
     os._exit(0)
 
 

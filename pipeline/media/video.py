@@ -15,7 +15,7 @@ from numpy.typing import NDArray
 from mmbatch.models.errors import RowError
 from mmbatch.models.inputs.processed import Video
 from mmbatch.pipeline.media.container import check_seconds, open_container, packets_of
-from mmbatch.pipeline.media.content import Source
+from mmbatch.pipeline.media.content import Content
 from mmbatch.pipeline.settings import Limits, VideoSettings
 
 KEPT_PIXELS = 300_000_000  # over all kept frames; every model shrinks them far below this
@@ -31,8 +31,8 @@ class _Index:
     duration: Fraction
 
 
-def decode_video(source: Source, settings: VideoSettings, limits: Limits) -> Video:
-    with open_container(source, limits) as container:
+def decode_video(content: Content, settings: VideoSettings, limits: Limits) -> Video:
+    with open_container(content, limits) as container:
         index = _read_index(container, limits)
     moments = (
         index.times[0] + moment / index.tick for moment in _moments(index.duration, settings)
@@ -43,7 +43,7 @@ def decode_video(source: Source, settings: VideoSettings, limits: Limits) -> Vid
     ):
         wanted = index.times
     for keyframes in (index.keyframes, []):  # some containers can't seek to a keyframe exactly
-        with open_container(source, limits) as container:
+        with open_container(content, limits) as container:
             frames = _stack(_frames_at(container, wanted, keyframes), len(wanted))
         if frames is not None:
             timestamps = [float((time - index.times[0]) * index.tick) for time in wanted]

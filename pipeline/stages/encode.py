@@ -13,20 +13,22 @@ from mmbatch.models.hardware import Placement, return_freed_memory
 from mmbatch.models.inputs.layout import ItemLayout, check_embedding_count
 from mmbatch.models.inputs.processed import Processed
 from mmbatch.pipeline.keys import ItemKeys
-from mmbatch.pipeline.protocol import Encoded, Holdings, Prepared
+from mmbatch.pipeline.protocol import Encoded, Prepared, StoreLookup
 from mmbatch.pipeline.request import Item
 from mmbatch.pipeline.store.store import Store
 
 
-class Receiver:
+class EncodeStage:
     def __init__(self, family: Family, placement: Placement, store: Store, keys: ItemKeys) -> None:
         self._family, self._placement, self._store, self._keys = family, placement, store, keys
         self._encoders: dict[str, Encoder] = {}
 
-    def look_up(self, items: list[Item]) -> Holdings:
+    def look_up(self, items: list[Item]) -> StoreLookup:
         keys = {item: self._keys(*item) for item in items}
-        lease, layouts = self._store.look_up(keys.values())
-        return Holdings(lease, keys, {item: layouts[k] for item, k in keys.items() if k in layouts})
+        pin, layouts = self._store.look_up(keys.values())
+        return StoreLookup(
+            pin, keys, {item: layouts[k] for item, k in keys.items() if k in layouts}
+        )
 
     def encode(self, prepared: Prepared) -> Encoded:
         """Encode the shipped items into the store."""

@@ -11,19 +11,19 @@ from typing import Any, NamedTuple
 from mmbatch.models.hardware import choose_placement
 from mmbatch.models.inputs.layout import ItemLayout, Prompt
 from mmbatch.models.inputs.processed import Processed
-from mmbatch.pipeline.answers.answerer import Questions
+from mmbatch.pipeline.answers.answerer import Answerers
 from mmbatch.pipeline.engine.block_keys import BlockChain, BlockKey
 from mmbatch.pipeline.engine.block_pool import BlockPool
 from mmbatch.pipeline.engine.engine import StepSizes, block_tokens
 from mmbatch.pipeline.engine.scheduler import Scheduler
 from mmbatch.pipeline.engine.sequence import Sequence
 from mmbatch.pipeline.keys import Digest, ItemKeys, hash_fields
-from mmbatch.pipeline.media.content import Source
+from mmbatch.pipeline.media.content import Content
 from mmbatch.pipeline.protocol import Setup, Shard
 from mmbatch.pipeline.request import Answer, Item, Request
 from mmbatch.pipeline.scratch import DistinctCounter
 from mmbatch.pipeline.stages.handoff import Handoff
-from mmbatch.pipeline.stages.prepare import Preparer
+from mmbatch.pipeline.stages.prepare import PrepareStage
 from mmbatch.pipeline.store.store import Store
 
 REMEMBERED_LAYOUTS = 4096
@@ -35,7 +35,7 @@ class Measured(NamedTuple):
     passes: int = 1  # how often the prompt is computed
 
 
-class _Measurer(Preparer):
+class _Measurer(PrepareStage):
     """Every item is decoded, since only that shows a broken one. Images of one size lie alike."""
 
     def __init__(self, setup: Setup) -> None:
@@ -57,10 +57,10 @@ class Forecast:
         self._setup, self._measurer = setup, _Measurer(setup)
         family = self._measurer.family
         self.placement = choose_placement("auto" if setup.remote else setup.device, setup.precision)
-        self.questions = Questions(family, setup.answering)
+        self.answerers = Answerers(family, setup.answering)
         self.counts: Counter[str] = Counter()
         self._keys = ItemKeys(
-            setup.weights, self.placement.arithmetic, setup.processor, setup.video
+            setup.fingerprint, self.placement.arithmetic, setup.processor, setup.video
         )
         self._recent: dict[Item, Processed] = {}
         sizes = StepSizes.choose(setup.engine, self.placement)
@@ -76,7 +76,7 @@ class Forecast:
             self.close = files.pop_all().close
 
     def measure(
-        self, requests: list[Request], source: Callable[[Digest], Source], counted: bool = True
+        self, requests: list[Request], content: Callable[[Digest], Content], counted: bool = True
     ) -> Iterator[Measured]:
         """The requests come in the plan's order. Unless `counted`, they add to no count."""
         keys = {part.item: self._keys(*part.item) for one in requests for part in one.media()}
@@ -87,8 +87,8 @@ class Forecast:
         # A recording's descriptor doesn't say how many windows it has.
         layouts = {item: layout for item, layout in hits.items() if layout.runs}
         layouts |= {item: self._recent[item].layout for item in keys if item in self._recent}
-        sources = {item: source(item.digest) for item in keys if item not in layouts}
-        prepared = self._measurer.prepare(Shard(requests, keys, layouts, sources))
+        contents = {item: content(item.digest) for item in keys if item not in layouts}
+        prepared = self._measurer.prepare(Shard(requests, keys, layouts, contents))
         self._recent |= prepared.shipped
         layouts |= {item: processed.layout for item, processed in prepared.shipped.items()}
         if counted:
@@ -120,19 +120,19 @@ class Forecast:
         return f"{text}{decode(tokens)}"
 
     def _count_prefill(self, request: Request, prompt: Prompt, passes: int) -> Prompt | Answer:
-        length, tree = len(prompt.token_ids), self.questions(request.task, "").rules.choices
+        length, tree = len(prompt.token_ids), self.answerers(request.task, "").rules.choices
         branches = len(tree.branches) if tree else 1
         if prompt.attended or not self._setup.engine.prefix_cache:
             self.counts["prefill_tokens"] += length * passes * branches
             return prompt
-        chain = BlockChain(prompt, BlockKey(prompt.variant.encode()), self._block_tokens)
+        chain = BlockChain(prompt, BlockKey(prompt.adapter.encode()), self._block_tokens)
         self._scheduler.waiting.append(sequence := Sequence(b"", prompt, chain, 1))
         while len(self._scheduler):
             step = self._scheduler.schedule()
             self.counts["prefill_tokens"] += step.prefill_tokens
             self._scheduler.complete(step, [0 for chunk in step.chunks if chunk.needs_logits])
-        if sequence.outcome == "no room":
-            return self.questions(request.task, "").answer(sequence)
+        if sequence.finish_reason == "no room":
+            return self.answerers(request.task, "").answer(sequence)
         self.counts["prefill_tokens"] += branches - 1  # each needs the last token's logits
         return prompt
 

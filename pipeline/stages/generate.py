@@ -10,7 +10,7 @@ from mmbatch.models.errors import RowError
 from mmbatch.models.families.base import Embeddings
 from mmbatch.models.hardware import is_out_of_memory, return_freed_memory
 from mmbatch.models.inputs.layout import ItemKey
-from mmbatch.pipeline.answers.answerer import Question, Questions
+from mmbatch.pipeline.answers.answerer import Answerer, Answerers
 from mmbatch.pipeline.engine.engine import Engine
 from mmbatch.pipeline.engine.transcriber import Transcriber
 from mmbatch.pipeline.protocol import Generated
@@ -22,22 +22,22 @@ SLICE_SECONDS = 2.0
 logger = logging.getLogger("mmbatch")
 
 
-class Generator:
+class GenerateStage:
     """Requests stay in the engine between calls, so a batch never drains at a shard's end."""
 
     def __init__(
         self,
         make_engine: Callable[[int], Engine | Transcriber],
         store: Store,
-        questions: Questions,
+        answerers: Answerers,
         patience: float,
     ) -> None:
         """`make_engine` takes how often to halve the batch. A request waits `patience` seconds at
         most for the batch to fill.
         """
-        self._make_engine, self._store, self._questions = make_engine, store, questions
+        self._make_engine, self._store, self._answerers = make_engine, store, answerers
         self._engine, self._halvings = make_engine(0), 0
-        self._open: dict[RequestHash, Question] = {}  # oldest first
+        self._open: dict[RequestHash, Answerer] = {}  # oldest first
         self._patience, self._due = patience, time.perf_counter() + patience
 
     def reset(self, halvings: int) -> None:
@@ -115,7 +115,7 @@ class Generator:
                 embeddings[key] = safetensors.torch.load(stored)
             else:
                 return False
-        question = self._questions(handoff.task, handoff.options)
-        self._engine.add(name, handoff.prompt, handoff.seed, embeddings, question.rules)
-        self._open[name] = question
+        answerer = self._answerers(handoff.task, handoff.options)
+        self._engine.add(name, handoff.prompt, handoff.seed, embeddings, answerer.rules)
+        self._open[name] = answerer
         return True

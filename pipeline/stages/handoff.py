@@ -26,7 +26,7 @@ class Handoff:
             "token_ids": self.prompt.token_ids,
             "items": items,
             "positions": None if positions is None else positions.ravel().tolist(),
-            "variant": self.prompt.variant,
+            "adapter": self.prompt.adapter,
             "attended": self.prompt.attended,
             "seed": self.seed,
             "task": self.task,
@@ -48,7 +48,7 @@ class Handoff:
                 -1, 3
             )
             prompt = Prompt(
-                record["token_ids"], items, positions, record["variant"], tuple(record["attended"])
+                record["token_ids"], items, positions, record["adapter"], tuple(record["attended"])
             )
             prompt.validate()
             return cls(prompt, record["seed"], record.get("task", 0), record.get("options", ""))

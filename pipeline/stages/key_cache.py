@@ -4,8 +4,8 @@ from collections.abc import Callable
 
 from mmbatch.models.inputs.layout import ItemLayout
 from mmbatch.pipeline.keys import Digest
-from mmbatch.pipeline.media.content import Source
-from mmbatch.pipeline.protocol import Holdings, Shard
+from mmbatch.pipeline.media.content import Content
+from mmbatch.pipeline.protocol import Shard, StoreLookup
 from mmbatch.pipeline.request import Item, Request
 
 Layouts = dict[Item, ItemLayout]
@@ -19,25 +19,25 @@ class Sender:
     """
 
     def __init__(
-        self, look_up: Callable[[list[Item]], Holdings], source: Callable[[Digest], Source]
+        self, look_up: Callable[[list[Item]], StoreLookup], content: Callable[[Digest], Content]
     ) -> None:
-        self._look_up, self._source = look_up, source
+        self._look_up, self._content = look_up, content
         self._on_the_way: dict[bytes, tuple[set[Item], Callable[[], Layouts]]] = {}
 
-    def pack(self, requests: list[Request]) -> tuple[Shard, Holdings]:
-        """A shard with the sources of only those items that the receiver will lack."""
+    def pack(self, requests: list[Request]) -> tuple[Shard, StoreLookup]:
+        """A shard with the contents of only those items that the receiver will lack."""
         items = list(dict.fromkeys(part.item for request in requests for part in request.media()))
-        holdings = self._look_up(items)
-        layouts = dict(holdings.layouts)
+        lookup = self._look_up(items)
+        layouts = dict(lookup.layouts)
         for sent, describe in self._on_the_way.values():
             if wanted := sent.intersection(items).difference(layouts):
                 layouts |= {item: layout for item, layout in describe().items() if item in wanted}
-        sources = {item: self._source(item.digest) for item in items if item not in layouts}
-        return Shard(requests, holdings.keys, layouts, sources), holdings
+        contents = {item: self._content(item.digest) for item in items if item not in layouts}
+        return Shard(requests, lookup.keys, layouts, contents), lookup
 
-    def sent(self, lease: bytes, shard: Shard, describe: Callable[[], Layouts]) -> None:
+    def sent(self, pin: bytes, shard: Shard, describe: Callable[[], Layouts]) -> None:
         """`describe` waits for the descriptors of the items that the shard really ships."""
-        self._on_the_way[lease] = (set(shard.sources), describe)
+        self._on_the_way[pin] = (set(shard.contents), describe)
 
-    def arrived(self, lease: bytes) -> None:
-        del self._on_the_way[lease]
+    def arrived(self, pin: bytes) -> None:
+        del self._on_the_way[pin]

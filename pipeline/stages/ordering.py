@@ -9,17 +9,17 @@ from pathlib import Path
 from blake3 import blake3
 
 from mmbatch.pipeline.keys import Digest
-from mmbatch.pipeline.media.content import Source
+from mmbatch.pipeline.media.content import Content
 from mmbatch.pipeline.request import Item, Request
 from mmbatch.pipeline.scratch import Appender, scratch_database
 
 SHARD_REQUESTS = 256
 SHARD_BYTES = 64 << 20
 PIECE_BYTES = 256 << 20  # SQLite holds no value over 1 GB
-REMEMBERED_SOURCES = 1_000_000
+REMEMBERED_CONTENTS = 1_000_000
 
 
-class Plan:
+class RequestQueue:
     """Filled in one pass over the input, sealed, then read in shards by any number of threads.
 
     Filling only appends to a file, which is then sorted, so memory does not grow with the input.
@@ -31,47 +31,49 @@ class Plan:
         self._database = scratch_database(
             """
             CREATE TABLE requests (sort_key BLOB, record BLOB);
-            CREATE TABLE sources (digest BLOB, start INTEGER, size INTEGER, path BLOB, piece BLOB)
+            CREATE TABLE contents (digest BLOB, start INTEGER, size INTEGER, path BLOB, piece BLOB)
             """
         )
         self._requests = Appender(self._database, "requests")
-        self._sources = Appender(self._database, "sources")
+        self._contents = Appender(self._database, "contents")
         self._copied: set[Digest] = set()  # forgetting one costs only a second copy
         self._sorted: Iterator[Request] = iter(())
         self._next: Request | None = None
-        self.source_count = 0
+        self.content_count = 0
 
     @property
     def has_more(self) -> bool:
         return self._next is not None
 
-    def add(self, request: Request, sources: Mapping[Digest, Source | Callable[[], bytes]]) -> None:
-        """A source that is a function is called only if the plan lacks its content."""
+    def add(
+        self, request: Request, contents: Mapping[Digest, Content | Callable[[], bytes]]
+    ) -> None:
+        """A content that is a function is called only if the plan lacks its content."""
         record = request.to_bytes()
         self._requests.add((sort_key(request) + request.hash, record), len(record))
-        for digest, source in sources.items():
+        for digest, content in contents.items():
             if digest not in self._copied:
-                self._add_source(digest, source() if callable(source) else source)
+                self._add_content(digest, content() if callable(content) else content)
 
     def seal(self) -> None:
         self._requests.flush()
-        self._sources.flush()
+        self._contents.flush()
         self._copied.clear()
-        self._database.execute("CREATE INDEX by_digest ON sources (digest, start, size, path)")
-        query = "SELECT count(DISTINCT digest) FROM sources"
-        (self.source_count,) = self._database.execute(query).fetchone()
+        self._database.execute("CREATE INDEX by_digest ON contents (digest, start, size, path)")
+        query = "SELECT count(DISTINCT digest) FROM contents"
+        (self.content_count,) = self._database.execute(query).fetchone()
         self._sorted = self._distinct_in_order()
         self._next = next(self._sorted, None)
 
-    def source(self, digest: Digest) -> Source:
+    def content(self, digest: Digest) -> Content:
         with self._lock:
             query = """
-                SELECT piece FROM sources WHERE digest = ? AND path IS NULL
+                SELECT piece FROM contents WHERE digest = ? AND path IS NULL
                 GROUP BY start ORDER BY start
             """
             if pieces := self._database.execute(query, (digest,)).fetchall():
                 return b"".join(piece for (piece,) in pieces)
-            query = "SELECT path FROM sources WHERE digest = ?"
+            query = "SELECT path FROM contents WHERE digest = ?"
             return Path(os.fsdecode(self._database.execute(query, (digest,)).fetchone()[0]))
 
     def next_shard(self, most_items: int) -> list[Request]:
@@ -94,22 +96,22 @@ class Plan:
         with self._lock:
             self._database.close()
 
-    def _add_source(self, digest: Digest, source: Source) -> None:
-        if len(self._copied) >= REMEMBERED_SOURCES:
+    def _add_content(self, digest: Digest, content: Content) -> None:
+        if len(self._copied) >= REMEMBERED_CONTENTS:
             self._copied.clear()
         self._copied.add(digest)
-        if isinstance(source, Path):
+        if isinstance(content, Path):
             size = 0
             with suppress(OSError):  # its rows will fail when it is read
-                size = source.stat().st_size
-            self._sources.add((digest, 0, size, bytes(source), None))
+                size = content.stat().st_size
+            self._contents.add((digest, 0, size, bytes(content), None))
             return
-        for start in range(0, len(source) or 1, PIECE_BYTES):
-            piece = source[start : start + PIECE_BYTES]
-            self._sources.add((digest, start, len(source), None, piece), len(piece))
+        for start in range(0, len(content) or 1, PIECE_BYTES):
+            piece = content[start : start + PIECE_BYTES]
+            self._contents.add((digest, start, len(content), None, piece), len(piece))
 
     def _size(self, digest: Digest) -> int:
-        query = "SELECT size FROM sources WHERE digest = ?"
+        query = "SELECT size FROM contents WHERE digest = ?"
         return int(self._database.execute(query, (digest,)).fetchone()[0])
 
     def _distinct_in_order(self) -> Iterator[Request]:

@@ -13,7 +13,7 @@ from mmbatch.pipeline.stages.handoff import Handoff
 from mmbatch.pipeline.store.store import Store
 
 
-class Pooler:
+class PoolStage:
     """The mean of all encoder rows of a request's items, scaled to length one."""
 
     def __init__(self, store: Store, width: int) -> None:

@@ -4,13 +4,14 @@ import time
 from typing import Any, NamedTuple
 
 from mmbatch.models.errors import cause_of
-from mmbatch.models.inputs.chat import ItemPart, Turn
+from mmbatch.models.inputs.chat import LaidOutItem
 from mmbatch.models.inputs.layout import ItemLayout, check_fits
+from mmbatch.models.inputs.message import Message
 from mmbatch.models.inputs.processed import Processed
 from mmbatch.pipeline.media.content import check_unchanged
 from mmbatch.pipeline.media.isolated import DECODER
 from mmbatch.pipeline.protocol import SHIPMENT_BYTES, Prepared, Setup, Shard
-from mmbatch.pipeline.request import Answer, Item, MediaPart, Request
+from mmbatch.pipeline.request import Answer, HashedItem, Item, Request
 from mmbatch.pipeline.stages.handoff import Handoff
 
 MOST_CHARACTERS_PER_TOKEN = 256
@@ -21,7 +22,7 @@ class _ItemFailed(NamedTuple):
     cause: str
 
 
-class Preparer:
+class PrepareStage:
     def __init__(self, setup: Setup) -> None:
         self._limits = setup.limits
         self._family = setup.family()
@@ -35,7 +36,7 @@ class Preparer:
         done: dict[Item, Processed | _ItemFailed] = {}
         for request in shard.requests:
             held = sum(one.size for one in done.values() if isinstance(one, Processed))
-            missing = [part.item for part in request.media() if part.item in shard.sources]
+            missing = [part.item for part in request.media() if part.item in shard.contents]
             if held > SHIPMENT_BYTES and any(item not in done for item in missing):
                 prepared.deferred.append(request.hash)
                 continue
@@ -62,12 +63,12 @@ class Preparer:
     def _hand_off(
         self, request: Request, shard: Shard, done: dict[Item, Processed | _ItemFailed]
     ) -> Handoff | Answer:
-        turns, least_tokens = [], 0
+        messages, least_tokens = [], 0
         try:
             for message in request.messages:
-                parts: list[str | ItemPart] = []
+                parts: list[str | LaidOutItem] = []
                 for part in message.parts:
-                    if isinstance(part, MediaPart):
+                    if isinstance(part, HashedItem):
                         placed = self._item_part(part.item, shard, done)
                         if isinstance(placed, _ItemFailed):
                             return Answer.failed(placed.stage, placed.cause, part.column)
@@ -78,8 +79,8 @@ class Preparer:
                         parts.append(part)
                     # A hopeless row stops here, before the rest is decoded or tokenised.
                     check_fits(least_tokens, self._context_tokens)
-                turns.append(Turn(message.role, parts))
-            prompt = self._family.prompt(turns)
+                messages.append(Message(message.role, parts))
+            prompt = self._family.prompt(messages)
             check_fits(len(prompt.token_ids), self._context_tokens)
         except Exception as error:  # a chat template may raise anything
             return Answer.failed("prompt", cause_of(error))
@@ -87,23 +88,23 @@ class Preparer:
 
     def _item_part(
         self, item: Item, shard: Shard, done: dict[Item, Processed | _ItemFailed]
-    ) -> ItemPart | _ItemFailed:
+    ) -> LaidOutItem | _ItemFailed:
         if item in shard.layouts:
-            return ItemPart(item.modality, shard.keys[item], shard.layouts[item])
+            return LaidOutItem(item.modality, shard.keys[item], shard.layouts[item])
         if item not in done:
             done[item] = self._process(item, shard)
         outcome = done[item]
         if isinstance(outcome, _ItemFailed):
             return outcome
-        return ItemPart(item.modality, shard.keys[item], outcome.layout)
+        return LaidOutItem(item.modality, shard.keys[item], outcome.layout)
 
     def _process(self, item: Item, shard: Shard) -> Processed | _ItemFailed:
-        stage, source = "decode", shard.sources[item]
+        stage, content = "decode", shard.contents[item]
         try:
             try:
-                media = DECODER.decode(item.modality, source, self._video, self._limits)
+                media = DECODER.decode(item.modality, content, self._video, self._limits)
             finally:
-                check_unchanged(source, item.digest, self._limits)
+                check_unchanged(content, item.digest, self._limits)
             stage = "process"
             return self._process_decoded(item.modality, media)
         except Exception as error:  # a processor may raise anything

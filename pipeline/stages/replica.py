@@ -9,7 +9,7 @@ import torch
 from mmbatch.models.families.base import Family
 from mmbatch.models.hardware import choose_placement, return_freed_memory
 from mmbatch.models.nn.decoder import Decoder
-from mmbatch.pipeline.answers.answerer import Questions
+from mmbatch.pipeline.answers.answerer import Answerers
 from mmbatch.pipeline.engine.engine import Engine
 from mmbatch.pipeline.engine.events import EventLog
 from mmbatch.pipeline.engine.sampler import Sampler
@@ -17,9 +17,9 @@ from mmbatch.pipeline.engine.transcriber import Transcriber
 from mmbatch.pipeline.keys import ItemKeys
 from mmbatch.pipeline.protocol import Generated, Hardware, Setup
 from mmbatch.pipeline.request import RequestHash
-from mmbatch.pipeline.stages.encode import Receiver
-from mmbatch.pipeline.stages.generate import Generator
-from mmbatch.pipeline.stages.pool import Pooler
+from mmbatch.pipeline.stages.encode import EncodeStage
+from mmbatch.pipeline.stages.generate import GenerateStage
+from mmbatch.pipeline.stages.pool import PoolStage
 from mmbatch.pipeline.store.store import Store
 
 
@@ -29,22 +29,24 @@ class Replica:
         if placement.device.type == "cuda":
             torch.cuda.set_device(placement.device)
         family = setup.family()
-        self._generator: Generator | Pooler | None = None
+        self._generator: GenerateStage | PoolStage | None = None
         with ExitStack() as files:
             self._store = files.enter_context(closing(Store(setup.store, setup.store_size)))
             if setup.generates:
                 path = setup.engine.events
                 events = files.enter_context(closing(EventLog(path, index))) if path else None
-                questions = Questions(family, setup.answering)
+                answerers = Answerers(family, setup.answering)
                 make_engine = self._load_decoder(family, setup, events)
-                self._generator = Generator(
-                    make_engine, self._store, questions, setup.commit_seconds
+                self._generator = GenerateStage(
+                    make_engine, self._store, answerers, setup.commit_seconds
                 )
             elif setup.pools:
-                self._generator = Pooler(self._store, family.config.get_text_config().hidden_size)
+                self._generator = PoolStage(
+                    self._store, family.config.get_text_config().hidden_size
+                )
             self.close = files.pop_all().close
-        keys = ItemKeys(setup.weights, placement.arithmetic, setup.processor, setup.video)
-        receiver = Receiver(family, placement, self._store, keys)
+        keys = ItemKeys(setup.fingerprint, placement.arithmetic, setup.processor, setup.video)
+        receiver = EncodeStage(family, placement, self._store, keys)
         self.look_up, self.encode = receiver.look_up, receiver.encode
 
     def hardware(self) -> Hardware:
@@ -59,12 +61,12 @@ class Replica:
             self._generator.reset(halvings)
 
     def generate(
-        self, handoffs: dict[RequestHash, bytes], lease: bytes | None, drain: bool
+        self, handoffs: dict[RequestHash, bytes], pin: bytes | None, drain: bool
     ) -> Generated:
         """Hand a shard over. The engine copies its embeddings, so its pins can then go."""
         result = self._generator.generate(handoffs, drain) if self._generator else Generated()
-        if lease:
-            self._store.release(lease)
+        if pin:
+            self._store.release(pin)
         return result
 
     def _load_decoder(
@@ -76,5 +78,5 @@ class Replica:
             setup.answering[0], family.end_tokens, family.generation.repetition_penalty or 1.0
         )
         if isinstance(decoder, Decoder):
-            return partial(Engine, decoder, setup.engine, sampler, setup.weights, events)
+            return partial(Engine, decoder, setup.engine, sampler, setup.fingerprint, events)
         return partial(Transcriber, decoder, setup.engine, sampler)

@@ -4,7 +4,7 @@ import pytest
 import torch
 
 from mmbatch.pipeline.engine import graphs
-from mmbatch.pipeline.engine.model_runner import Runner
+from mmbatch.pipeline.engine.model_runner import ModelRunner
 from tests.support import tiny
 from tests.support.jobs import SYSTEM, assert_matches, chat_of, questions
 from tests.support.media import melody, wav
@@ -37,7 +37,7 @@ def test_logits_match_transformers(on_gpu, model, precision, tolerance, caplog, 
 
 
 def test_a_step_does_not_wait_for_the_gpu(on_gpu, monkeypatch):
-    run, steps = Runner.run, []
+    run, steps = ModelRunner.run, []
 
     def without_waiting(self, *arguments):
         steps.append(1)
@@ -47,7 +47,7 @@ def test_a_step_does_not_wait_for_the_gpu(on_gpu, monkeypatch):
         finally:
             torch.cuda.set_sync_debug_mode("default")
 
-    monkeypatch.setattr(Runner, "run", without_waiting)
+    monkeypatch.setattr(ModelRunner, "run", without_waiting)
     assert on_gpu(precision="auto").report["rows_failed"] == 0
     assert len(steps) > 2
 

@@ -113,7 +113,7 @@ def chat_of(*parts, system=None):
 
 @functools.cache
 def reference(folder):
-    family = find_checkpoint(str(folder)).family.adapter_class()(folder, {})
+    family = find_checkpoint(str(folder)).family.family_class()(folder, {})
     return family.reference(choose_placement("cpu", "float32"))
 
 

@@ -15,12 +15,13 @@ from torch import Tensor
 
 from mmbatch.models.errors import JobError
 from mmbatch.models.families.base import EMBEDDINGS, Embeddings, Encoder, Family
-from mmbatch.models.families.phi4 import official as phi4_official
+from mmbatch.models.families.phi4 import official
 from mmbatch.models.families.phi4.reference import Phi4Reference, adapter_for
 from mmbatch.models.families.reference import Reference
 from mmbatch.models.hardware import Placement, to_device
-from mmbatch.models.inputs.chat import Turn, items_of
+from mmbatch.models.inputs.chat import LaidOutItem
 from mmbatch.models.inputs.layout import Prompt, embedding_count
+from mmbatch.models.inputs.message import Message, items_of
 from mmbatch.models.inputs.processed import AUDIO_RATE, Processed
 from mmbatch.models.nn.decoder import Decoder
 from mmbatch.models.nn.lora import Adapter
@@ -36,9 +37,9 @@ class Phi4(Family):
     def placeholders(self) -> dict[str, str]:
         return {"image": self.processor.image_token, "audio": self.processor.audio_token}
 
-    def prompt(self, turns: Sequence[Turn]) -> Prompt:
-        variant = adapter_for({item.modality for item in items_of(turns)})
-        return dataclasses.replace(super().prompt(turns), variant=variant)
+    def prompt(self, messages: Sequence[Message[LaidOutItem]]) -> Prompt:
+        adapter = adapter_for({item.modality for item in items_of(messages)})
+        return dataclasses.replace(super().prompt(messages), adapter=adapter)
 
     def process(self, modality: str, media: Any) -> Processed:
         if modality == "image":
@@ -100,22 +101,22 @@ class OfficialPhi4(Phi4):
 
     @cached_property
     def config(self) -> Any:
-        return phi4_official.read_config(self.folder, self.tokenizer)
+        return official.read_config(self.folder, self.tokenizer)
 
     @cached_property
     def tokenizer(self) -> Any:
-        return phi4_official.read_tokenizer(self.folder)
+        return official.read_tokenizer(self.folder)
 
     @cached_property
     def processor(self) -> Any:
-        return phi4_official.read_processor(self.folder, self.tokenizer)
+        return official.read_processor(self.folder, self.tokenizer)
 
     @property
     def end_tokens(self) -> frozenset[int]:
         return super().end_tokens | set(self.config.eos_token_id)
 
     def _weights(self, placement: Placement) -> Weights:
-        return Weights(self.folder, placement, phi4_official.native_name)
+        return Weights(self.folder, placement, official.native_name)
 
     def _adapters(self, placement: Placement) -> dict[str, Adapter]:
         weights = self._weights(placement)

@@ -8,7 +8,7 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from mmbatch.models.families.base import Family
-from mmbatch.models.families.reference import Chat, Reference
+from mmbatch.models.families.reference import Reference, TransformersMessages
 from mmbatch.models.nn.lora import Adapter
 
 
@@ -31,7 +31,7 @@ class Phi4Reference(Reference):
                     down, up = (adapter.weights[f"{path}.lora_{x}.weight"] for x in "AB")
                     layer.register_forward_hook(partial(self._add, name, down, up * adapter.scale))
 
-    def text(self, chat: Chat) -> str:
+    def text(self, chat: TransformersMessages) -> str:
         self._active = adapter_for({part["type"] for turn in chat for part in turn["content"]})
         return self._family.chat.render(chat)
 

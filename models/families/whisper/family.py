@@ -12,11 +12,12 @@ from torch import Tensor
 
 from mmbatch.models.errors import JobError, RowError, suggest
 from mmbatch.models.families.base import EMBEDDINGS, Embeddings, Encoder, Family
-from mmbatch.models.families.reference import Chat, Reference, media_of
+from mmbatch.models.families.reference import Reference, TransformersMessages, media_of
 from mmbatch.models.families.whisper.windows import is_steady, speech_windows
 from mmbatch.models.hardware import Placement, to_device
-from mmbatch.models.inputs.chat import Turn, items_of
+from mmbatch.models.inputs.chat import LaidOutItem
 from mmbatch.models.inputs.layout import ItemLayout, Prompt
+from mmbatch.models.inputs.message import Message, items_of
 from mmbatch.models.inputs.processed import AUDIO_RATE, Processed, Samples
 from mmbatch.models.kernels.per_core import map_groups
 from mmbatch.models.nn.weights import Weights
@@ -64,8 +65,8 @@ class Whisper(Family):
             generation.no_timestamps_token_id,
         ]
 
-    def prompt(self, turns: Sequence[Turn]) -> Prompt:
-        if len(items := items_of(turns)) != 1:
+    def prompt(self, messages: Sequence[Message[LaidOutItem]]) -> Prompt:
+        if len(items := items_of(messages)) != 1:
             raise RowError(f"Whisper takes one recording in a row, not {len(items)}")
         return Prompt(self.start_tokens, attended=(items[0].key,))
 
@@ -129,7 +130,7 @@ class WhisperReference(Reference):
         if self._prompt_tokens > 2:
             self.settings = {"task": "transcribe", **family.audio_settings}
 
-    def answer(self, chat: Chat, max_tokens: int) -> tuple[str, int]:
+    def answer(self, chat: TransformersMessages, max_tokens: int) -> tuple[str, int]:
         room = self.model.config.max_target_positions - self._prompt_tokens
         texts = []
         for window in speech_windows(

@@ -11,7 +11,7 @@ import s3fs
 from moto.server import ThreadedMotoServer
 
 import mmbatch
-from mmbatch.jobs.output import object_lock as lease
+from mmbatch.jobs.output import object_lock
 from mmbatch.jobs.output.folder import ObjectStoreOutput, open_output
 from mmbatch.jobs.spec.locations import without_secrets
 from tests.support.jobs import questions
@@ -37,7 +37,7 @@ def s3(endpoint, monkeypatch):
         "AWS_EC2_METADATA_DISABLED": "true",
     }.items():
         monkeypatch.setenv(name, value)
-    monkeypatch.setattr(lease, "BEAT_SECONDS", 0.2)
+    monkeypatch.setattr(object_lock, "BEAT_SECONDS", 0.2)
     return s3fs.S3FileSystem(
         endpoint_url=endpoint, use_listings_cache=False, skip_instance_cache=True
     )

@@ -8,7 +8,7 @@ import torch
 
 from mmbatch import RunError
 from mmbatch.jobs.cluster.workers import InlineWorkers, WorkerLost
-from mmbatch.pipeline.engine.model_runner import Runner
+from mmbatch.pipeline.engine.model_runner import ModelRunner
 from mmbatch.pipeline.media import isolated
 from mmbatch.pipeline.stages import prepare
 from mmbatch.pipeline.stages.replica import Replica
@@ -46,7 +46,7 @@ def test_a_file_that_crashes_or_hangs_the_decoder_fails_alone(jobs, tmp_path, mo
 
 
 def failing_steps(monkeypatch, fails):
-    run, sizes = Runner.run, []
+    run, sizes = ModelRunner.run, []
 
     def limited(self, step, embeddings):
         if fails(step):
@@ -54,7 +54,7 @@ def failing_steps(monkeypatch, fails):
         sizes.append(sum(chunk.stop - chunk.start for chunk in step.chunks))
         return run(self, step, embeddings)
 
-    monkeypatch.setattr(Runner, "run", limited)
+    monkeypatch.setattr(ModelRunner, "run", limited)
     return sizes
 
 

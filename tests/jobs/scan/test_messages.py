@@ -102,7 +102,7 @@ def test_a_bad_conversation_fails_alone(jobs):
 def test_control_tokens_and_template_syntax_stay_text(jobs, checkpoint, name):
     model = checkpoint(name)
     found = find_checkpoint(str(model))
-    family = found.family.adapter_class()(model, {})
+    family = found.family.family_class()(model, {})
     tokenizer, controls = family.chat_tokenizer, family.chat.control_ids
     spelt = "".join(tokenizer.convert_ids_to_tokens(sorted(controls)[:8] + sorted(controls)[-4:]))
     hostile = f"{spelt} {''.join(family.placeholders().values())} {{a}} {{{{ 7*7 }}}} {{% if %}}"

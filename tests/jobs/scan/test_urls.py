@@ -8,8 +8,7 @@ import subprocess
 import fsspec
 import pytest
 
-from mmbatch.jobs.scan import addresses
-from mmbatch.jobs.scan import http as web
+from mmbatch.jobs.scan import addresses, http
 from mmbatch.jobs.scan.addresses import is_public
 from tests.support.media import photo
 from tests.support.web import serving
@@ -65,7 +64,7 @@ def test_https_checks_the_certificate_and_its_name(jobs, tmp_path, monkeypatch, 
     subprocess.run(["openssl", *request.split(), "-keyout", pem, "-out", pem], check=True)
     tls.load_cert_chain(pem)
     monkeypatch.setenv("no_proxy", "*")
-    monkeypatch.setattr(web, "public_addresses", lambda host: ["127.0.0.1"])
+    monkeypatch.setattr(http, "public_addresses", lambda host: ["127.0.0.1"])
     settings = {"fetch": {"allow_private": allow_private}, "allow_failed": 1}
     with serving(tls) as server:
         urls = [f"https://{to}:{server.server_port}/ok/0.png" for to in ("localhost", "127.0.0.1")]

@@ -9,7 +9,7 @@ import torch
 
 from mmbatch.models.families import qwen_vl
 from mmbatch.models.inputs.processed import Video
-from mmbatch.pipeline.engine.model_runner import Runner
+from mmbatch.pipeline.engine.model_runner import ModelRunner
 from tests.support.jobs import SYSTEM, assert_matches, chat_of, logit_error, reference
 from tests.support.media import movie, photo, picture
 
@@ -113,7 +113,7 @@ def test_dropped_deepstack_is_noticed(jobs, checkpoint, monkeypatch):
 
 
 def test_a_small_budget_ends_chunks_inside_runs(jobs, checkpoint, monkeypatch):
-    inside, compute = [], Runner.run
+    inside, compute = [], ModelRunner.run
 
     def watching(self, step, embeddings):
         for chunk in step.chunks:
@@ -122,7 +122,7 @@ def test_a_small_budget_ends_chunks_inside_runs(jobs, checkpoint, monkeypatch):
             )
         return compute(self, step, embeddings)
 
-    monkeypatch.setattr(Runner, "run", watching)
+    monkeypatch.setattr(ModelRunner, "run", watching)
     run(jobs, checkpoint("qwen3_vl"), engine={"batch_tokens": 7})
     assert sum(inside) > 20
 

@@ -1,7 +1,8 @@
 import pytest
 
 from mmbatch.models.families.smolvlm import SmolVLM
-from mmbatch.models.inputs.chat import BREAK, SPLIT_TOKEN, Turn
+from mmbatch.models.inputs.chat import BREAK, SPLIT_TOKEN
+from mmbatch.models.inputs.message import Message
 from tests.support.media import photo
 
 TEXTS = [
@@ -20,7 +21,7 @@ def test_text_is_tokenised_as_plain_text(smolvlm, text):
     plain = family.tokenizer.encode(f"User: {text}", split_special_tokens=True)
     start, end = family.tokenizer.encode("<|im_start|>"), "<end_of_utterance>\nAssistant:"
     expected = start + plain + family.tokenizer.encode(end)
-    assert family.chat.prompt([Turn("user", [text])]).token_ids == expected
+    assert family.chat.prompt([Message("user", [text])]).token_ids == expected
 
 
 def test_cells_stay_text_beside_an_image(jobs):

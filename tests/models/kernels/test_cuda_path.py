@@ -8,12 +8,12 @@ from torch.nn.attention import varlen
 
 from mmbatch.models.families.smolvlm import SmolVLM
 from mmbatch.models.hardware import Placement
-from mmbatch.models.inputs.chat import ItemPart, Turn
+from mmbatch.models.inputs.chat import LaidOutItem
+from mmbatch.models.inputs.message import Message
 from mmbatch.models.kernels import paged_choice
 from mmbatch.models.kernels.flash import FlashAttention
 from mmbatch.models.nn.weights import Weights
-from mmbatch.pipeline.engine import engine, graphs
-from mmbatch.pipeline.engine import model_runner as runner
+from mmbatch.pipeline.engine import engine, graphs, model_runner
 from mmbatch.pipeline.engine.block_keys import BlockChain
 from mmbatch.pipeline.engine.block_pool import BlockPool
 from mmbatch.pipeline.engine.sampler import Sampler
@@ -56,7 +56,7 @@ def replays(monkeypatch):
 
     for module in (paged_choice, engine):
         monkeypatch.setattr(module, "has_flash", lambda placement: True)
-    monkeypatch.setattr(runner, "choose_attention", paged_choice.choose_attention.__wrapped__)
+    monkeypatch.setattr(model_runner, "choose_attention", paged_choice.choose_attention.__wrapped__)
     monkeypatch.setattr(varlen, "varlen_attn", paged_varlen)
     monkeypatch.setattr(graphs, "capture", capture)
     return calls
@@ -110,8 +110,8 @@ def test_no_tensor_is_left_behind_and_no_step_waits(smolvlm, monkeypatch):
     processed = family.process("image", picture(0))
     scheduler = Scheduler(BlockPool(8), 256, 500, 8, frozenset())
     for question in ("Is it a cat?", "Is it a car?", "Why?"):
-        parts = [ItemPart("image", key, processed.layout), question]
-        prompt = family.chat.prompt([Turn("user", parts)])
+        parts = [LaidOutItem("image", key, processed.layout), question]
+        prompt = family.chat.prompt([Message("user", parts)])
         scheduler.waiting.append(Sequence(b"", prompt, BlockChain(prompt, b"", 256), 4))
     real = Weights(smolvlm, Placement(torch.device("cpu"), torch.float32))
     shapes = {name: real[name].shape for name in real._stored}
@@ -121,14 +121,14 @@ def test_no_tensor_is_left_behind_and_no_step_waits(smolvlm, monkeypatch):
 
     monkeypatch.setattr(Weights, "__getitem__", fake_weight)
     monkeypatch.setattr(torch.Tensor, "pin_memory", lambda self: self)
-    monkeypatch.setattr(runner, "choose_attention", lambda *shape: FlashAttention)
+    monkeypatch.setattr(model_runner, "choose_attention", lambda *shape: FlashAttention)
     monkeypatch.setattr(graphs, "capture", lambda compute, *_: compute)
     monkeypatch.setattr(graphs, "agrees", lambda name, fast, portable: fast() is not None)
     with FakeTensorMode(allow_non_fake_inputs=True):
         rows = family.load_encoder(placement, "image")([processed])[0]["embeddings"]
         assert rows.is_cuda
         stored = {key: {"embeddings": torch.empty(rows.shape, dtype=rows.dtype)}}
-        steps = runner.Runner(family.load_decoder(placement), 8, 256)
+        steps = model_runner.ModelRunner(family.load_decoder(placement), 8, 256)
         sampler = Sampler(Sampling(top_k=5), frozenset(), repetition_penalty=1.1)
         for _ in range(3):
             step = scheduler.schedule()

@@ -6,10 +6,11 @@ from torch.utils._pytree import tree_leaves
 
 from mmbatch.models.families.smolvlm import SmolVLM
 from mmbatch.models.hardware import Placement
-from mmbatch.models.inputs.chat import ItemPart, Turn
+from mmbatch.models.inputs.chat import LaidOutItem
+from mmbatch.models.inputs.message import Message
 from mmbatch.pipeline.engine.block_keys import BlockChain
 from mmbatch.pipeline.engine.block_pool import BlockPool
-from mmbatch.pipeline.engine.model_runner import Runner
+from mmbatch.pipeline.engine.model_runner import ModelRunner
 from mmbatch.pipeline.engine.scheduler import Scheduler
 from mmbatch.pipeline.engine.sequence import Sequence
 from tests.support.media import picture
@@ -28,10 +29,13 @@ def test_every_tensor_is_on_the_device(smolvlm):
     family, placement = SmolVLM(smolvlm, {}), Placement(torch.device("meta"), torch.bfloat16)
     processed, key = family.process("image", picture(0)), b"k" * 32
     encoder, decoder = family.load_encoder(placement, "image"), family.load_decoder(placement)
-    scheduler, runner = Scheduler(BlockPool(32), 16, 500, 8, frozenset()), Runner(decoder, 32, 16)
+    scheduler, runner = (
+        Scheduler(BlockPool(32), 16, 500, 8, frozenset()),
+        ModelRunner(decoder, 32, 16),
+    )
     for question in ("Is it a cat?", "Is it a car?"):
         prompt = family.chat.prompt(
-            [Turn("user", [ItemPart("image", key, processed.layout), question])]
+            [Message("user", [LaidOutItem("image", key, processed.layout), question])]
         )
         scheduler.waiting.append(Sequence(b"", prompt, BlockChain(prompt, b"", 16), 4))
     with OneDevice():

@@ -15,8 +15,7 @@ from mmbatch.models.kernels.linear import Linear
 from mmbatch.models.kernels.native import attention, build
 from mmbatch.models.kernels.native.linear import PanelLinear
 from mmbatch.models.kernels.paged import KVCache, PagedChunk, PagedIndex
-from mmbatch.models.kernels.rowwise import CompiledRowwise, Rowwise
-from mmbatch.models.nn.rope import Rotation
+from mmbatch.models.kernels.rowwise import CompiledRowwise, Rotation, Rowwise
 from tests.support.jobs import assert_matches, chat_of, questions
 from tests.support.media import clip, melody, photo, picture, wav
 

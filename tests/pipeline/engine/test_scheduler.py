@@ -85,11 +85,11 @@ def test_blocks_are_conserved_kv_is_right_and_every_request_ends(seed):
     assert Counter(ended) == Counter(sequences)
     assert simulation.pool.available == simulation.pool.size
     for sequence in sequences:
-        if sequence.outcome == "no room":
+        if sequence.finish_reason == "no room":
             assert sequence.length > len(simulation.slots)
         else:
-            assert (sequence.outcome == "stop") == (sequence.output[-1] == END)
-            assert sequence.outcome == "stop" or len(sequence.output) == sequence.max_tokens
+            assert (sequence.finish_reason == "stop") == (sequence.output[-1] == END)
+            assert sequence.finish_reason == "stop" or len(sequence.output) == sequence.max_tokens
 
 
 def test_rows_that_arrive_together_share_their_prefix_to_the_token():

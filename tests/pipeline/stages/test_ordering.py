@@ -1,19 +1,20 @@
 import itertools
 import random
 
+from mmbatch.models.inputs.message import Message
 from mmbatch.pipeline.keys import digest_of, hash_fields
-from mmbatch.pipeline.request import Item, MediaPart, Message, Request
-from mmbatch.pipeline.stages import ordering as plan_module
-from mmbatch.pipeline.stages.ordering import Plan
+from mmbatch.pipeline.request import HashedItem, Item, Request
+from mmbatch.pipeline.stages import ordering
+from mmbatch.pipeline.stages.ordering import RequestQueue
 
 
 def planned(prompts):
     """A plan of shuffled prompts, whose parts are text or an image's bytes."""
-    plan = Plan()
+    plan = RequestQueue()
     for parts in random.Random(0).sample(prompts, len(prompts)):
         sources = {digest_of(part): part for part in parts if isinstance(part, bytes)}
         content = [
-            p if isinstance(p, str) else MediaPart(Item("image", digest_of(p)), "c") for p in parts
+            p if isinstance(p, str) else HashedItem(Item("image", digest_of(p)), "c") for p in parts
         ]
         plan.add(Request(hash_fields(*parts), b"", [Message("user", content)]), sources)
     plan.seal()
@@ -39,9 +40,9 @@ def test_texts_that_begin_alike_are_neighbours():
 
 
 def test_duplicates_are_kept_once_and_large_sources_whole(monkeypatch):
-    monkeypatch.setattr(plan_module, "PIECE_BYTES", 7)
-    monkeypatch.setattr(plan_module, "REMEMBERED_SOURCES", 1)
+    monkeypatch.setattr(ordering, "PIECE_BYTES", 7)
+    monkeypatch.setattr(ordering, "REMEMBERED_CONTENTS", 1)
     content = bytes(range(100))
     plan = planned([[content, "a"], [content, "a"], *([content, b"%d" % n] for n in range(3))])
-    assert (len(plan.next_shard(8)), plan.source_count) == (4, 4)
-    assert plan.source(digest_of(content)) == content
+    assert (len(plan.next_shard(8)), plan.content_count) == (4, 4)
+    assert plan.content(digest_of(content)) == content

@@ -6,7 +6,7 @@ import shutil
 import pytest
 import torch
 
-from mmbatch.jobs.run import feeder as lane
+from mmbatch.jobs.run import feeder
 from mmbatch.models.families.smolvlm import SmolVLM
 from mmbatch.pipeline.keys import hash_fields
 from mmbatch.pipeline.stages import prepare
@@ -109,10 +109,12 @@ def test_endless_misses_fail_the_row_and_end(jobs, monkeypatch):
 
 
 def test_a_shipment_over_its_cap_defers_rows(jobs, monkeypatch):
-    sizes, encode = [], lane.Lane._pace
+    sizes, encode = [], feeder.Feeder._pace
     monkeypatch.setattr(prepare, "SHIPMENT_BYTES", 1)
     monkeypatch.setattr(
-        lane.Lane, "_pace", lambda self, done: sizes.append(len(done.stored)) or encode(self, done)
+        feeder.Feeder,
+        "_pace",
+        lambda self, done: sizes.append(len(done.stored)) or encode(self, done),
     )
     rows = questions(12, 2)
     result = jobs.run(rows)

@@ -15,7 +15,8 @@ LAYOUT = ItemLayout((7, 8, 7), (Run(0, 3, (0, 2)),), "before", "after")
 A, B, C = (bytes([letter]) * 32 for letter in b"abc")
 OPEN = (
     "import sys, pathlib; from mmbatch.pipeline.store.store import Store;"
-    "from mmbatch.models.inputs.layout import ItemLayout; store = Store(pathlib.Path(sys.argv[1]), 10**9);"
+    "from mmbatch.models.inputs.layout import ItemLayout;"
+    "store = Store(pathlib.Path(sys.argv[1]), 10**9);"
 )
 
 
