@@ -8,25 +8,26 @@ from pathlib import Path
 import psutil
 
 from mmbatch import Job
-from mmbatch.jobs.cluster.local import LocalWorkers
+from mmbatch.jobs.cluster.calls import ReplicaClient
+from mmbatch.jobs.cluster.local import LocalDaskCluster
 from mmbatch.jobs.cluster.workers import MODEL
+from mmbatch.jobs.run.preflight import make_setup
 from mmbatch.models.checkpoint import find_checkpoint
-from mmbatch.pipeline.protocol import Setup
+from mmbatch.pipeline.protocol import Mode, Setup
 from tests.support import tiny
 
 TARGET = 5.0
 
 
 def start_seconds(setup: Setup, replicas: int) -> float:
-    with closing(LocalWorkers()) as workers:
-        workers.begin(replicas, 1)
-        while len(workers.members(MODEL)) < replicas:
+    with closing(LocalDaskCluster()) as cluster:
+        cluster.begin(replicas, 1)
+        while len(cluster.workers(MODEL)) < replicas:
             time.sleep(0.1)
-            workers.poll()
-        for started in [
-            workers.on_replica(setup, one, "hardware") for one in workers.members(MODEL)
-        ]:
-            started.result()
+            cluster.poll()
+        clients = [ReplicaClient(cluster, setup, worker) for worker in cluster.workers(MODEL)]
+        for loading in [client.hardware() for client in clients]:
+            loading.result()
         processes = psutil.Process().children(recursive=True)
         assert sum(one.name() == f"mmbatch-{MODEL}" for one in processes) == replicas
         return sum(sum(process.cpu_times()[:2]) for process in processes)
@@ -38,7 +39,7 @@ def main() -> None:
         job = Job(
             input="", model=model, prompt="{image}", store=Path(scratch) / "store", device="cpu"
         )
-        setup = job.setup(find_checkpoint(model), generates=True)
+        setup = make_setup(job, find_checkpoint(model), Mode.ANSWER)
         one, four = start_seconds(setup, 1), start_seconds(setup, 4)
     verdict = "met" if four <= TARGET * one else "MISSED"
     print(f"replicas: four take {four / one:.2f}x the CPU time of one; target {verdict}: {TARGET}x")

@@ -16,10 +16,10 @@ from benchmarks.measure import measure
 from mmbatch import Job
 from mmbatch.jobs.output.kept import KeptColumns
 from mmbatch.jobs.output.ledger import Ledger
-from mmbatch.jobs.run.ingest import Intake
-from mmbatch.jobs.scan.columns import resolve_columns
-from mmbatch.jobs.scan.scanner import Scanner
-from mmbatch.jobs.sources.open import open_rows
+from mmbatch.jobs.run.ingest import Ingestion
+from mmbatch.jobs.run.preflight import make_scanner, open_input
+from mmbatch.jobs.run.progress import ProgressDisplay
+from mmbatch.jobs.run.stats import RunStats
 from mmbatch.pipeline.stages.ordering import RequestQueue
 
 PROMPT = "{image}{question}"
@@ -95,19 +95,19 @@ def _in_own_process(rows: Path) -> tuple[float, float]:
     return float(rate), float(peak)
 
 
-def scan_and_plan(path: str) -> None:
+def scan_and_order(path: str) -> None:
     """Prints rows a second up to the first shard, and the peak resident MiB."""
     started = time.perf_counter()
-    job, rows = Job(input=path, model="none", prompt=PROMPT), open_rows(path)
-    columns = resolve_columns(job, rows)
-    intake = Intake(
-        Ledger(), RequestQueue(), KeptColumns(pa.schema(map(rows.schema.field, columns.kept)))
-    )
-    intake.take(rows, Scanner(job, columns, rows.folder, {}), None, print, lambda: None)
-    assert intake.plan.next_shard(8)
+    job = Job(input=path, model="none", prompt=PROMPT)
+    rows, columns = open_input(job, None)
+    kept = KeptColumns(pa.schema(map(rows.schema.field, columns.kept)))
+    progress = ProgressDisplay(enabled=False)
+    ingestion = Ingestion(Ledger(), RequestQueue(), kept, RunStats(started), progress)
+    ingestion.run(rows, make_scanner(job, rows, columns, {}), None)
+    assert ingestion.queue.next_shard(8)
     status = dict(line.split(":") for line in Path("/proc/self/status").read_text().splitlines())
     print(
-        intake.ledger.row_count / (time.perf_counter() - started),
+        ingestion.ledger.row_count / (time.perf_counter() - started),
         int(status["VmHWM"].split()[0]) / 1024,
     )
 
@@ -123,7 +123,7 @@ def main() -> None:
     parser.add_argument("--scan-file", help=argparse.SUPPRESS)
     args = parser.parse_args()
     if args.scan_file:
-        scan_and_plan(args.scan_file)
+        scan_and_order(args.scan_file)
         return
     for name in args.only:
         with tempfile.TemporaryDirectory() as folder:

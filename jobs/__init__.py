@@ -1,1 +1,1 @@
-"""What a user runs: job file, sources, output, cluster, runner, report and commands."""
+"""What a user runs: a job, its input and output, the driver and its cluster, and the commands."""

@@ -1,1 +1,1 @@
-"""What happens to a row: media, keys, store, plan, and the stages up to its answer."""
+"""What happens to a row: its media, the store, the engine, and the stages up to its answer."""

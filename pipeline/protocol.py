@@ -1,12 +1,15 @@
-"""What the driver and the stages send each other. Reading these needs no torch."""
+"""The calls between the driver and the stages, and what they carry. It needs no torch."""
 
+import enum
 from dataclasses import dataclass, field
 from pathlib import Path
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, Protocol
 
 from mmbatch.models.checkpoint import Checkpoint
+from mmbatch.models.errors import JobError, cause_of
 from mmbatch.models.inputs.layout import ItemKey, ItemLayout
 from mmbatch.models.inputs.processed import Processed
+from mmbatch.pipeline.keys import ItemKeys
 from mmbatch.pipeline.media.content import Content
 from mmbatch.pipeline.request import Answer, Item, Request, RequestHash
 from mmbatch.pipeline.settings import (
@@ -23,6 +26,17 @@ if TYPE_CHECKING:
 SHIPMENT_BYTES = 64 << 20
 """Once a shard's processed items pass this, its other requests are deferred."""
 
+Layouts = dict[Item, ItemLayout]
+Handoffs = dict[RequestHash, bytes]
+
+
+class Mode(enum.Enum):
+    """What a run makes of each request."""
+
+    ANSWER = enum.auto()  # `mmbatch run`
+    ENCODE = enum.auto()  # `mmbatch encode`: it fills the store, and touches no output
+    EMBED = enum.auto()  # `mmbatch encode --embeddings`: the mean of the request's embeddings
+
 
 @dataclass(frozen=True)
 class Remote:
@@ -37,6 +51,8 @@ class Remote:
 class Setup:
     """All that a stage needs to know of the job."""
 
+    run_id: str
+    mode: Mode
     checkpoint: Checkpoint
     fingerprint: str  # of the checkpoint
     processor: dict[str, Any]
@@ -50,16 +66,16 @@ class Setup:
     engine: EngineSettings
     answering: tuple[AnswerSettings, ...]  # for each task
     commit_seconds: float
-    generates: bool
-    pools: bool  # answers each request with the mean of its embeddings
     remote: Remote | None
-    run: str
 
     def family(self) -> "Family":
         family_class = self.checkpoint.family.family_class()
-        return family_class(
-            self.checkpoint.folder, self.processor, self.audio.model_dump(exclude_none=True)
-        )
+        audio = self.audio.model_dump(exclude_none=True)
+        return family_class(self.checkpoint.folder, self.processor, audio)
+
+    def item_keys(self, arithmetic: str) -> ItemKeys:
+        """`arithmetic` is the precision that the replica's hardware makes of the job's."""
+        return ItemKeys(self.fingerprint, arithmetic, self.processor, self.video)
 
 
 @dataclass(frozen=True)
@@ -71,20 +87,20 @@ class Hardware:
 
 @dataclass(frozen=True)
 class StoreLookup:
-    """The receiver's reply to a look-up. Its pin pins every key, held or still to be sent."""
+    """Which items the store has. The pin holds every key, stored or still to be sent."""
 
     pin: bytes
     keys: dict[Item, ItemKey]
-    layouts: dict[Item, ItemLayout]
+    layouts: Layouts  # of the items that it has
 
 
 @dataclass(frozen=True)
 class Shard:
-    """Requests to prepare. Each of their items has a layout or a content, never both."""
+    """Requests to prepare. Each of their items has a layout or its content, never both."""
 
     requests: list[Request]
     keys: dict[Item, ItemKey]
-    layouts: dict[Item, ItemLayout]
+    layouts: Layouts
     contents: dict[Item, Content]
 
 
@@ -92,13 +108,16 @@ class Shard:
 class Prepared:
     """A shard on its way. Each request is in one of `handoffs`, `failures` and `deferred`."""
 
-    handoffs: dict[RequestHash, bytes] = field(default_factory=dict)
+    handoffs: Handoffs = field(default_factory=dict)
     failures: dict[RequestHash, Answer] = field(default_factory=dict)
     deferred: list[RequestHash] = field(default_factory=list)
     keys: dict[Item, ItemKey] = field(default_factory=dict)
     shipped: dict[Item, Processed] = field(default_factory=dict)
     decoded: list[Item] = field(default_factory=list)
     seconds: float = 0.0
+
+    def shipped_layouts(self) -> Layouts:
+        return {item: processed.layout for item, processed in self.shipped.items()}
 
 
 @dataclass(frozen=True)
@@ -119,3 +138,43 @@ class Generated:
     prefill_tokens: int = 0
     busy: bool = False  # the engine wants more steps before it wants more requests
     seconds: float = 0.0
+    kernels: dict[str, list[str]] = field(default_factory=dict)  # by operation, all so far
+
+
+class Preparer(Protocol):
+    """The stage of a decode worker."""
+
+    def prepare(self, shard: Shard) -> Prepared:
+        """Decodes and processes the items that come as content, and lays out the prompts."""
+
+    def close(self) -> None: ...
+
+
+class Backend(Protocol):
+    """The stages of a model worker. Each shard passes `look_up`, `encode` and `generate`."""
+
+    def hardware(self) -> Hardware: ...
+
+    def reset(self, halvings: int) -> None:
+        """Drops every request and pin, and halves the batch at least this often."""
+
+    def look_up(self, items: list[Item]) -> StoreLookup:
+        """Pins the items until `generate` is given that pin."""
+
+    def encode(self, prepared: Prepared) -> Encoded:
+        """Encodes the shipped items into the store."""
+
+    def generate(self, handoffs: Handoffs, *, pin: bytes | None, drain: bool) -> Generated:
+        """Takes requests, works for a short while, and returns the answers that are ready.
+
+        Other requests stay for later calls. `drain` says that no more will come.
+        """
+
+    def close(self) -> None: ...
+
+
+def refusal_to_load(error: Exception) -> str:
+    """What the user is told of a stage that can't be built. A processor may raise anything."""
+    if isinstance(error, JobError):
+        return str(error)
+    return f"The model can't be loaded. {cause_of(error)}"

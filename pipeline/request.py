@@ -1,12 +1,12 @@
 """A row as the stages see it, and its answer."""
 
-from collections.abc import Iterator
+from collections.abc import Iterable
 from dataclasses import dataclass
-from typing import NamedTuple, NewType
+from typing import Any, NamedTuple, NewType
 
 import msgpack
 
-from mmbatch.models.inputs.message import Message
+from mmbatch.models.inputs.message import Message, items_of
 from mmbatch.pipeline.keys import Digest
 
 RequestHash = NewType("RequestHash", bytes)
@@ -14,7 +14,7 @@ RequestHash = NewType("RequestHash", bytes)
 
 
 class Item(NamedTuple):
-    """A distinct piece of media."""
+    """An image, a clip or a recording. Equal bytes are one item, wherever they come from."""
 
     modality: str
     digest: Digest
@@ -29,14 +29,20 @@ class HashedItem(NamedTuple):
 
 @dataclass(slots=True)  # not frozen, which is slow to make
 class Request:
+    """One task of one row."""
+
     hash: RequestHash
     seed: bytes
     messages: list[Message[HashedItem]]
     task: int = 0
     options: str = ""  # answer keys of this row alone, as JSON
 
-    def media(self) -> Iterator[HashedItem]:
-        return (p for message in self.messages for p in message.parts if isinstance(p, HashedItem))
+    def media(self) -> list[HashedItem]:
+        """In the order of the prompt, each as often as it stands there."""
+        return items_of(self.messages)
+
+    def distinct_items(self) -> list[Item]:
+        return distinct_items([self])
 
     def to_bytes(self) -> bytes:
         return bytes(msgpack.packb([self.hash, self.seed, self.messages, self.task, self.options]))
@@ -44,13 +50,24 @@ class Request:
     @classmethod
     def from_bytes(cls, data: bytes) -> "Request":
         request_hash, seed, records, task, options = msgpack.unpackb(data)
-        messages = [
-            Message(
-                role, [p if isinstance(p, str) else HashedItem(Item(*p[0]), p[1]) for p in parts]
-            )
-            for role, parts in records
-        ]
+        messages = [Message(role, list(map(_part_of, parts))) for role, parts in records]
         return cls(request_hash, seed, messages, task, options)
+
+
+def distinct_items(requests: Iterable[Request]) -> list[Item]:
+    """In the order in which they first appear."""
+    items: dict[Item, None] = {}
+    for request in requests:
+        for part in request.media():
+            items[part.item] = None
+    return list(items)
+
+
+def _part_of(record: Any) -> str | HashedItem:
+    if isinstance(record, str):
+        return record
+    (modality, digest), column = record
+    return HashedItem(Item(modality, digest), column)
 
 
 class Answer(NamedTuple):

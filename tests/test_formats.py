@@ -13,6 +13,7 @@ from mmbatch.jobs.report.page import write_page
 from mmbatch.jobs.run.driver import run_job
 from mmbatch.jobs.spec.load import load_job
 from mmbatch.pipeline import keys
+from mmbatch.pipeline.protocol import Mode
 from mmbatch.pipeline.store.store import Store
 from tests.support.jobs import read_output
 
@@ -60,4 +61,4 @@ def test_typed_answers_and_tasks_are_reused(tmp_path):
     assert (report["rows"], report["rows_reused"], report["prompt_tokens"]) == (5, 4, 0)
     assert read_output(folder / "output")[: len(before)] == before
     pooled = load_job(folder / "job.yaml", {"output": folder / "embeddings"})
-    assert run_job(pooled, generates=False, pools=True)["rows_reused"] == 4
+    assert run_job(pooled, Mode.EMBED)["rows_reused"] == 4

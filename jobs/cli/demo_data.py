@@ -29,11 +29,11 @@ def write_demo(folder: Path) -> Path:
     job_file = folder / "demo.yaml"
     if job_file.exists() and (folder / "shapes.parquet").exists():
         return job_file
-    rows = [
-        {"drawing": f"{colour} {shape}", "image": draw(colour, shape), "question": question}
-        for question in QUESTIONS
-        for colour, shape in SHAPES
-    ]
+    rows = []
+    for question in QUESTIONS:
+        for colour, shape in SHAPES:
+            image = draw(colour, shape)
+            rows.append({"drawing": f"{colour} {shape}", "image": image, "question": question})
     try:
         folder.mkdir(parents=True, exist_ok=True)
         with (folder / "shapes.parquet").open("xb") as data, job_file.open("x") as job:
@@ -46,11 +46,14 @@ def write_demo(folder: Path) -> Path:
 
 def draw(colour: str, shape: str) -> bytes:
     image = Image.new("RGB", (384, 384), "white")
-    pen, box = ImageDraw.Draw(image), (72, 72, 312, 312)
+    pen = ImageDraw.Draw(image)
+    box = (72, 72, 312, 312)
     if shape == "triangle":
         pen.polygon([(192, 64), (64, 312), (320, 312)], fill=colour)
+    elif shape == "circle":
+        pen.ellipse(box, fill=colour)
     else:
-        (pen.ellipse if shape == "circle" else pen.rectangle)(box, fill=colour)
+        pen.rectangle(box, fill=colour)
     buffer = io.BytesIO()
     image.save(buffer, "PNG")
     return buffer.getvalue()

@@ -9,6 +9,7 @@ from typing import TYPE_CHECKING, Annotated
 import typer
 from pydantic import ByteSize, TypeAdapter, ValidationError
 
+from mmbatch.jobs.cli.job_flags import StoreOption
 from mmbatch.jobs.spec.job import default_store
 from mmbatch.models.errors import JobError
 
@@ -16,7 +17,6 @@ if TYPE_CHECKING:
     from mmbatch.pipeline.store.store import Store
 
 app = typer.Typer(help="Look after the embedding store.", no_args_is_help=True)
-StoreOption = Annotated[Path | None, typer.Option(help="The embedding store's folder.")]
 
 
 @app.command()

@@ -1,1 +1,1 @@
-"""Runs the stages on Dask: on a local cluster of our own, or on one that is already running."""
+"""Where the stages run: on a Dask cluster of our own, on one that is running, or inline."""

@@ -1,18 +1,19 @@
-"""Calls stages through a Dask client, and keeps track of the workers that are there."""
+"""Sends calls through a Dask client, and keeps track of the workers that are there."""
 
 import itertools
 import logging
 import threading
 import weakref
 from collections import Counter
+from collections.abc import Callable
 from concurrent.futures import CancelledError
-from typing import Any
+from typing import Any, Generic
 
 from distributed import Client, Future, KilledWorker
 from distributed.client import AllExit
 
 from mmbatch.jobs.cluster.on_worker import CannotStart, call_stage
-from mmbatch.jobs.cluster.workers import DECODE, MODEL, Member, Pending, WorkerLost
+from mmbatch.jobs.cluster.workers import DECODE, MODEL, Pending, Result, Role, Worker, WorkerLost
 from mmbatch.models.errors import RunError
 from mmbatch.pipeline.protocol import Setup
 
@@ -20,105 +21,149 @@ logger = logging.getLogger("mmbatch")
 
 
 def _is_news(record: logging.LogRecord) -> bool:
-    """A fetch that timed out leaves a task behind in Dask, which raises if its worker then dies."""
+    """A fetch that timed out leaves a coroutine behind in Dask, which raises if its worker dies."""
     return not (record.exc_info and isinstance(record.exc_info[1], AllExit))
 
 
-class DaskWorkers:
-    """Every task is pinned to one worker. Dask would run one that kills its worker on three more,
+class DaskCluster:
+    """Every call is pinned to one worker. Dask would run one that kills its worker on three more,
     and a replica's state is on no other; so a lost worker's rows are the driver's to send again.
     """
 
     def __init__(self, client: Client) -> None:
         logging.getLogger("asyncio").addFilter(_is_news)
         self._client = client
-        self._members: list[Member] = []
+        self._workers: list[Worker] = []  # replaced and never changed, since other threads read it
         self._gone: set[str] = set()
-        self._order = itertools.count()
-        self._preparing: weakref.WeakSet[Call] = weakref.WeakSet()
-        self._lock, self._interrupted = threading.Lock(), threading.Event()
+        self._call_numbers = itertools.count()
+        self._decode_calls: weakref.WeakSet[DaskCall[Any]] = weakref.WeakSet()
+        self._lock = threading.Lock()
+        self._interrupted = threading.Event()
 
-    def members(self, role: str) -> list[Member]:
-        return [one for one in self._members if one.role == role and one.address not in self._gone]
+    def workers(self, role: Role) -> list[Worker]:
+        return [worker for worker in self._present() if worker.role == role]
 
-    def on_preparer(self, setup: Setup, method: str, *args: Any) -> Pending:
-        if earlier := next((one for one in args if isinstance(one, Call)), None):
-            return self.on_replica(setup, earlier.member, method, *args)
-        while not (preparers := self.members(DECODE)):
-            if self._interrupted.wait(0.1):
-                raise CancelledError
+    def submit(
+        self,
+        setup: Setup,
+        worker: Worker | None,
+        function: Callable[..., Result],
+        *args: Any,
+        **kwargs: Any,
+    ) -> Pending[Result]:
+        if worker:
+            return DaskCall(self, worker, self._send(setup, worker, function, *args, **kwargs))
+        candidates = self._wait_for_decode_workers()
         with self._lock:
-            load = Counter(call.member for call in self._preparing if not call.future.done())
-            call = self.on_replica(setup, min(preparers, key=load.__getitem__), method, *args)
-            self._preparing.add(call)
+            load = Counter(call.worker for call in self._decode_calls if not call.future.done())
+            worker = min(candidates, key=lambda candidate: load[candidate])
+            call = DaskCall(self, worker, self._send(setup, worker, function, *args, **kwargs))
+            self._decode_calls.add(call)
         return call
 
-    def on_replica(self, setup: Setup, replica: Member, method: str, *args: Any) -> "Call":
-        order = next(self._order)
-        future = self._client.submit(
-            call_stage,
-            *(setup, replica, max(1, len(self._neighbours(replica.role, replica.address))), method),
-            *(one.future if isinstance(one, Call) else one for one in args),
-            key=(f"{method}-{setup.run}", order),  # one Dask task group for each method
-            priority=-order,
-            workers=[replica.address],
-            resources={replica.role: 1},
-        )
-        return Call(self, future, replica, [one for one in args if isinstance(one, Call)])
+    def submit_after(
+        self, setup: Setup, worker: Worker, function: Callable[..., Result], earlier: Pending[Any]
+    ) -> Pending[Result]:
+        assert isinstance(earlier, DaskCall)
+        return DaskCall(self, worker, self._send(setup, worker, function, earlier.future), earlier)
 
     def poll(self) -> None:
-        present = self._client.scheduler_info(n_workers=-1).get("workers", {})
+        listed = self._client.scheduler_info(n_workers=-1).get("workers", {})
         if self._client.status != "running":
             raise RunError("The connection to the Dask scheduler was lost.")
-        for member in self._members:
-            if member.address not in present:
-                self.lose(member)
-        self._members = [one for one in self._members if one.address not in self._gone]
-        self._gone &= present.keys()  # a later worker may get the same address
-        known = {member.address for member in self._members} | self._gone
-        for address, details in sorted(present.items()):
-            roles = [role for role in (MODEL, DECODE) if details["resources"].get(role, 0) >= 1]
-            for role in roles if address not in known else ():
-                taken = {one.number for one in self._neighbours(role, address)}
-                free = next(number for number in itertools.count() if number not in taken)
-                if welcomed := self._welcome(Member(role, str(details["name"]), address, free)):
-                    self._members = [*self._members, welcomed]
+        for worker in self._workers:
+            if worker.address not in listed:
+                self.lose(worker)
+        self._workers = self._present()
+        self._gone &= listed.keys()  # a later worker may get the same address
+        known = {worker.address for worker in self._workers} | self._gone
+        for address in sorted(listed.keys() - known):
+            self._add_process(address, listed[address])
 
-    def lose(self, member: Member) -> None:
+    def lose(self, worker: Worker) -> None:
         with self._lock:
-            if member in self.members(member.role) and not self._interrupted.is_set():
-                logger.warning("The worker %s is gone. Its rows will be done again.", member.name)
-            self._gone.add(member.address)
+            if worker in self._present() and not self._interrupted.is_set():
+                logger.warning("The worker %s is gone. Its rows will be done again.", worker.name)
+            self._gone.add(worker.address)
 
-    def is_gone(self, member: Member) -> bool:
+    def check_present(self, worker: Worker) -> None:
         if self._interrupted.is_set():
             raise CancelledError
-        return member not in self.members(member.role)
+        if worker not in self._present():
+            raise WorkerLost(worker)
 
-    def cannot_start(self, member: Member, error: CannotStart) -> None:
+    def cannot_start(self, worker: Worker, error: CannotStart) -> None:
         """Returns if the job can go on without this worker."""
         raise error
 
     def interrupt(self) -> None:
         self._interrupted.set()
 
-    def _welcome(self, newcomer: Member) -> Member | None:
-        return newcomer
+    def _send(
+        self,
+        setup: Setup,
+        worker: Worker,
+        function: Callable[..., Result],
+        *args: Any,
+        **kwargs: Any,
+    ) -> "Future[Result]":
+        number = next(self._call_numbers)
+        workers_on_host = max(1, len(self._on_host(worker.role, worker.address)))
+        future: Future[Result] = self._client.submit(
+            call_stage,
+            *(setup, worker, workers_on_host, function, *args),
+            **kwargs,
+            key=(f"{function.__name__}-{setup.run_id}", number),  # one Dask group for each function
+            priority=-number,
+            workers=[worker.address],
+            resources={worker.role: 1},
+        )
+        return future
 
-    def _neighbours(self, role: str, address: str) -> list[Member]:
-        host = address.rpartition(":")[0]
-        return [one for one in self.members(role) if one.address.rpartition(":")[0] == host]
+    def _wait_for_decode_workers(self) -> list[Worker]:
+        while True:
+            workers = self.workers(DECODE)
+            if workers:
+                return workers
+            if self._interrupted.wait(0.1):
+                raise CancelledError
+
+    def _add_process(self, address: str, details: dict[str, Any]) -> None:
+        for role in (MODEL, DECODE):
+            if details["resources"].get(role, 0) < 1:
+                continue
+            taken = {worker.number for worker in self._on_host(role, address)}
+            number = min(set(range(len(taken) + 1)) - taken)
+            worker = self._admit(Worker(role, str(details["name"]), address, number))
+            if worker:
+                self._workers = [*self._workers, worker]
+
+    def _admit(self, worker: Worker) -> Worker | None:
+        """The new worker as it will be known, or None to leave it out."""
+        return worker
+
+    def _present(self) -> list[Worker]:
+        return [worker for worker in self._workers if worker.address not in self._gone]
+
+    def _on_host(self, role: Role, address: str) -> list[Worker]:
+        return [worker for worker in self.workers(role) if _host(worker.address) == _host(address)]
 
 
-class Call:
+class DaskCall(Generic[Result]):
     def __init__(
-        self, workers: DaskWorkers, future: "Future[Any]", member: Member, inputs: list["Call"]
+        self,
+        cluster: DaskCluster,
+        worker: Worker,
+        future: "Future[Result]",
+        earlier: "DaskCall[Any] | None" = None,
     ) -> None:
-        self._workers, self.future, self.member = workers, future, member
-        self._needed = [member, *(one.member for one in inputs)]
-        self._inputs = inputs
+        """`earlier` is the call whose result this one takes."""
+        self.worker = worker
+        self.future = future
+        self._cluster = cluster
+        self._earlier = earlier
 
-    def result(self) -> Any:
+    def result(self) -> Result:
         while True:
             try:
                 # Waiting is kept apart from fetching. Dask shares a fetch between callers, and a
@@ -128,11 +173,21 @@ class Call:
             except (TimeoutError, UnboundLocalError):
                 if self.future.status == "error":
                     raise
-            except (KilledWorker, CannotStart) as error:
-                failed = next((one for one in self._inputs if one.future.status == "error"), self)
-                if isinstance(error, CannotStart):
-                    self._workers.cannot_start(failed.member, error)
-                self._workers.lose(failed.member)
-            for member in self._needed:
-                if self._workers.is_gone(member):
-                    raise WorkerLost(member.name)
+            except CannotStart as error:
+                self._cluster.cannot_start(self._failed_worker(), error)
+                self._cluster.lose(self._failed_worker())
+            except KilledWorker:
+                self._cluster.lose(self._failed_worker())
+            self._cluster.check_present(self.worker)
+            if self._earlier:
+                self._cluster.check_present(self._earlier.worker)
+
+    def _failed_worker(self) -> Worker:
+        """Dask passes an earlier call's error on to this one."""
+        if self._earlier and self._earlier.future.status == "error":
+            return self._earlier.worker
+        return self.worker
+
+
+def _host(address: str) -> str:
+    return address.rpartition(":")[0]

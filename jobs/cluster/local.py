@@ -11,18 +11,18 @@ from contextlib import ExitStack, suppress
 import dask
 from distributed import Client, LocalCluster
 
-from mmbatch.jobs.cluster.client import DaskWorkers
+from mmbatch.jobs.cluster.client import DaskCluster
 from mmbatch.jobs.cluster.on_worker import host_cores
 from mmbatch.jobs.cluster.supervisor import DASK_SETTINGS, LOOPBACK
-from mmbatch.jobs.cluster.workers import DECODE, MODEL, Member
+from mmbatch.jobs.cluster.workers import DECODE, MODEL, Role, Worker
 from mmbatch.models.errors import RunError
 
 
-class LocalWorkers(DaskWorkers):
+class LocalDaskCluster(DaskCluster):
     """Dask's own way to start workers would run the caller's script again in each."""
 
     def __init__(self) -> None:
-        self._counts = {MODEL: 0, DECODE: 0}
+        self._counts: dict[Role, int] = {MODEL: 0, DECODE: 0}
         with ExitStack() as stack:
             stack.enter_context(dask.config.set(DASK_SETTINGS))
             scratch = stack.enter_context(tempfile.TemporaryDirectory(prefix="mmbatch-"))
@@ -43,32 +43,36 @@ class LocalWorkers(DaskWorkers):
                 env=_worker_environment(),
             )
             stack.callback(self._end_processes)
-            self.begin(replicas=1, preparers=1)
+            self.begin(replicas=1, decode_workers=1)
             super().__init__(stack.enter_context(Client(cluster, set_as_default=False)))
             self._resources = stack.pop_all()
 
-    def begin(self, replicas: int, preparers: int) -> None:
-        chosen = os.environ.get("OMP_NUM_THREADS", "")
-        threads = (chosen.isdigit() and int(chosen)) or max(1, host_cores() // replicas)
-        for role, count, own_threads in ((MODEL, replicas, threads), (DECODE, preparers, 1)):
-            while self._counts[role] < count:
-                self._order_supervisor(f"start {role} {self._counts[role]} {own_threads}")
-                self._counts[role] += 1
+    def begin(self, replicas: int, decode_workers: int) -> None:
+        self._grow(MODEL, replicas, threads=_chosen_threads() or max(1, host_cores() // replicas))
+        self._grow(DECODE, decode_workers, threads=1)
 
     def poll(self) -> None:
-        if (status := self._supervisor.poll()) is not None:
+        status = self._supervisor.poll()
+        if status is not None:
             raise RunError(f"The process that starts the workers ended with status {status}.")
         super().poll()
 
-    def lose(self, member: Member) -> None:
-        super().lose(member)
-        self._order_supervisor(f"end {member.name}")  # the scheduler also drops one that is frozen
+    def lose(self, worker: Worker) -> None:
+        super().lose(worker)
+        self._order_supervisor(f"end {worker.name}")  # the scheduler also drops one that is frozen
 
     def close(self) -> None:
         self._resources.close()
 
-    def _welcome(self, newcomer: Member) -> Member | None:
-        return newcomer._replace(number=int(newcomer.name.split("-")[1]))
+    def _admit(self, worker: Worker) -> Worker | None:
+        """A worker that replaces another takes its number, and so its GPU."""
+        _, number, _ = worker.name.split("-")
+        return worker._replace(number=int(number))
+
+    def _grow(self, role: Role, count: int, threads: int) -> None:
+        while self._counts[role] < count:
+            self._order_supervisor(f"start {role} {self._counts[role]} {threads}")
+            self._counts[role] += 1
 
     def _order_supervisor(self, line: str) -> None:
         assert self._supervisor.stdin
@@ -80,6 +84,11 @@ class LocalWorkers(DaskWorkers):
         with suppress(ProcessLookupError):
             os.killpg(self._supervisor.pid, signal.SIGKILL)
         self._supervisor.communicate()
+
+
+def _chosen_threads() -> int | None:
+    chosen = os.environ.get("OMP_NUM_THREADS", "")
+    return int(chosen) if chosen.isdigit() else None
 
 
 def _worker_environment() -> dict[str, str]:

@@ -3,28 +3,27 @@
 import logging
 from contextlib import ExitStack, suppress
 from importlib.metadata import version
-from typing import Any
 
 import dask
 from distributed import Client, fire_and_forget
 
-from mmbatch.jobs.cluster.client import Call, DaskWorkers
+from mmbatch.jobs.cluster.client import DaskCluster
 from mmbatch.jobs.cluster.on_worker import CannotStart, end_run
 from mmbatch.jobs.cluster.supervisor import CLIENT_SETTINGS
-from mmbatch.jobs.cluster.workers import Member
+from mmbatch.jobs.cluster.workers import Worker
 from mmbatch.jobs.spec.locations import without_secrets
 from mmbatch.models.errors import JobError, cause_of
-from mmbatch.pipeline.protocol import Setup
 
 MUST_MATCH = ("mmbatch", "transformers")
 logger = logging.getLogger("mmbatch")
 
 
-class RemoteWorkers(DaskWorkers):
+class RemoteDaskCluster(DaskCluster):
     """An unfit worker refuses the job before it begins. One that joins later is left out."""
 
-    def __init__(self, address: str) -> None:
-        self._run, self._begun = "", False
+    def __init__(self, address: str, run_id: str) -> None:
+        self._run_id = run_id
+        self._begun = False
         self._settings = ExitStack()
         self._settings.enter_context(dask.config.set(CLIENT_SETTINGS))
         try:
@@ -35,41 +34,44 @@ class RemoteWorkers(DaskWorkers):
                 f"No Dask scheduler answers at {without_secrets(address)}. {cause_of(error)}"
             ) from error
 
-    def begin(self, replicas: int, preparers: int) -> None:
+    def begin(self, replicas: int, decode_workers: int) -> None:
         self._begun = True
 
-    def on_replica(self, setup: Setup, replica: Member, method: str, *args: Any) -> Call:
-        self._run = setup.run
-        return super().on_replica(setup, replica, method, *args)
-
-    def cannot_start(self, member: Member, error: CannotStart) -> None:
+    def cannot_start(self, worker: Worker, error: CannotStart) -> None:
         if not self._begun:
             raise error
         logger.warning("%s The job goes on without it.", error)
-        self._gone.add(member.address)
+        self._gone.add(worker.address)
 
     def close(self) -> None:
         with suppress(Exception):  # the scheduler may be what was lost
-            for role, _, address, _ in self._members:
-                where = {"workers": [address], "resources": {role: 1}}
-                fire_and_forget(self._client.submit(end_run, self._run, role, pure=False, **where))
+            for worker in self._workers:
+                ending = self._client.submit(
+                    end_run,
+                    self._run_id,
+                    worker.role,
+                    pure=False,
+                    workers=[worker.address],
+                    resources={worker.role: 1},
+                )
+                fire_and_forget(ending)
             self._client.scheduler_info()  # a round trip, so that they are sent
         with self._settings:
             self._client.close()
 
-    def _welcome(self, newcomer: Member) -> Member | None:
+    def _admit(self, worker: Worker) -> Worker | None:
         for library in MUST_MATCH:
             replies = self._client.run(
-                version, library, workers=[newcomer.address], on_error="return"
+                version, library, workers=[worker.address], on_error="return"
             )
-            found = replies.get(newcomer.address)
+            found = replies.get(worker.address)
             if found is None or isinstance(found, OSError):  # it has left already
                 return None
             if found != version(library):
                 has = f"{library} {found}" if isinstance(found, str) else f"no {library}"
                 refusal = (
-                    f"The worker {newcomer.name} has {has}, and the driver has {version(library)}."
+                    f"The worker {worker.name} has {has}, and the driver has {version(library)}."
                 )
-                self.cannot_start(newcomer, CannotStart(refusal))
+                self.cannot_start(worker, CannotStart(refusal))
                 return None
-        return newcomer
+        return worker

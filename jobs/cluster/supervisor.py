@@ -27,7 +27,7 @@ from mmbatch.models.kernels.native.build import compiled
 
 LOOPBACK: dict[str, Any] = {"host": "127.0.0.1", "protocol": "tcp://"}
 CLIENT_SETTINGS: dict[str, Any] = {
-    # Tasks carry media, and Dask would keep the last thousand messages for debugging.
+    # Calls carry media, and Dask would keep the last thousand messages for debugging.
     "distributed.admin.low-level-log-length": 0,
     "distributed.admin.large-graph-warning-threshold": "1TB",
 }
@@ -39,35 +39,43 @@ DASK_SETTINGS = {
     "distributed.admin.system-monitor.interval": "5s",
     "distributed.admin.system-monitor.gil.enabled": False,
     "distributed.diagnostics.nvml": False,
-    "distributed.scheduler.allowed-failures": 0,  # a task's worker died: say so at once
+    "distributed.scheduler.allowed-failures": 0,  # a call's worker died: say so at once
 }
 RESTART_SECONDS = 0.1
 
 
-class _Post(NamedTuple):
+class _Slot(NamedTuple):
+    """A place in the cluster. When its worker dies, a new one takes it."""
+
     role: str
     number: str
     threads: str
+
+
+class _Child(NamedTuple):
+    name: str
+    slot: _Slot
 
 
 class Supervisor:
     """It starts no thread and touches no GPU, so that forking it is safe."""
 
     def __init__(self, address: str, scratch: str) -> None:
-        self._address, self._scratch = address, scratch
-        self._workers: dict[int, tuple[str, _Post]] = {}  # by process id
+        self._address = address
+        self._scratch = scratch
+        self._workers: dict[int, _Child] = {}  # by process id
         self._serials = itertools.count(1)
 
     def run(self) -> None:
         with open(0, "rb", buffering=0, closefd=False) as orders:
             while True:
-                if select.select([orders], [], [], RESTART_SECONDS)[0]:
-                    if not (words := orders.readline().decode().split()):
+                readable, _, _ = select.select([orders], [], [], RESTART_SECONDS)
+                if readable:
+                    words = orders.readline().decode().split()
+                    if not words:
                         return
                     self._obey(*words)
-                for pid in list(self._workers):
-                    if os.waitpid(pid, os.WNOHANG)[0]:
-                        self._fork(self._workers.pop(pid)[1])
+                self._replace_dead_workers()
 
     def end_workers(self) -> None:
         # Nothing is lost: only the driver writes output, and the store's writes are atomic.
@@ -78,26 +86,34 @@ class Supervisor:
 
     def _obey(self, order: str, *details: str) -> None:
         if order == "start":
-            self._fork(_Post(*details))
-        for pid, (name, _) in self._workers.items():
-            if (order, *details) == ("end", name):
-                os.kill(pid, signal.SIGKILL)
+            self._fork(_Slot(*details))
+        elif order == "end":
+            for pid, child in self._workers.items():
+                if child.name == details[0]:
+                    os.kill(pid, signal.SIGKILL)
 
-    def _fork(self, post: _Post) -> None:
-        name = f"{post.role}-{post.number}-{next(self._serials)}"
-        if pid := os.fork():
-            self._workers[pid] = name, post
+    def _replace_dead_workers(self) -> None:
+        for pid in list(self._workers):
+            ended, _ = os.waitpid(pid, os.WNOHANG)
+            if ended:
+                self._fork(self._workers.pop(pid).slot)
+
+    def _fork(self, slot: _Slot) -> None:
+        name = f"{slot.role}-{slot.number}-{next(self._serials)}"
+        pid = os.fork()
+        if pid:
+            self._workers[pid] = _Child(name, slot)
         else:
-            self._work(name, post)
+            self._work(name, slot)
 
-    def _work(self, name: str, post: _Post) -> NoReturn:
+    def _work(self, name: str, slot: _Slot) -> NoReturn:
         try:
             import torch
 
             with suppress(OSError):  # shown by top and ps
-                Path("/proc/self/comm").write_text(f"mmbatch-{post.role}")
-            torch.set_num_threads(int(post.threads))
-            asyncio.run(self._serve(name, post.role))
+                Path("/proc/self/comm").write_text(f"mmbatch-{slot.role}")
+            torch.set_num_threads(int(slot.threads))
+            asyncio.run(self._serve(name, slot.role))
         except Exception:
             logging.getLogger("mmbatch").exception("The worker %s failed.", name)
             time.sleep(5)  # before it is started again
@@ -135,7 +151,7 @@ def _import_libraries() -> None:
 
 
 def main() -> None:
-    # A task's exception, and the loss of a peer, reach the user through the driver.
+    # A call's exception, and the loss of a peer, reach the user through the driver.
     for name in ("distributed", "tornado.application", "asyncio"):
         logging.getLogger(name).setLevel(logging.CRITICAL)
     dask.config.set(DASK_SETTINGS)

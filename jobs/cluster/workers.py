@@ -1,18 +1,27 @@
-"""Where the stages run. Calls name their method, so that the driver never imports torch."""
+"""What the driver needs of a cluster, whether that is Dask or its own process."""
 
-from concurrent.futures import Future
-from typing import Any, NamedTuple, Protocol
+from collections.abc import Callable
+from typing import Concatenate, Final, Literal, NamedTuple, ParamSpec, Protocol, TypeVar
 
-from mmbatch.pipeline.protocol import Setup
+from mmbatch.pipeline.protocol import Backend, Preparer, Setup
 
-DECODE, MODEL = "decode", "model"
-"""The two roles, which are also the names of their Dask resources."""
+Role = Literal["decode", "model"]
+"""A role's name is also the name of its Dask resource."""
+DECODE: Final = "decode"
+MODEL: Final = "model"
+
+Stage = Backend | Preparer
+StageT = TypeVar("StageT", Backend, Preparer)
+Arguments = ParamSpec("Arguments")
+Input = TypeVar("Input")
+Result = TypeVar("Result")
+Result_co = TypeVar("Result_co", covariant=True)
 
 
-class Member(NamedTuple):
-    """A worker in one role."""
+class Worker(NamedTuple):
+    """A process in one role. A process that has both roles is two workers."""
 
-    role: str
+    role: Role
     name: str
     address: str = ""
     number: int = 0  # among its host's workers in this role; it picks a replica's GPU
@@ -21,22 +30,47 @@ class Member(NamedTuple):
 class WorkerLost(Exception):
     """A call will never return, because a worker that it needs is gone."""
 
+    def __init__(self, worker: Worker) -> None:
+        super().__init__(worker.name)
+        self.worker = worker
 
-class Pending(Protocol):
-    def result(self) -> Any: ...
+
+class Pending(Protocol[Result_co]):
+    """A call that has been sent to a worker."""
+
+    @property
+    def worker(self) -> Worker: ...
+
+    def result(self) -> Result_co:
+        """Waits for it. Raises `WorkerLost` if it will never come."""
 
 
-class Workers(Protocol):
-    """An argument may be an earlier call's `Pending`, whose result then bypasses the driver."""
+class Cluster(Protocol):
+    """Runs functions on workers. A function's first argument is that worker's stage."""
 
-    def members(self, role: str) -> list[Member]: ...
+    def workers(self, role: Role) -> list[Worker]: ...
 
-    def begin(self, replicas: int, preparers: int) -> None:
+    def begin(self, replicas: int, decode_workers: int) -> None:
         """The job has been accepted. A cluster of our own now grows to this size."""
 
-    def on_preparer(self, setup: Setup, method: str, *args: Any) -> Pending: ...
+    def submit(
+        self,
+        setup: Setup,
+        worker: Worker | None,
+        function: Callable[Concatenate[StageT, Arguments], Result],
+        *args: Arguments.args,
+        **kwargs: Arguments.kwargs,
+    ) -> Pending[Result]:
+        """Without a `worker`, the decode worker with the fewest open calls takes it."""
 
-    def on_replica(self, setup: Setup, replica: Member, method: str, *args: Any) -> Pending: ...
+    def submit_after(
+        self,
+        setup: Setup,
+        worker: Worker,
+        function: Callable[[StageT, Input], Result],
+        earlier: Pending[Input],
+    ) -> Pending[Result]:
+        """The earlier call's result goes from worker to worker, and not through the driver."""
 
     def poll(self) -> None:
         """Notice who has come and gone."""
@@ -47,8 +81,9 @@ class Workers(Protocol):
     def close(self) -> None: ...
 
 
-def build_stage(setup: Setup, member: Member) -> Any:
-    if member.role == DECODE:
+def build_stage(setup: Setup, worker: Worker) -> Stage:
+    """The stages import torch, so only a worker imports them."""
+    if worker.role == DECODE:
         from mmbatch.pipeline.media.isolated import DECODER
 
         DECODER.start()  # it comes up during the imports below
@@ -57,38 +92,4 @@ def build_stage(setup: Setup, member: Member) -> Any:
         return PrepareStage(setup)
     from mmbatch.pipeline.stages.replica import Replica
 
-    return Replica(setup, member.number)
-
-
-class InlineWorkers:
-    """Every stage in this process, one call at a time, with no cluster."""
-
-    def __init__(self) -> None:
-        self._stages: dict[Member, Any] = {}
-
-    def members(self, role: str) -> list[Member]:
-        return [Member(role, role)]
-
-    def begin(self, replicas: int, preparers: int) -> None:
-        """There is one of each, built on its first call."""
-
-    def on_preparer(self, setup: Setup, method: str, *args: Any) -> Pending:
-        return self.on_replica(setup, self.members(DECODE)[0], method, *args)
-
-    def on_replica(self, setup: Setup, replica: Member, method: str, *args: Any) -> Pending:
-        if replica not in self._stages:
-            self._stages[replica] = build_stage(setup, replica)
-        values = (one.result() if isinstance(one, Future) else one for one in args)
-        future: Future[Any] = Future()
-        future.set_result(getattr(self._stages[replica], method)(*values))
-        return future
-
-    def poll(self) -> None:
-        """Nobody comes or goes."""
-
-    def interrupt(self) -> None:
-        """A call in progress runs to its end."""
-
-    def close(self) -> None:
-        while self._stages:
-            self._stages.popitem()[1].close()
+    return Replica(setup, worker.number)

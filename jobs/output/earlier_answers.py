@@ -5,7 +5,7 @@ from typing import Any
 from mmbatch.jobs.output.folder import OutputFiles
 from mmbatch.jobs.output.ledger import Ledger
 from mmbatch.jobs.output.parts import open_part
-from mmbatch.jobs.spec.job import settings_by_task, shared_settings
+from mmbatch.jobs.spec.answer_settings import settings_by_task, shared_settings
 from mmbatch.models.errors import JobError
 
 

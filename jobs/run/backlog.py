@@ -1,4 +1,4 @@
-"""The requests that no lane has: those still in the plan, and those that a lost worker left."""
+"""The requests that no feeder has: those still in the queue, and those that a lost worker left."""
 
 import threading
 from collections import Counter, deque
@@ -16,8 +16,8 @@ MOST_HALVINGS = 3
 class Backlog:
     """A request that keeps being there when a worker dies runs in a small group, then alone."""
 
-    def __init__(self, plan: RequestQueue) -> None:
-        self.plan = plan
+    def __init__(self, queue: RequestQueue) -> None:
+        self.queue = queue
         self.halvings = 0  # of the batch: most workers that die twice over are out of memory
         self._returned: deque[Request] = deque()
         self._suspects: deque[Request] = deque()
@@ -26,15 +26,15 @@ class Backlog:
 
     @property
     def has_more(self) -> bool:
-        return bool(self._returned or self._suspects or self.plan.has_more)
+        return bool(self._returned or self._suspects or self.queue.has_more)
 
     def next_shard(self, most_items: int) -> list[Request]:
         with self._lock:
+            if not self._returned:
+                return self.queue.next_shard(most_items)
             # As many requests as items: their sizes are no longer known.
             count = min(most_items, len(self._returned))
-            return [self._returned.popleft() for _ in range(count)] or self.plan.next_shard(
-                most_items
-            )
+            return [self._returned.popleft() for _ in range(count)]
 
     def next_suspects(self) -> list[Request]:
         """To be run with nothing else. Most were only there when a host was preempted."""
@@ -47,14 +47,16 @@ class Backlog:
         return group
 
     def give_back(
-        self, requests: Iterable[Request], replica_died: bool
+        self, requests: Iterable[Request], *, replica_died: bool
     ) -> dict[RequestHash, Answer]:
         """Returns the failures of requests that won't be tried again."""
-        failures, suspects = {}, 0
+        failures = {}
+        suspects = 0
         with self._lock:
             for request in requests:
                 self._losses[request.hash] += 1
-                if (losses := self._losses[request.hash]) >= LOSSES_BEFORE_FAILURE:
+                losses = self._losses[request.hash]
+                if losses >= LOSSES_BEFORE_FAILURE:
                     cause = f"a worker died {losses} times with this row, as it does out of memory"
                     failures[request.hash] = Answer.failed("worker", cause)
                 elif losses >= LOSSES_BEFORE_ISOLATION:

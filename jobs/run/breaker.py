@@ -4,13 +4,15 @@ import re
 from collections import defaultdict
 
 from mmbatch.jobs.cluster.workers import WorkerLost
+from mmbatch.jobs.run.dispatch import Event
 from mmbatch.models.errors import RunError
-from mmbatch.pipeline.protocol import Encoded, Generated
-from mmbatch.pipeline.request import Answer
+from mmbatch.pipeline.protocol import Encoded, Generated, Prepared
+from mmbatch.pipeline.request import Answer, RequestHash
 
 LEAST_FAILURES = 100
 SHARE = 0.95
 MOST_LOSSES = 8
+MOST_CAUSES = 1000
 _PARTICULARS = re.compile(r"\S*[\d/]\S*")  # numbers and paths
 
 
@@ -19,7 +21,7 @@ def without_particulars(error: str) -> str:
     return _PARTICULARS.sub("", error)
 
 
-class Breaker:
+class CircuitBreaker:
     """A row counts as good from its handoff on, since failures come back sooner than answers."""
 
     def __init__(self, allow_failed: float) -> None:
@@ -27,54 +29,62 @@ class Breaker:
         self._tried = 0.0
         self._causes: dict[str, float] = defaultdict(float)
         self._examples: dict[str, str] = {}
-        self._weights: dict[bytes, float] = {}
+        self._shares: dict[RequestHash, float] = {}  # how much of a row each request counts for
         self._losses = 0
 
-    def count_scanned(self, failure: Answer | None) -> None:
-        """A row that the scan settled: failed, or answered by an earlier run."""
-        self._tried += 1
-        if failure and failure.error:
-            self._count(failure.error, 1)
+    def count_scan_failure(self, failure: Answer) -> None:
+        self._count(failure, 1)
 
-    def check_scan(self, rows: int) -> None:
+    def end_scan(self, rows: int, rows_reused: int) -> None:
+        """From here on, the scan's failures no longer count, and reused rows count as good."""
         self._check(rows)
-        self._tried -= sum(self._causes.values())
         self._causes.clear()
+        self._tried = rows_reused
 
-    def watch(self, event: object, replicas: int, rows_left: int) -> None:
+    def watch(self, event: Event | None, replicas: int, rows_left: int) -> None:
         if isinstance(event, WorkerLost):
-            self._losses += 1
-            if self._losses >= MOST_LOSSES * max(replicas, 1):
-                raise RunError(
-                    f"Workers died {self._losses} times with no row answered, last {event}. "
-                    "If memory is short, lower engine.kv_tokens or decode_workers."
-                )
+            self._count_loss(event, replicas)
         elif isinstance(event, Encoded):
-            # The plan puts rows on one item side by side, and one bad item is one failure.
-            prepared = event.prepared
-            names = [*prepared.handoffs, *prepared.failures]
-            weight = min(1.0, len(prepared.keys) / len(names)) if prepared.keys and names else 1.0
-            self._weights |= dict.fromkeys(names, weight)
-            self._tried += weight * len(names)
+            self._count_tried(event.prepared)
         elif isinstance(event, Generated) and event.answers:
             self._losses = 0
-            for name, answer in event.answers.items():
-                weight = self._weights.pop(name, 0.0)
-                if answer.error:
-                    self._count(answer.error, weight)
+            for request, answer in event.answers.items():
+                self._count(answer, self._shares.pop(request, 0.0))
             if rows_left > LEAST_FAILURES:
                 self._check(self._tried)
 
-    def _count(self, error: str, weight: float) -> None:
-        cause = without_particulars(error)
-        if cause in self._causes or len(self._causes) < 1000:
-            self._causes[cause] += weight
-            self._examples.setdefault(cause, error)
+    def _count_loss(self, loss: WorkerLost, replicas: int) -> None:
+        self._losses += 1
+        if self._losses >= MOST_LOSSES * max(replicas, 1):
+            raise RunError(
+                f"Workers died {self._losses} times with no row answered, last {loss.worker.name}. "
+                "If memory is short, lower engine.kv_tokens or decode_workers."
+            )
+
+    def _count_tried(self, prepared: Prepared) -> None:
+        """The queue puts rows on one item side by side, and one bad item is one failure."""
+        requests = [*prepared.handoffs, *prepared.failures]
+        share = 1.0
+        if prepared.keys and requests:
+            share = min(1.0, len(prepared.keys) / len(requests))
+        self._shares.update(dict.fromkeys(requests, share))
+        self._tried += share * len(requests)
+
+    def _count(self, answer: Answer, share: float) -> None:
+        if not answer.error:
+            return
+        cause = without_particulars(answer.error)
+        if cause in self._causes or len(self._causes) < MOST_CAUSES:
+            self._causes[cause] += share
+            self._examples.setdefault(cause, answer.error)
 
     def _check(self, tried: float) -> None:
-        cause = max(self._causes, key=self._causes.__getitem__, default="")
-        if self._enabled and self._causes[cause] >= max(LEAST_FAILURES, SHARE * tried):
+        if not (self._enabled and self._causes):
+            return
+        commonest = max(self._causes, key=lambda cause: self._causes[cause])
+        if self._causes[commonest] >= max(LEAST_FAILURES, SHARE * tried):
             raise RunError(
-                f"Stopped early, because nearly every row fails alike:\n  {self._examples[cause]}\n"
+                "Stopped early, because nearly every row fails alike:\n"
+                f"  {self._examples[commonest]}\n"
                 "Mend that, or set allow_failed to 1 to go through all rows."
             )

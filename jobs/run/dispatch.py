@@ -1,115 +1,136 @@
-"""Runs tasks in the background, and hands what they do to the driver's thread."""
+"""Runs routines in background threads, and hands their events to the driver's thread."""
 
 import logging
 import queue
 import threading
 import time
-from collections.abc import Callable, Hashable, Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from concurrent.futures import CancelledError
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
-from mmbatch.jobs.cluster.workers import DECODE, MODEL, WorkerLost, Workers
+from mmbatch.jobs.cluster.workers import DECODE, MODEL, Cluster, Worker, WorkerLost
 from mmbatch.models.errors import JobError, RunError, cause_of
+from mmbatch.pipeline.protocol import Encoded, Generated, Hardware, StoreLookup
 
-Task = Callable[[Callable[[Any], None]], None]
-"""Takes the function through which it emits events."""
+Event = Hardware | StoreLookup | Encoded | Generated | WorkerLost
+Emit = Callable[[Event], None]
+Routine = Callable[[Emit], None]
+Routines = Mapping[Worker | str, Routine]
+"""At most one thread runs for each key."""
 
 TICK_SECONDS = 0.1
 POLL_SECONDS = 0.5
+FIRST_WARNING_SECONDS = 20.0  # for a missing worker
+REPLY_PATIENCE = 15  # a worker that is there may take this many times as long
 logger = logging.getLogger("mmbatch")
 
 
 class _Ended(NamedTuple):
-    key: Hashable
+    key: Worker | str
     error: BaseException | None
 
 
 class Dispatcher:
     """The driver's thread never blocks on a worker, so it notices a lost one, or Ctrl-C."""
 
-    def __init__(self, workers: Workers, timeout: float) -> None:
-        self._workers, self._timeout = workers, timeout
+    def __init__(self, cluster: Cluster, timeout: float) -> None:
+        self._cluster = cluster
+        self._timeout = timeout
         self._closed = threading.Event()
-        self._threads: dict[Hashable, threading.Thread] = {}
-        self._inbox: queue.SimpleQueue[Any] = queue.SimpleQueue()
-        self._quiet_since = self._next_warning = 0.0
+        self._threads: dict[Worker | str, threading.Thread] = {}
+        self._inbox: queue.SimpleQueue[Event | _Ended] = queue.SimpleQueue()
+        self._restart_wait()
 
-    def stream(self, wanted: Callable[[], Mapping[Any, Task] | None]) -> Iterator[Any]:
-        """Keep a thread running for each wanted task, until none runs and `wanted` gives None.
+    def stream(self, wanted: Callable[[], Routines | None]) -> Iterator[Event | None]:
+        """Keep a thread running for each wanted routine, until none runs and `wanted` gives None.
 
         Yields their events, a `WorkerLost` for each that ended so, and None for an idle tick.
         """
         last_poll = 0.0
-        self._hear()
-        while (tasks := wanted()) is not None or self._threads:
-            for key, task in (tasks or {}).items():
-                if key not in self._threads:
-                    self._threads[key] = threading.Thread(
-                        target=self._run, args=[key, task], daemon=True
-                    )
-                    self._threads[key].start()
-            if time.monotonic() - last_poll >= (POLL_SECONDS if self._threads else 0):
-                self._workers.poll()
+        self._restart_wait()
+        while True:
+            routines = wanted()
+            if routines is None and not self._threads:
+                return
+            self._start_missing(routines or {})
+            if not self._threads or time.monotonic() - last_poll >= POLL_SECONDS:
+                self._cluster.poll()
                 last_poll = time.monotonic()
             try:
-                message = self._inbox.get(timeout=TICK_SECONDS)
+                event = self._inbox.get(timeout=TICK_SECONDS)
             except queue.Empty:
-                self._mind_the_wait()
+                self._check_wait()
                 yield None
                 continue
-            if isinstance(message, _Ended):
-                self._threads.pop(message.key).join()
-                message = _only_if_lost(message.error)
-            yield message
-            self._hear()
+            if isinstance(event, _Ended):
+                yield self._join(event)
+            else:
+                yield event
+            self._restart_wait()
 
-    def left_over(self) -> Iterator[Any]:
+    def left_over(self) -> Iterator[Event]:
         """Events that were emitted, but not yet yielded when the stream broke off."""
         while not self._inbox.empty():
-            yield self._inbox.get()
+            event = self._inbox.get()
+            if not isinstance(event, _Ended):
+                yield event
 
     def close(self) -> None:
-        """Stop the tasks, and the workers."""
+        """Stop the routines, and the workers."""
         self._closed.set()
-        self._workers.interrupt()
+        self._cluster.interrupt()
         for thread in self._threads.values():
             if thread.is_alive():
                 thread.join()
-        self._workers.close()
+        self._cluster.close()
 
-    def _run(self, key: Hashable, task: Task) -> None:
+    def _start_missing(self, routines: Routines) -> None:
+        for key, routine in routines.items():
+            if key not in self._threads:
+                thread = threading.Thread(target=self._run, args=[key, routine], daemon=True)
+                self._threads[key] = thread
+                thread.start()
+
+    def _run(self, key: Worker | str, routine: Routine) -> None:
         try:
-            task(self._emit)
+            routine(self._emit)
             self._inbox.put(_Ended(key, None))
         except BaseException as error:
             self._inbox.put(_Ended(key, error))
 
-    def _emit(self, event: Any) -> None:
+    def _emit(self, event: Event) -> None:
         self._inbox.put(event)
         if self._closed.is_set():
             raise CancelledError
 
-    def _hear(self) -> None:
-        self._quiet_since, self._next_warning = time.monotonic(), 20.0
+    def _join(self, ended: _Ended) -> WorkerLost | None:
+        """A lost worker is an event. Any other error ends the run."""
+        self._threads.pop(ended.key).join()
+        if ended.error is None:
+            return None
+        if isinstance(ended.error, WorkerLost):
+            return ended.error.with_traceback(None)
+        if isinstance(ended.error, JobError | RunError):
+            raise ended.error
+        raise RunError(f"A stage failed. {cause_of(ended.error)}") from ended.error
 
-    def _mind_the_wait(self) -> None:
+    def _restart_wait(self) -> None:
+        self._quiet_since = time.monotonic()
+        self._next_warning = FIRST_WARNING_SECONDS
+
+    def _check_wait(self) -> None:
         waited = time.monotonic() - self._quiet_since
-        missing = [role for role in (MODEL, DECODE) if not self._workers.members(role)]
-        awaited = (
-            f'a Dask worker with --resources "{missing[0]}=1"' if missing else "a worker's reply"
-        )
+        missing = [role for role in (MODEL, DECODE) if not self._cluster.workers(role)]
+        if missing:
+            awaited = f'a Dask worker with --resources "{missing[0]}=1"'
+            warning_due = self._next_warning
+        else:
+            awaited = "a worker's reply"
+            warning_due = REPLY_PATIENCE * self._next_warning
         if waited > self._timeout:
             raise RunError(
                 f"Gave up waiting for {awaited} after {waited:.0f} s (`timeout_seconds`)."
             )
-        if waited > (self._next_warning if missing else 15 * self._next_warning):
+        if waited > warning_due:
             logger.warning("Waiting for %s, for %.0f s now.", awaited, waited)
             self._next_warning *= 2
-
-
-def _only_if_lost(error: BaseException | None) -> WorkerLost | None:
-    if error is None or isinstance(error, WorkerLost):
-        return error and error.with_traceback(None)
-    if isinstance(error, JobError | RunError):
-        raise error
-    raise RunError(f"A stage failed. {cause_of(error)}") from error

@@ -1,14 +1,14 @@
-"""One run, from the job to its report: refuse what is wrong, scan, plan, answer, commit."""
+"""One run, from the job to its report: refuse what is wrong, scan, order, answer, commit."""
 
 import json
-import os
 import time
-from collections.abc import Callable, Iterator
-from contextlib import ExitStack, closing, contextmanager, suppress
+import uuid
+from contextlib import ExitStack, closing, suppress
 from functools import partial
 from typing import Any
 
-from mmbatch.jobs.cluster.workers import DECODE, MODEL, InlineWorkers, Member, WorkerLost, Workers
+from mmbatch.jobs.cluster.calls import DecodeClient, ReplicaClient
+from mmbatch.jobs.cluster.workers import MODEL, Worker
 from mmbatch.jobs.output.answer_columns import AnswerColumns
 from mmbatch.jobs.output.folder import open_output
 from mmbatch.jobs.output.kept import KeptColumns
@@ -16,208 +16,174 @@ from mmbatch.jobs.output.ledger import Ledger
 from mmbatch.jobs.output.writer import Output
 from mmbatch.jobs.run.accuracy import LabelReader, score_job
 from mmbatch.jobs.run.backlog import Backlog
-from mmbatch.jobs.run.breaker import Breaker
-from mmbatch.jobs.run.dispatch import Dispatcher, Task
-from mmbatch.jobs.run.feeder import Event, Feeder
-from mmbatch.jobs.run.ingest import Intake
-from mmbatch.jobs.run.preflight import CheckedJob, check_job
+from mmbatch.jobs.run.breaker import CircuitBreaker
+from mmbatch.jobs.run.dispatch import Dispatcher, Emit, Event, Routines
+from mmbatch.jobs.run.feeder import Feeder
+from mmbatch.jobs.run.ingest import Ingestion
+from mmbatch.jobs.run.preflight import CheckedJob, check_job, make_setup
 from mmbatch.jobs.run.progress import ProgressDisplay
 from mmbatch.jobs.run.rates import remember_rates
+from mmbatch.jobs.run.startup import decode_workers_for, load_model, start_cluster
 from mmbatch.jobs.run.stats import RunStats
 from mmbatch.jobs.sources.features import kept_schema
-from mmbatch.jobs.spec.job import IN_PROCESS, Job
+from mmbatch.jobs.spec.job import Job
 from mmbatch.jobs.spec.locations import Outputs
 from mmbatch.models.errors import JobError, RunError
-from mmbatch.pipeline.protocol import Generated, Hardware
-from mmbatch.pipeline.request import Answer
+from mmbatch.pipeline.protocol import Generated, Mode
+from mmbatch.pipeline.request import Answer, RequestHash
 from mmbatch.pipeline.scratch import scratch_errors_explained
 from mmbatch.pipeline.stages.ordering import RequestQueue
 
-MOST_FAILED_LOADS = 3
 
-
-def run_job(
-    job: Job, generates: bool = True, excluded: Outputs = None, pools: bool = False
-) -> dict[str, Any]:
-    """Without `generates`, only the stages up to the store run. No output is then touched, unless
-    the run `pools`: that writes each row's embedding in place of an answer.
-
-    `excluded` is a folder that is no part of the input; by default, the output.
-    """
-    if generates and not job.output:
+def run_job(job: Job, mode: Mode = Mode.ANSWER, excluded: Outputs = None) -> dict[str, Any]:
+    """`excluded` is a folder that is no part of the input; by default, the output."""
+    if mode is not Mode.ENCODE and not job.output:
         raise JobError("The job has no `output`. Set it in the job file, or pass --output.")
     with scratch_errors_explained(), ExitStack() as resources:
-        return _Run(check_job(job, excluded or job.output), generates, pools, resources).run()
+        checked = check_job(job, excluded or job.output)
+        return _Driver(checked, mode, resources).run()
 
 
-class _Run:
-    def __init__(
-        self, checked: CheckedJob, generates: bool, pools: bool, resources: ExitStack
-    ) -> None:
-        def owned(resource: Any) -> Any:
-            return resources.enter_context(closing(resource))
+class _Driver:
+    def __init__(self, checked: CheckedJob, mode: Mode, resources: ExitStack) -> None:
+        """What it opens is closed with `resources`."""
+        job = checked.job
+        self._job = job
+        self._checked = checked
+        self._breaker = CircuitBreaker(job.allow_failed)
+        self._stats = resources.enter_context(closing(RunStats(checked.started)))
+        self._folder = None
+        kept_names = []
+        if job.output and mode is not Mode.ENCODE:
+            self._folder = resources.enter_context(closing(open_output(job.output)))
+            kept_names = checked.columns.kept
+        answer_columns = checked.answer_columns
+        if mode is Mode.EMBED:
+            answer_columns = (AnswerColumns(form="embedding"),)
+        self._ledger = resources.enter_context(closing(Ledger(len(answer_columns))))
+        self._queue = resources.enter_context(closing(RequestQueue()))
 
-        job, writes = checked.job, generates or pools
-        self._job, self._checked, self._breaker = job, checked, Breaker(job.allow_failed)
-        self._stats: RunStats = owned(RunStats(checked.started))
-        self._folder = owned(open_output(job.output)) if writes and job.output else None
-        tasks = (AnswerColumns(form="embedding"),) if pools else checked.tasks
-        self._ledger: Ledger = owned(Ledger(len(tasks)))
-        self._plan: RequestQueue = owned(RequestQueue())
         # Started now, the workers come up while the model is hashed and the input scanned.
-        self._workers = _start_workers(job)
-        self._dispatcher: Dispatcher = owned(Dispatcher(self._workers, job.timeout_seconds))
-        self._setup = job.setup(checked.checkpoint, generates, pools)
-        self._settings = job.answer_settings(self._setup.fingerprint, pools)
-        schema, columns = checked.rows.schema, checked.columns
-        kept = kept_schema(schema, columns.kept if writes else [], job.media | columns.kinds)
-        self._kept: KeptColumns = owned(KeptColumns(kept))
-        has_labels = generates and job.named_columns()["`label`"]
-        self._labels = LabelReader(job, schema) if has_labels else None
-        self._output = self._folder and Output(
-            self._folder, self._ledger, self._kept, self._settings, tasks
-        )
-        self._progress: ProgressDisplay = owned(ProgressDisplay(job.progress))
+        run_id = uuid.uuid4().hex
+        self._cluster = start_cluster(job.scheduler, run_id)
+        dispatcher = Dispatcher(self._cluster, job.timeout_seconds)
+        self._dispatcher = resources.enter_context(closing(dispatcher))
+        self._setup = make_setup(job, checked.checkpoint, mode, run_id)
+        self._settings = job.answer_settings(self._setup.fingerprint, pooled=mode is Mode.EMBED)
+
+        kept = kept_schema(checked.rows.schema, kept_names, job.media | checked.columns.kinds)
+        self._kept = resources.enter_context(closing(KeptColumns(kept)))
+        self._labels = None
+        if mode is Mode.ANSWER and any(task.label for task in job.all_tasks.values()):
+            self._labels = LabelReader(job, checked.rows.schema)
+        self._output = None
+        if self._folder:
+            self._output = Output(
+                self._folder, self._ledger, self._kept, self._settings, answer_columns
+            )
+        self._progress = resources.enter_context(closing(ProgressDisplay(job.progress)))
 
     def run(self) -> dict[str, Any]:
         output = self._output
         if output and not self._job.overwrite:
             output.load_answers()
-        with self._timed("scan"):
+        with self._stats.timing("scan"):
             self._scan()
-        if self._plan.has_more:
-            self._load_model()
+        if self._queue.has_more:
+            self._start_workers()
         # Nothing before this line has changed the output.
         self._stats.seconds["startup"] = self._stats.elapsed
         try:
             if output:
-                with self._timed("commit"):
-                    output.reconcile(self._job.overwrite)
+                with self._stats.timing("commit"):
+                    output.reconcile(overwrite=self._job.overwrite)
             self._answer()
             if output:
-                with self._timed("commit"):
+                with self._stats.timing("commit"):
                     output.finish()
         except BaseException:
             with suppress(RunError):
-                for event in self._dispatcher.left_over():
-                    self._record(event)
-                if output:
-                    output.commit()
-                self._report(finished=False)
+                self._save_what_is_done()
             raise
         return self._report(finished=True)
 
     def _scan(self) -> None:
-        stats, ledger = self._stats, self._ledger
-
-        def on_settled(failure: Answer | None) -> None:
-            self._breaker.count_scanned(failure)
-            stats.count_settled(failure)
-
-        items = Intake(ledger, self._plan, self._kept, self._labels).take(
-            self._checked.rows,
-            self._checked.scanner(self._settings),
-            self._job.limit,
-            on_settled,
-            lambda: self._progress.note(f"scanned {ledger.row_count:,} rows"),
+        ingestion = Ingestion(
+            self._ledger,
+            self._queue,
+            self._kept,
+            self._stats,
+            self._progress,
+            self._labels,
+            on_failure=self._breaker.count_scan_failure,
         )
-        stats.counts.update(
-            rows=ledger.row_count, media_items=items, media_unique=self._plan.content_count
+        ingestion.run(self._checked.rows, self._checked.scanner(self._settings), self._job.limit)
+        self._breaker.end_scan(self._ledger.row_count, self._stats.counts["rows_reused"])
+
+    def _start_workers(self) -> None:
+        hardware = load_model(self._cluster, self._setup, self._dispatcher, self._progress)
+        self._stats.hardware = hardware
+        replicas = min(hardware.replicas, self._ledger.row_count)
+        items = self._queue.content_count
+        self._cluster.begin(
+            replicas, self._job.decode_workers or decode_workers_for(hardware, items)
         )
-        self._breaker.check_scan(ledger.row_count)
-
-    def _load_model(self) -> None:
-        """Build one of each stage, which may still refuse the job."""
-        workers, stats, losses = self._workers, self._stats, 0
-
-        def start(replica: Member, emit: Callable[[Hardware], None]) -> None:
-            hardware = workers.on_replica(self._setup, replica, "hardware")
-            workers.on_preparer(self._setup, "ready").result()
-            emit(hardware.result())
-
-        def wanted() -> dict[str, Task] | None:
-            replicas = workers.members(MODEL) if workers.members(DECODE) else []
-            if stats.hardware:
-                return None
-            return {"start": partial(start, replicas[0])} if replicas else {}
-
-        for event in self._dispatcher.stream(wanted):
-            self._progress.note("loading the model")
-            stats.hardware = event if isinstance(event, Hardware) else stats.hardware
-            if (losses := losses + isinstance(event, WorkerLost)) >= MOST_FAILED_LOADS:
-                raise RunError(
-                    f"Workers died {losses} times as they loaded the model. Is memory short?"
-                )
-        assert stats.hardware
-        replicas, cores = stats.hardware.replicas, os.cpu_count() or 1
-        # On a CPU the model needs the cores; beside a GPU they are free for decoding.
-        spare = (
-            cores // 16 if stats.hardware.device == "cpu" else min(cores - replicas, 8 * replicas)
-        )
-        preparers = self._job.decode_workers or max(1, min(spare, self._plan.content_count // 32))
-        workers.begin(min(replicas, self._ledger.row_count), preparers)
 
     def _answer(self) -> None:
-        workers, backlog = self._workers, Backlog(self._plan)
-        counts, last_commit = self._stats.counts, time.monotonic()
+        backlog = Backlog(self._queue)
+        counts = self._stats.counts
         total = counts["rows"] - counts["rows_reused"]
-
-        def drive(replica: Member, emit: Callable[[Event], None]) -> None:
-            Feeder(workers, self._setup, replica, backlog, emit).run()
-
-        def wanted() -> dict[Member, Task] | None:
-            return (
-                {one: partial(drive, one) for one in workers.members(MODEL)}
-                if backlog.has_more
-                else None
-            )
-
-        for event in self._dispatcher.stream(wanted):
+        last_commit = time.monotonic()
+        for event in self._dispatcher.stream(partial(self._wanted_feeders, backlog)):
             self._record(event)
             done = counts["rows_answered"] + counts["rows_failed"]
-            self._breaker.watch(event, len(workers.members(MODEL)), total - done)
+            self._breaker.watch(event, len(self._cluster.workers(MODEL)), total - done)
             if self._output and time.monotonic() - last_commit >= self._job.commit_seconds:
-                with self._timed("commit"):
-                    last_commit = time.monotonic() if self._output.commit() else last_commit
+                with self._stats.timing("commit"):
+                    if self._output.commit():
+                        last_commit = time.monotonic()
             self._progress.update(done, total, counts["rows_failed"], counts["media_encoded"])
 
-    def _record(self, event: object) -> None:
-        ledger, output = self._ledger, self._output
-        self._stats.count_event(event)
-        for request, answer in event.answers.items() if isinstance(event, Generated) else ():
-            ledger.learn([(request, answer)])
-            self._stats.counts["prompt_tokens"] += answer.prompt_tokens * ledger.uses_of(request)
-            if output:
-                output.add_early(request, answer)
-            for row in ledger.rows_completed_by(request):
-                self._stats.count_row(row.failure)
-                if output:
-                    output.add(row)
+    def _wanted_feeders(self, backlog: Backlog) -> Routines | None:
+        if not backlog.has_more:
+            return None
+        workers = self._cluster.workers(MODEL)
+        return {worker: partial(self._feed, worker, backlog) for worker in workers}
 
-    def _report(self, finished: bool) -> dict[str, Any]:
-        scores = score_job(self._job, self._ledger) if self._labels else {}
-        report = self._stats.report(self._job, finished) | scores
+    def _feed(self, worker: Worker, backlog: Backlog, emit: Emit) -> None:
+        replica = ReplicaClient(self._cluster, self._setup, worker)
+        Feeder(replica, DecodeClient(self._cluster, self._setup), backlog, emit).run()
+
+    def _record(self, event: Event | None) -> None:
+        self._stats.count_event(event)
+        if isinstance(event, Generated):
+            for request, answer in event.answers.items():
+                self._record_answer(request, answer)
+
+    def _record_answer(self, request: RequestHash, answer: Answer) -> None:
+        self._ledger.learn([(request, answer)])
+        self._stats.counts["prompt_tokens"] += answer.prompt_tokens * self._ledger.uses_of(request)
+        if self._output:
+            self._output.add_early(request, answer)
+        for row in self._ledger.rows_completed_by(request):
+            self._stats.count_row(row.failure)
+            if self._output:
+                self._output.add(row)
+
+    def _save_what_is_done(self) -> None:
+        for event in self._dispatcher.left_over():
+            self._record(event)
+        if self._output:
+            self._output.commit()
+        self._report(finished=False)
+
+    def _report(self, *, finished: bool) -> dict[str, Any]:
+        report = self._stats.report(self._job.describe(), finished=finished)
+        if self._labels:
+            report.update(score_job(self._job, self._ledger))
         report["columns"] = self._checked.columns.kinds
         if self._folder:
             self._folder.write_report(json.dumps(report, indent=2) + "\n")
         if finished:
             remember_rates(self._setup, self._stats.work())
         return report
-
-    @contextmanager
-    def _timed(self, stage: str) -> Iterator[None]:
-        started = time.perf_counter()
-        yield
-        self._stats.seconds[stage] += time.perf_counter() - started
-
-
-def _start_workers(job: Job) -> Workers:
-    if job.scheduler == IN_PROCESS:
-        return InlineWorkers()
-    if job.scheduler:
-        from mmbatch.jobs.cluster.remote import RemoteWorkers
-
-        return RemoteWorkers(job.scheduler)
-    from mmbatch.jobs.cluster.local import LocalWorkers
-
-    return LocalWorkers()

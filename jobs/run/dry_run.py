@@ -10,18 +10,18 @@ from mmbatch.jobs.output.earlier_answers import load_answers
 from mmbatch.jobs.output.folder import OutputFiles
 from mmbatch.jobs.output.kept import KeptColumns
 from mmbatch.jobs.output.ledger import Ledger
-from mmbatch.jobs.run.ingest import Intake
-from mmbatch.jobs.run.preflight import CheckedJob, check_job
+from mmbatch.jobs.run.ingest import Ingestion
+from mmbatch.jobs.run.preflight import CheckedJob, check_job, make_setup
 from mmbatch.jobs.run.progress import ProgressDisplay
 from mmbatch.jobs.run.rates import estimate_seconds
 from mmbatch.jobs.run.stats import RunStats
 from mmbatch.jobs.spec.job import Job
-from mmbatch.models.errors import JobError, cause_of
+from mmbatch.models.errors import JobError
 from mmbatch.pipeline.media.sniff import MODALITIES
-from mmbatch.pipeline.protocol import Setup
+from mmbatch.pipeline.protocol import Mode, Setup, refusal_to_load
 from mmbatch.pipeline.request import Answer
 from mmbatch.pipeline.scratch import scratch_errors_explained
-from mmbatch.pipeline.stages.forecast import Forecast
+from mmbatch.pipeline.stages.forecast import Forecast, Measured
 from mmbatch.pipeline.stages.ordering import RequestQueue
 
 PLAN_VERSION = 1
@@ -32,102 +32,121 @@ WORTH_ADVICE = 0.05  # of the tokens to compute
 
 def plan_job(job: Job) -> dict[str, Any]:
     with scratch_errors_explained(), ExitStack() as resources:
-        return _plan(check_job(job, job.output), resources)
+        return _DryRun(check_job(job, job.output), resources).run()
 
 
-def _plan(checked: CheckedJob, resources: ExitStack) -> dict[str, Any]:
-    job, owned = checked.job, resources.enter_context
-    setup = job.setup(checked.checkpoint, generates=True)
-    settings, forecast = job.answer_settings(setup.fingerprint), owned(closing(_forecast(setup)))
-    ledger, plan = owned(closing(Ledger(len(checked.tasks)))), owned(closing(RequestQueue()))
-    stats, progress = owned(closing(RunStats(0))), owned(closing(ProgressDisplay(job.progress)))
-    if job.output and not job.overwrite:
-        load_answers(OutputFiles(job.output), ledger, settings)
-    items = Intake(ledger, plan, owned(closing(KeptColumns(pa.schema([]))))).take(
-        checked.rows,
-        checked.scanner(settings),
-        job.limit,
-        stats.count_settled,
-        lambda: progress.note(f"scanned {ledger.row_count:,} rows"),
-    )
-    counts, answers_by_cap = stats.counts, Counter[int]()
-    while requests := plan.next_shard(SHARD_ITEMS):
-        for request, outcome, passes in forecast.measure(requests, plan.content):
-            if not isinstance(outcome, Answer):
-                outcome = Answer("", "stop", len(outcome.token_ids) * passes, 0)
-                task = setup.answering[request.task]
-                answers_by_cap[0 if task.choices else task.max_tokens] += passes
-            ledger.learn([(request.hash, outcome)])
-            counts["prompt_tokens"] += outcome.prompt_tokens * ledger.uses_of(request.hash)
-            for row in ledger.rows_completed_by(request.hash):
-                stats.count_row(row.failure)
-        progress.note(f"measured {counts['rows_answered'] + counts['rows_failed']:,} rows")
-    work = forecast.counts
-    seconds = estimate_seconds(setup, work["encoder_units"], work["prefill_tokens"], answers_by_cap)
-    return {
-        "format": PLAN_VERSION,
-        "rows": ledger.row_count,
-        "rows_reused": counts["rows_reused"],
-        "rows_to_answer": counts["rows_answered"],
-        "rows_failed": counts["rows_failed"],
-        "media_items": items,
-        "media_unique": plan.content_count,
-        "store_hits": work["store_hits"],
-        "media_to_encode": work["media_to_encode"],
-        "prompt_tokens": counts["prompt_tokens"],
-        "prefill_tokens": work["prefill_tokens"],
-        "most_output_tokens": sum(cap * count for cap, count in answers_by_cap.items()),
-        "errors": stats.errors,
-        "estimated_seconds": None if seconds is None else round(seconds, 1),
-        "advice": _advice(checked, work["repeated_media_tokens"], work["prefill_tokens"]),
-        **_first_prompts(checked, forecast),
-        "device": forecast.placement.device.type,
-        "precision": forecast.placement.precision,
-    }
+class _DryRun:
+    def __init__(self, checked: CheckedJob, resources: ExitStack) -> None:
+        """What it opens is closed with `resources`."""
+        self._checked = checked
+        self._job = checked.job
+        self._setup = make_setup(checked.job, checked.checkpoint, Mode.ANSWER)
+        self._forecast = resources.enter_context(closing(_start_forecast(self._setup)))
+        self._ledger = resources.enter_context(closing(Ledger(len(checked.answer_columns))))
+        self._queue = resources.enter_context(closing(RequestQueue()))
+        self._kept = resources.enter_context(closing(KeptColumns(pa.schema([]))))
+        self._stats = resources.enter_context(closing(RunStats(checked.started)))
+        self._progress = resources.enter_context(closing(ProgressDisplay(checked.job.progress)))
+        self._answers_by_cap: Counter[int] = Counter()  # by their `max_tokens`
+
+    def run(self) -> dict[str, Any]:
+        job = self._job
+        settings = job.answer_settings(self._setup.fingerprint)
+        if job.output and not job.overwrite:
+            load_answers(OutputFiles(job.output), self._ledger, settings)
+        ingestion = Ingestion(self._ledger, self._queue, self._kept, self._stats, self._progress)
+        ingestion.run(self._checked.rows, self._checked.scanner(settings), job.limit)
+        counts = self._stats.counts
+        while requests := self._queue.next_shard(SHARD_ITEMS):
+            for measured in self._forecast.measure(requests, self._queue.content):
+                self._record(measured)
+            done = counts["rows_answered"] + counts["rows_failed"]
+            self._progress.note(f"measured {done:,} rows")
+        return self._plan()
+
+    def _record(self, measured: Measured) -> None:
+        request, outcome, passes = measured
+        if isinstance(outcome, Answer):
+            answer = outcome
+        else:
+            answer = Answer("", "stop", len(outcome.token_ids) * passes, 0)
+            task = self._setup.answering[request.task]
+            cap = 0 if task.choices else task.max_tokens
+            self._answers_by_cap[cap] += passes
+        self._ledger.learn([(request.hash, answer)])
+        uses = self._ledger.uses_of(request.hash)
+        self._stats.counts["prompt_tokens"] += answer.prompt_tokens * uses
+        for row in self._ledger.rows_completed_by(request.hash):
+            self._stats.count_row(row.failure)
+
+    def _plan(self) -> dict[str, Any]:
+        counts = self._stats.counts
+        work = self._forecast.counts
+        seconds = estimate_seconds(
+            self._setup, work["encoder_units"], work["prefill_tokens"], self._answers_by_cap
+        )
+        first_prompts = self._first_prompts()
+        plan = {
+            "format": PLAN_VERSION,
+            "rows": counts["rows"],
+            "rows_reused": counts["rows_reused"],
+            "rows_to_answer": counts["rows_answered"],
+            "rows_failed": counts["rows_failed"],
+            "media_items": counts["media_items"],
+            "media_unique": counts["media_unique"],
+            "store_hits": work["store_hits"],
+            "media_to_encode": work["media_to_encode"],
+            "prompt_tokens": counts["prompt_tokens"],
+            "prefill_tokens": work["prefill_tokens"],
+            "most_output_tokens": sum(cap * count for cap, count in self._answers_by_cap.items()),
+            "errors": self._stats.errors,
+            "estimated_seconds": None if seconds is None else round(seconds, 1),
+            "advice": self._advice(work["repeated_media_tokens"], work["prefill_tokens"]),
+            "first_prompt": next(iter(first_prompts.values()), None),
+            "device": self._forecast.placement.device.type,
+            "precision": self._forecast.placement.precision,
+        }
+        if self._job.tasks:
+            plan["first_prompts"] = first_prompts
+        return plan
+
+    def _first_prompts(self) -> dict[str, str]:
+        """Of each task's first row that can be answered."""
+        limit = ROWS_TRIED if self._job.limit is None else min(ROWS_TRIED, self._job.limit)
+        prompts = {}
+        with closing(self._checked.scanner({})) as scanner:
+            for row in scanner.scan_rows(self._checked.rows.batches(scanner.column_names, limit)):
+                for name, scanned in zip(self._job.all_tasks, row, strict=True):
+                    if name in prompts or scanned.failure:
+                        continue
+                    text = self._forecast.prompt_text(scanned.request, scanned.content)
+                    if text is not None:
+                        prompts[name] = text
+        return prompts
+
+    def _advice(self, repeated: int, prefill: int) -> list[str]:
+        if repeated <= WORTH_ADVICE * prefill or not self._job.engine.prefix_cache:
+            return []
+        before_media: dict[str, None] = {}
+        for task in self._job.all_tasks.values():
+            for name in task.template_columns:
+                if self._checked.columns.kinds[name] in MODALITIES:
+                    break
+                before_media[f"{{{name}}}"] = None
+        what = " and ".join(before_media) or "the text that differs between prompts"
+        return [
+            f"Text that varies comes before shared media, so about {repeated:,} media tokens "
+            f"({min(1, repeated / prefill):.0%} of the work on prompts) are computed again. Put "
+            f"the media first, and {what} after it. That may change the answers, so mmbatch leaves "
+            "it to you."
+        ]
 
 
-def _forecast(setup: Setup) -> Forecast:
+def _start_forecast(setup: Setup) -> Forecast:
     import transformers
 
     transformers.logging.set_verbosity_error()
     try:
         return Forecast(setup)
-    except JobError:
-        raise
-    except Exception as error:  # a processor may raise anything
-        raise JobError(f"The model can't be loaded. {cause_of(error)}") from error
-
-
-def _first_prompts(checked: CheckedJob, forecast: Forecast) -> dict[str, Any]:
-    """Of each task's first row that can be answered."""
-    job, found = checked.job, dict[str, str]()
-    with closing(checked.scanner({})) as scanner:
-        limit = ROWS_TRIED if job.limit is None else min(ROWS_TRIED, job.limit)
-        for _, rows in scanner.scan(checked.rows.batches(scanner.column_names, limit)):
-            for name, one in (
-                pair for row in rows for pair in zip(job.all_tasks, row, strict=True)
-            ):
-                if name not in found and not one.failure:
-                    request, contents = one.with_content()
-                    prompt = next(forecast.measure([request], contents.__getitem__, False)).outcome
-                    found |= {} if isinstance(prompt, Answer) else {name: forecast.shown(prompt)}
-    first = {"first_prompt": next(iter(found.values()), None)}
-    return first | ({"first_prompts": found} if job.tasks else {})
-
-
-def _advice(checked: CheckedJob, repeated: int, prefill: int) -> list[str]:
-    if repeated <= WORTH_ADVICE * prefill or not checked.job.engine.prefix_cache:
-        return []
-    early: dict[str, None] = {}
-    for task in checked.job.all_tasks.values():
-        for name in task.template_columns:
-            if checked.columns.kinds[name] in MODALITIES:
-                break
-            early[f"{{{name}}}"] = None
-    what = " and ".join(early) or "the text that differs between prompts"
-    return [
-        f"Text that varies comes before shared media, so about {repeated:,} media tokens "
-        f"({min(1, repeated / prefill):.0%} of the work on prompts) are computed again. Put the "
-        f"media first, and {what} after it. That may change the answers, so mmbatch leaves it to "
-        "you."
-    ]
+    except Exception as error:
+        raise JobError(refusal_to_load(error)) from error

@@ -1,31 +1,40 @@
-"""Drives shards through look-up, prepare, encode and generate, for one replica."""
+"""Takes shards through look-up, prepare, encode and generate, for one replica."""
 
 import math
 from collections import Counter, deque
-from collections.abc import Callable
 from dataclasses import dataclass
 from functools import cache
 
-from mmbatch.jobs.cluster.workers import DECODE, MODEL, Member, Pending, WorkerLost, Workers
+from mmbatch.jobs.cluster.calls import DecodeClient, ReplicaClient
+from mmbatch.jobs.cluster.workers import DECODE, MODEL, Pending, WorkerLost
 from mmbatch.jobs.run.backlog import Backlog
+from mmbatch.jobs.run.dispatch import Emit
 from mmbatch.pipeline.keys import Digest
 from mmbatch.pipeline.media.content import Content, as_bytes
-from mmbatch.pipeline.protocol import SHIPMENT_BYTES, Encoded, Generated, Setup, StoreLookup
+from mmbatch.pipeline.protocol import (
+    SHIPMENT_BYTES,
+    Encoded,
+    Generated,
+    Handoffs,
+    Layouts,
+    Mode,
+    Prepared,
+    StoreLookup,
+)
 from mmbatch.pipeline.request import Answer, Item, Request, RequestHash
-from mmbatch.pipeline.stages.key_cache import Layouts, Sender
+from mmbatch.pipeline.stages.key_cache import Sender
 
-Event = StoreLookup | Encoded | Generated
 MOST_SENDINGS = 4
 SHARD_SECONDS = 5.0
 MOST_SHARD_ITEMS = 128
 
 
 @dataclass
-class _Flight:
+class _ShardInFlight:
     requests: list[Request]
     pin: bytes
-    prepared: Pending
-    encoded: Pending | None = None
+    prepared: Pending[Prepared]
+    encoded: Pending[Encoded] | None = None
 
 
 class Feeder:
@@ -35,129 +44,170 @@ class Feeder:
     """
 
     def __init__(
-        self,
-        workers: Workers,
-        setup: Setup,
-        replica: Member,
-        backlog: Backlog,
-        emit: Callable[[Event], None],
+        self, replica: ReplicaClient, decoders: DecodeClient, backlog: Backlog, emit: Emit
     ) -> None:
-        self._workers, self._setup, self._replica = workers, setup, replica
-        self._backlog, self._emit = backlog, emit
+        self._replica = replica
+        self._decoders = decoders
+        self._backlog = backlog
+        self._emit = emit
         self._sender = Sender(self._look_up, self._content)
-        self._ahead: deque[_Flight] = deque()
-        self._again: deque[list[Request]] = deque()
+        self._in_flight: deque[_ShardInFlight] = deque()
+        self._to_resend: deque[list[Request]] = deque()
         self._in_engine: set[RequestHash] = set()
         self._unanswered: dict[RequestHash, Request] = {}
         self._misses: Counter[RequestHash] = Counter()
         self._shard_items = 2
+        self._isolating = False  # suspects run with no other request
 
     def run(self) -> None:
         """Until the backlog is empty, or a worker is lost: then what is unanswered goes back."""
         try:
-            self._on_replica("reset", self._backlog.halvings).result()
-            self._pump(lambda: self._backlog.next_shard(self._shard_items))
+            self._replica.reset(self._backlog.halvings).result()
+            self._feed()
+            self._isolating = True
             while suspects := self._backlog.next_suspects():
-                self._again.append(suspects)
-                self._pump(list)
+                self._to_resend.append(suspects)
+                self._feed()
         except WorkerLost as loss:
-            replica_died = str(loss) == self._replica.name
-            self._emit(Generated(self._backlog.give_back(self._unanswered.values(), replica_died)))
+            # By name, since one process may be both the replica and a decode worker.
+            replica_died = loss.worker.name == self._replica.worker.name
+            failures = self._backlog.give_back(self._unanswered.values(), replica_died=replica_died)
+            self._emit(Generated(failures))
             raise
 
-    def _pump(self, next_shard: Callable[[], list[Request]]) -> None:
-        self._send_ahead(next_shard)
-        while self._ahead or self._in_engine:
-            handoffs, pin = self._receive() if self._ahead else ({}, None)
-            self._send_ahead(next_shard)
-            generating = self._on_replica("generate", handoffs, pin, not self._ahead)
-            if self._ahead:
-                self._encode(self._ahead[0])
-            while self._settle(generating.result()):
-                generating = self._on_replica("generate", {}, None, not self._ahead)
-            if self._in_engine and not self._ahead:  # drained, so it restarted between two calls
-                raise WorkerLost(self._replica.name)
-            self._send_ahead(next_shard)
+    def _feed(self) -> None:
+        self._send_ahead()
+        while self._in_flight or self._in_engine:
+            handoffs: Handoffs = {}
+            pin = None
+            if self._in_flight:
+                shard = self._in_flight.popleft()
+                handoffs = self._receive(shard)
+                pin = shard.pin
+            self._send_ahead()
+            self._generate(handoffs, pin)
+            self._send_ahead()
 
-    def _send_ahead(self, next_shard: Callable[[], list[Request]]) -> None:
-        preparers, replicas = (len(self._workers.members(role)) or 1 for role in (DECODE, MODEL))
-        while len(self._ahead) <= math.ceil(preparers / replicas):
-            if not (requests := self._again.popleft() if self._again else next_shard()):
+    def _send_ahead(self) -> None:
+        """Keeps one shard for each of this replica's decode workers in flight, and one more."""
+        decode_workers = len(self._replica.cluster.workers(DECODE)) or 1
+        replicas = len(self._replica.cluster.workers(MODEL)) or 1
+        while len(self._in_flight) <= math.ceil(decode_workers / replicas):
+            requests = self._next_shard()
+            if not requests:
                 return
-            self._unanswered |= {request.hash: request for request in requests}
-            shard, lookup = self._sender.pack(requests)
-            prepared = self._workers.on_preparer(self._setup, "prepare", shard)
-            self._sender.sent(lookup.pin, shard, self._describer(prepared))
-            self._ahead.append(_Flight(requests, lookup.pin, prepared))
+            self._send(requests)
+
+    def _next_shard(self) -> list[Request]:
+        if self._to_resend:
+            return self._to_resend.popleft()
+        if self._isolating:
+            return []
+        return self._backlog.next_shard(self._shard_items)
+
+    def _send(self, requests: list[Request]) -> None:
+        for request in requests:
+            self._unanswered[request.hash] = request
+        shard, pin = self._sender.pack(requests)
+        prepared = self._decoders.prepare(shard)
+
+        @cache
+        def wait_for_layouts() -> Layouts:
+            return self._decoders.layouts(prepared).result()
+
+        self._sender.sent(pin, shard, wait_for_layouts)
+        self._in_flight.append(_ShardInFlight(requests, pin, prepared))
 
     def _content(self, digest: Digest) -> Content:
-        content = self._backlog.plan.content(digest)
-        return as_bytes(content) if self._setup.remote else content
-
-    def _describer(self, prepared: Pending) -> Callable[[], Layouts]:
-        return cache(lambda: self._workers.on_preparer(self._setup, "describe", prepared).result())
+        content = self._backlog.queue.content(digest)
+        return as_bytes(content) if self._replica.setup.remote else content
 
     def _look_up(self, items: list[Item]) -> StoreLookup:
-        lookup: StoreLookup = self._on_replica("look_up", items).result()
+        lookup = self._replica.look_up(items).result()
         self._emit(lookup)
         return lookup
 
-    def _encode(self, flight: _Flight) -> Pending:
-        flight.encoded = flight.encoded or self._on_replica("encode", flight.prepared)
-        return flight.encoded
+    def _encode(self, shard: _ShardInFlight) -> Pending[Encoded]:
+        if shard.encoded is None:
+            shard.encoded = self._replica.encode(shard.prepared)
+        return shard.encoded
 
-    def _receive(self) -> tuple[dict[RequestHash, bytes], bytes]:
-        """Wait for the oldest shard's embeddings. Returns its handoffs and its pin."""
-        flight = self._ahead.popleft()
-        encoded: Encoded = self._encode(flight).result()
-        self._sender.arrived(flight.pin)
+    def _receive(self, shard: _ShardInFlight) -> Handoffs:
+        """Waits for the shard's embeddings, and returns the handoffs that go on to the engine."""
+        encoded = self._encode(shard).result()
+        self._sender.arrived(shard.pin)
         self._emit(encoded)
         self._pace(encoded)
-        prepared, handoffs = encoded.prepared, {}
-        settled = dict(prepared.failures)
-        for request in flight.requests:
+        prepared = encoded.prepared
+        handoffs = {}
+        answers = dict(prepared.failures)
+        for request in shard.requests:
             if request.hash not in prepared.handoffs:
                 continue
-            if part := next((p for p in request.media() if p.item in encoded.errors), None):
-                settled[request.hash] = Answer.failed(
-                    "encode", encoded.errors[part.item], part.column
-                )
-            elif self._setup.generates or self._setup.pools:
+            failure = _encoding_failure(request, encoded)
+            if failure:
+                answers[request.hash] = failure
+            elif self._replica.setup.mode is Mode.ENCODE:
+                answers[request.hash] = Answer(None, "encoded", 0, 0)
+            else:
                 handoffs[request.hash] = prepared.handoffs[request.hash]
                 self._in_engine.add(request.hash)
-            else:
-                settled[request.hash] = Answer(None, "encoded", 0, 0)
-        self._pass_on(Generated(settled))
-        if prepared.deferred:
-            self._again.append([one for one in flight.requests if one.hash in prepared.deferred])
-        return handoffs, flight.pin
+        self._pass_on(Generated(answers))
+        self._resend(prepared.deferred)
+        return handoffs
 
-    def _settle(self, generated: Generated) -> bool:
-        """Pass answers on, and queue late misses to be sent again. True if the engine is busy."""
-        self._misses.update(generated.missed)
-        again = [name for name in generated.missed if self._misses[name] < MOST_SENDINGS]
-        for name in set(generated.missed) - set(again):
-            cause = f"its embeddings vanished from the store {MOST_SENDINGS} times"
-            generated.answers[name] = Answer.failed("generate", cause)
-        if again := again + generated.returned:
-            self._again.append([self._unanswered[name] for name in again])
+    def _generate(self, handoffs: Handoffs, pin: bytes | None) -> None:
+        """Returns when the engine wants more requests."""
+        drain = not self._in_flight
+        generating = self._replica.generate(handoffs, pin=pin, drain=drain)
+        if self._in_flight:
+            self._encode(self._in_flight[0])
+        while True:
+            generated = generating.result()
+            self._take_answers(generated)
+            if not generated.busy:
+                break
+            generating = self._replica.generate({}, pin=None, drain=drain)
+        if drain and self._in_engine:  # it has forgotten them, so it restarted between two calls
+            raise WorkerLost(self._replica.worker)
+
+    def _take_answers(self, generated: Generated) -> None:
+        """Passes answers on, and queues late misses to be sent again."""
+        again = []
+        for request in generated.missed:
+            self._misses[request] += 1
+            if self._misses[request] < MOST_SENDINGS:
+                again.append(request)
+            else:
+                cause = f"its embeddings vanished from the store {MOST_SENDINGS} times"
+                generated.answers[request] = Answer.failed("generate", cause)
+        again += generated.returned
+        self._resend(again)
         self._in_engine.difference_update(again, generated.answers)
         self._pass_on(generated)
-        return generated.busy
+
+    def _resend(self, requests: list[RequestHash]) -> None:
+        if requests:
+            self._to_resend.append([self._unanswered[request] for request in requests])
 
     def _pass_on(self, generated: Generated) -> None:
-        for name in generated.answers:
-            del self._unanswered[name], self._misses[name]
+        for request in generated.answers:
+            del self._unanswered[request]
+            del self._misses[request]
         self._emit(generated)
 
     def _pace(self, encoded: Encoded) -> None:
         """Size shards to a few seconds of work: far above Dask's overhead, well below a commit."""
         fitting = float(MOST_SHARD_ITEMS)
-        if count := len(encoded.stored):
-            seconds = max(encoded.seconds, encoded.prepared.seconds)
-            share = min(SHARD_SECONDS / seconds, SHIPMENT_BYTES / 2 / max(encoded.shipped_bytes, 1))
-            fitting = min(fitting, count * share)
+        if encoded.stored:
+            by_time = SHARD_SECONDS / max(encoded.seconds, encoded.prepared.seconds)
+            by_size = SHIPMENT_BYTES / 2 / max(encoded.shipped_bytes, 1)
+            fitting = min(fitting, len(encoded.stored) * min(by_time, by_size))
         self._shard_items = max(1, min(round(fitting), 2 * self._shard_items))
 
-    def _on_replica(self, method: str, *args: object) -> Pending:
-        return self._workers.on_replica(self._setup, self._replica, method, *args)
+
+def _encoding_failure(request: Request, encoded: Encoded) -> Answer | None:
+    for part in request.media():
+        if part.item in encoded.errors:
+            return Answer.failed("encode", encoded.errors[part.item], part.column)
+    return None

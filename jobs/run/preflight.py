@@ -1,20 +1,30 @@
-"""What every command does first: open the input, find the model, and refuse a job that is wrong."""
+"""What every command does first: open the input, find the model, and refuse a job that is wrong.
+
+This is also where a `Job` is taken apart into the settings that each part needs.
+"""
 
 import time
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
+from pathlib import Path
 from typing import Any
 
 from mmbatch.jobs.output.answer_columns import AnswerColumns
 from mmbatch.jobs.output.parts import own_columns
 from mmbatch.jobs.scan.columns import Columns, resolve_columns
+from mmbatch.jobs.scan.digests import ItemDigests
+from mmbatch.jobs.scan.locator import Locator
 from mmbatch.jobs.scan.scanner import Scanner
-from mmbatch.jobs.sources.open import Rows, open_input
-from mmbatch.jobs.spec.job import Job
+from mmbatch.jobs.sources.open import open_rows
+from mmbatch.jobs.sources.rows import Rows
+from mmbatch.jobs.spec.job import INLINE, Job
 from mmbatch.jobs.spec.locations import Outputs
 from mmbatch.jobs.spec.task import Task
 from mmbatch.models.checkpoint import Checkpoint, find_checkpoint
-from mmbatch.models.errors import JobError
+from mmbatch.models.errors import JobError, suggest
+from mmbatch.models.families import FamilyEntry
 from mmbatch.pipeline.answers.grammar import grammar_of
+from mmbatch.pipeline.media.sniff import MODALITIES
+from mmbatch.pipeline.protocol import Mode, Remote, Setup
 
 
 @dataclass(frozen=True)
@@ -23,23 +33,72 @@ class CheckedJob:
     rows: Rows
     columns: Columns
     checkpoint: Checkpoint
-    tasks: tuple[AnswerColumns, ...]
+    answer_columns: tuple[AnswerColumns, ...]  # for each task
     started: float
 
-    def scanner(self, settings: dict[str, Any]) -> Scanner:
-        return Scanner(self.job, self.columns, self.rows.folder, settings)
+    def scanner(self, answer_settings: dict[str, Any]) -> Scanner:
+        return make_scanner(self.job, self.rows, self.columns, answer_settings)
 
 
 def check_job(job: Job, excluded: Outputs) -> CheckedJob:
     """`excluded` is a folder that is no part of the input."""
     started = time.perf_counter()
-    tasks = tuple(_answer_columns(name, task) for name, task in job.all_tasks.items())
-    own_columns(tasks)
-    rows = open_input(job, excluded)
-    columns = resolve_columns(job, rows)
+    answer_columns = tuple(_answer_columns(name, task) for name, task in job.all_tasks.items())
+    own_columns(answer_columns)
+    rows, columns = open_input(job, excluded)
     checkpoint = find_checkpoint(job.model, job.revision)
-    columns = columns.for_model(job, checkpoint.family)
-    return CheckedJob(job, rows, columns, checkpoint, tasks, started)
+    columns = _columns_for_model(columns, job, checkpoint.family)
+    _check_settings_for_model(job, columns, checkpoint.family)
+    return CheckedJob(job, rows, columns, checkpoint, answer_columns, started)
+
+
+def open_input(job: Job, excluded: Outputs) -> tuple[Rows, Columns]:
+    wanted = []
+    for names in job.named_columns().values():
+        wanted += names
+    rows = open_rows(job.input, excluded, list(dict.fromkeys(wanted)), job.csv, job.dataset)
+    _check_column_names(job, rows.schema.names)
+    return rows, resolve_columns(rows, job.all_tasks.values(), job.media, job.keep)
+
+
+def make_scanner(
+    job: Job, rows: Rows, columns: Columns, answer_settings: dict[str, Any]
+) -> Scanner:
+    root = job.media_root or rows.folder
+    locator = Locator(root, confined=job.confine_media, or_here=not job.media_root)
+    digests = ItemDigests(job.fetch, job.limits)
+    return Scanner(job.all_tasks, columns, locator, digests, answer_settings)
+
+
+def make_setup(job: Job, checkpoint: Checkpoint, mode: Mode, run_id: str = "") -> Setup:
+    """It reads all of the model's files, for their fingerprint."""
+    return Setup(
+        run_id=run_id,
+        mode=mode,
+        checkpoint=checkpoint,
+        fingerprint=checkpoint.fingerprint(),
+        processor=job.processor,
+        video=job.video,
+        audio=job.audio,
+        device=job.device,
+        precision=job.precision,
+        store=job.store,
+        store_size=job.store_size,
+        limits=job.limits,
+        engine=job.engine,
+        answering=tuple(task.answering for task in job.all_tasks.values()),
+        commit_seconds=job.commit_seconds,
+        remote=_remote(job, checkpoint),
+    )
+
+
+def _remote(job: Job, checkpoint: Checkpoint) -> Remote | None:
+    if job.scheduler in (None, INLINE):
+        return None
+    # A hub download's folder is named after its commit.
+    revision = None if Path(job.model).is_dir() else checkpoint.folder.name
+    store = job.store if "store" in job.model_fields_set else None
+    return Remote(job.model, revision, store)
 
 
 def _answer_columns(name: str, task: Task) -> AnswerColumns:
@@ -51,3 +110,49 @@ def _answer_columns(name: str, task: Task) -> AnswerColumns:
         key = f"tasks.{name}.schema" if name else "schema"
         raise JobError(f"`{key}` can't be served: {str(error).rstrip('.')}.") from error
     return columns
+
+
+def _check_column_names(job: Job, known: list[str]) -> None:
+    if not (job.prompt or job.messages or job.tasks or job.messages_column in known):
+        raise JobError("The job has no `prompt`. Set it in the job file, or pass --prompt.")
+    for where, names in job.named_columns().items():
+        for name in names:
+            if name not in known:
+                braces = " Write {{ and }} for literal braces." if where == "The prompt" else ""
+                raise JobError(
+                    f"{where} names the column '{name}', which the input lacks. "
+                    f"{suggest(name, known)}{braces}"
+                )
+
+
+def _columns_for_model(columns: Columns, job: Job, family: FamilyEntry) -> Columns:
+    """Refuses media that the model can't take. A speech model hears a video's sound track."""
+    kinds = {}
+    for name, kind in columns.kinds.items():
+        if family.transcribes and kind == "video" and name not in job.media:
+            kind = "audio"
+        if kind in MODALITIES:
+            family.require(kind, name)
+        kinds[name] = kind
+    return replace(columns, kinds=kinds, modalities=family.modalities)
+
+
+def _check_settings_for_model(job: Job, columns: Columns, family: FamilyEntry) -> None:
+    if family.transcribes:
+        for task in job.all_tasks.values():
+            _check_transcription(task, columns, family)
+    elif job.audio.language or job.audio.task:
+        raise JobError(f"`audio` is for speech models. Tell {family.name} in the prompt.")
+    if job.precision == "int8" and not family.modalities:
+        raise JobError(f"int8 is for encoders, and {family.name} has none. Use precision auto.")
+
+
+def _check_transcription(task: Task, columns: Columns, family: FamilyEntry) -> None:
+    prompts = [f"{{{name}}}" for name, kind in columns.kinds.items() if kind == "audio"]
+    if task.system or task.prompt not in prompts:
+        raise JobError(
+            f"{family.name} takes a recording and no text. Give no `system`, and a prompt "
+            'of only the audio column, such as "{audio}".'
+        )
+    if task.choices or task.schema_:
+        raise JobError(f"{family.name} only transcribes. Remove `choices` and `schema`.")

@@ -2,14 +2,15 @@
 
 import platform
 import time
-from collections import Counter
-from collections.abc import Iterable
+from collections import Counter, defaultdict
+from collections.abc import Iterable, Iterator
+from contextlib import contextmanager
 from importlib.metadata import version
 from typing import Any
 
 from mmbatch.jobs.cluster.workers import WorkerLost
+from mmbatch.jobs.run.dispatch import Event
 from mmbatch.jobs.run.rates import Work
-from mmbatch.jobs.spec.job import Job
 from mmbatch.pipeline.protocol import Encoded, Generated, Hardware, StoreLookup
 from mmbatch.pipeline.request import Answer, Item
 from mmbatch.pipeline.scratch import DistinctCounter
@@ -50,7 +51,8 @@ ERRORS_KEPT = 20
 class RunStats:
     def __init__(self, started: float) -> None:
         self._started = started
-        self._requests = 0
+        self._generations = 0  # requests that generated tokens
+        self._kernels: dict[str, set[str]] = defaultdict(set)
         self.counts = dict.fromkeys(COUNTS, 0)
         self.seconds = dict.fromkeys(
             ("startup", "scan", "decode", "encode", "generate", "commit"), 0.0
@@ -67,65 +69,85 @@ class RunStats:
     def errors(self) -> dict[str, int]:
         return dict(self._errors.most_common())
 
-    def _count_distinct(self, name: str, items: Iterable[Item]) -> None:
-        self.counts[name] += self._seen.add(name, map(_identity, items))
+    @contextmanager
+    def timing(self, stage: str) -> Iterator[None]:
+        started = time.perf_counter()
+        yield
+        self.seconds[stage] += time.perf_counter() - started
 
-    def count_event(self, event: object) -> None:
+    def count_event(self, event: Event | None) -> None:
         if isinstance(event, StoreLookup):
             # What this run encoded itself is no hit.
-            self._count_distinct("store_hits", [i for i in event.layouts if not self._encoded(i)])
+            hits = [item for item in event.layouts if not self._was_encoded(item)]
+            self._count_distinct("store_hits", hits)
         elif isinstance(event, Encoded):
-            self._count_distinct("media_decoded", event.prepared.decoded)
-            self._count_distinct("media_encoded", event.stored)
-            self.counts["shipped_bytes"] += event.shipped_bytes
-            self.counts["encoder_units"] += event.units
-            self.seconds["decode"] += event.prepared.seconds
-            self.seconds["encode"] += event.seconds
+            self._count_encoded(event)
+        elif isinstance(event, Generated):
+            self._count_generated(event)
         elif isinstance(event, WorkerLost):
             self.counts["worker_losses"] += 1
-        elif isinstance(event, Generated):
-            self.counts["late_misses"] += len(event.missed)
-            self.counts["prefill_tokens"] += event.prefill_tokens
-            self.counts["output_tokens"] += sum(one.output_tokens for one in event.answers.values())
-            self._requests += sum(1 for one in event.answers.values() if one.output_tokens)
-            self.seconds["generate"] += event.seconds
-
-    def count_settled(self, failure: Answer | None) -> None:
-        """A row with nothing to run: it failed in the scan, or an earlier run answered it."""
-        if failure:
-            self.count_row(failure)
-        else:
-            self.counts["rows_reused"] += 1
 
     def count_row(self, failure: Answer | None) -> None:
-        self.counts["rows_failed" if failure else "rows_answered"] += 1
-        error = failure and failure.error
-        if error and (error in self._errors or len(self._errors) < ERRORS_KEPT):
-            self._errors[error] += 1
+        """A row that this run has finished, with its first failure if it has one."""
+        if not (failure and failure.error):
+            self.counts["rows_answered"] += 1
+            return
+        self.counts["rows_failed"] += 1
+        if failure.error in self._errors or len(self._errors) < ERRORS_KEPT:
+            self._errors[failure.error] += 1
 
     def work(self) -> Work:
-        seconds, counts = self.seconds, self.counts
-        tokens = counts["prefill_tokens"], counts["output_tokens"]
-        return Work(counts["encoder_units"], *tokens, self._requests, self.elapsed, seconds)
+        return Work(
+            self.counts["encoder_units"],
+            self.counts["prefill_tokens"],
+            self.counts["output_tokens"],
+            self._generations,
+            self.elapsed,
+            self.seconds,
+        )
 
-    def report(self, job: Job, finished: bool) -> dict[str, Any]:
+    def report(self, job: dict[str, Any], *, finished: bool) -> dict[str, Any]:
         seconds = {"total": self.elapsed, **self.seconds}
+        versions = {library: version(library) for library in LIBRARIES}
         return {
             "format": REPORT_VERSION,
             "finished": finished,
             **self.counts,
             "errors": self.errors,
             "seconds": {name: round(value, 3) for name, value in seconds.items()},
-            "job": job.describe(),
-            "versions": {"python": platform.python_version()} | {n: version(n) for n in LIBRARIES},
-            "device": self.hardware and self.hardware.device,
-            "precision": self.hardware and self.hardware.precision,
+            "job": job,
+            "versions": {"python": platform.python_version(), **versions},
+            "device": self.hardware.device if self.hardware else None,
+            "precision": self.hardware.precision if self.hardware else None,
+            "kernels": {operation: sorted(names) for operation, names in self._kernels.items()},
         }
 
     def close(self) -> None:
         self._seen.close()
 
-    def _encoded(self, item: Item) -> bool:
+    def _count_encoded(self, encoded: Encoded) -> None:
+        self._count_distinct("media_decoded", encoded.prepared.decoded)
+        self._count_distinct("media_encoded", encoded.stored)
+        self.counts["shipped_bytes"] += encoded.shipped_bytes
+        self.counts["encoder_units"] += encoded.units
+        self.seconds["decode"] += encoded.prepared.seconds
+        self.seconds["encode"] += encoded.seconds
+
+    def _count_generated(self, generated: Generated) -> None:
+        self.counts["late_misses"] += len(generated.missed)
+        self.counts["prefill_tokens"] += generated.prefill_tokens
+        self.seconds["generate"] += generated.seconds
+        for answer in generated.answers.values():
+            if answer.output_tokens:
+                self.counts["output_tokens"] += answer.output_tokens
+                self._generations += 1
+        for operation, names in generated.kernels.items():
+            self._kernels[operation].update(names)
+
+    def _count_distinct(self, name: str, items: Iterable[Item]) -> None:
+        self.counts[name] += self._seen.add(name, map(_identity, items))
+
+    def _was_encoded(self, item: Item) -> bool:
         return self._seen.has("media_encoded", _identity(item))
 
 

@@ -3,11 +3,19 @@
 import json
 from collections.abc import Iterator
 from contextlib import suppress
-from typing import Any
+from typing import Any, NamedTuple
 
 import pyarrow as pa
 
 from mmbatch.models.errors import RowError, cause_of
+
+
+class CellItem(NamedTuple):
+    """An item as its cell gives it: not yet fetched or hashed."""
+
+    modality: str
+    value: Any  # bytes, a path or a URL
+    column: str
 
 
 def cells_of(column: pa.Array) -> list[Any]:
@@ -20,21 +28,12 @@ def cells_of(column: pa.Array) -> list[Any]:
     return [cells_of(column.slice(index, 1))[0] for index in range(len(column))]
 
 
-def _with_json_read(cell: Any, kind: pa.DataType) -> Any:
+def message_cells_of(column: pa.Array) -> list[Any]:
     """`datasets` keeps a field of mixed types, such as a message's content, as JSON."""
-    if isinstance(cell, list):
-        return [_with_json_read(one, kind.value_type) for one in cell]
-    if isinstance(cell, dict):
-        return {name: _with_json_read(one, kind.field(name).type) for name, one in cell.items()}
-    if isinstance(cell, str) and isinstance(kind, pa.JsonType):
-        with suppress(ValueError, RecursionError):
-            return json.loads(cell)
-    return cell
-
-
-def conversations_of(column: pa.Array) -> list[Any]:
-    has_json = "arrow.json" in str(column.type)
-    return [_with_json_read(one, column.type) if has_json else one for one in cells_of(column)]
+    cells = cells_of(column)
+    if "arrow.json" not in str(column.type):
+        return cells
+    return [_with_json_read(cell, column.type) for cell in cells]
 
 
 def media_values(cell: Any) -> Iterator[Any]:
@@ -46,17 +45,34 @@ def media_values(cell: Any) -> Iterator[Any]:
         for element in cell:
             yield from media_values(element)
     elif isinstance(cell, dict) and cell.keys() & {"bytes", "path", "url"}:
-        content, path = cell.get("bytes"), cell.get("path") or cell.get("url")
-        yield from media_values(content if content or not path else path)
+        path = cell.get("path") or cell.get("url")
+        if path and not cell.get("bytes"):
+            yield from media_values(path)
+        else:
+            yield from media_values(cell.get("bytes"))
     elif cell is not None:
         yield cell
 
 
 def text_of(cell: Any) -> str:
-    if isinstance(cell, bytes):
-        try:
-            return cell.decode()
-        except UnicodeDecodeError:
-            raise RowError("the cell's bytes are not UTF-8 text") from None
-    is_blank = cell is None or (isinstance(cell, list) and all(one is None for one in cell))
-    return "" if is_blank else str(cell)
+    if cell is None:
+        return ""
+    if isinstance(cell, list) and all(element is None for element in cell):
+        return ""
+    if not isinstance(cell, bytes):
+        return str(cell)
+    try:
+        return cell.decode()
+    except UnicodeDecodeError:
+        raise RowError("the cell's bytes are not UTF-8 text") from None
+
+
+def _with_json_read(cell: Any, arrow_type: pa.DataType) -> Any:
+    if isinstance(cell, list):
+        return [_with_json_read(element, arrow_type.value_type) for element in cell]
+    if isinstance(cell, dict):
+        return {name: _with_json_read(cell[name], arrow_type.field(name).type) for name in cell}
+    if isinstance(cell, str) and isinstance(arrow_type, pa.JsonType):
+        with suppress(ValueError, RecursionError):
+            return json.loads(cell)
+    return cell

@@ -1,31 +1,19 @@
-"""Reads a cell of OpenAI-style chat messages."""
+"""Reads a cell of chat messages in OpenAI's form."""
 
 import json
-from collections.abc import Iterator
-from typing import Any, NamedTuple
+from typing import Any
 
-from mmbatch.jobs.scan.cells import media_values
+from mmbatch.jobs.scan.cells import CellItem, media_values
 from mmbatch.jobs.scan.locator import decode_base64
 from mmbatch.jobs.sources.text_files import NOT_TEXT
 from mmbatch.models.errors import RowError
+from mmbatch.models.inputs.message import Message
 from mmbatch.pipeline.media.sniff import MODALITIES
 
 ROLES = {"system": "system", "developer": "system", "user": "user", "assistant": "assistant"}
 
 
-class CellItem(NamedTuple):
-    """An item as its cell gives it: not yet found, fetched or hashed."""
-
-    modality: str
-    value: Any
-    column: str
-
-
-Draft = list[tuple[str, list[str | CellItem]]]
-"""Messages, each as its role and its parts."""
-
-
-def read_conversation(cell: Any, column: str) -> Draft:
+def read_messages(cell: Any, column: str) -> list[Message[CellItem]]:
     """From a list, or its JSON. Arrow gives every part every key, so nulls are skipped."""
     if isinstance(cell, str | bytes):
         try:
@@ -34,50 +22,71 @@ def read_conversation(cell: Any, column: str) -> Draft:
             raise RowError("the cell is not a list of messages in JSON") from None
     if not isinstance(cell, list) or not cell:
         raise RowError("the cell holds no list of messages")
-    draft: Draft = []
+    messages = []
     for number, message in enumerate(cell, 1):
         try:
-            draft.append(_message(message, column))
+            messages.append(_read_message(message, column))
         except RowError as error:
             raise RowError(f"message {number}: {error}") from None
-    if draft[-1][0] != "user":
-        raise RowError(f"the last message is the {draft[-1][0]}'s, so there is nothing to answer")
-    return draft
+    last_role = messages[-1].role
+    if last_role != "user":
+        raise RowError(f"the last message is the {last_role}'s, so there is nothing to answer")
+    return messages
 
 
-def _message(message: Any, column: str) -> tuple[str, list[str | CellItem]]:
+def _read_message(message: Any, column: str) -> Message[CellItem]:
     if not isinstance(message, dict):
         raise RowError("it is not an object with a role and content")
-    role, content = message.get("role"), message.get("content")
+    role = message.get("role")
     if message.get("tool_calls") or role in ("tool", "function"):
         raise RowError("tool calls are not supported")
     if not isinstance(role, str) or role not in ROLES:
         raise RowError(f"its role is not one of {', '.join(ROLES)}")
+    content = message.get("content")
     if content is None or content == []:
         raise RowError("it has no content")
-    listed = content if isinstance(content, list) else [content]
-    return ROLES[role], [piece for part in listed for piece in _pieces(part, column)]
+    if not isinstance(content, list):
+        content = [content]
+    parts: list[str | CellItem] = []
+    for part in content:
+        parts += _read_part(part, column)
+    return Message(ROLES[role], parts)
 
 
-def _pieces(part: Any, column: str) -> Iterator[str | CellItem]:
+def _read_part(part: Any, column: str) -> list[str | CellItem]:
     if isinstance(part, str):
         part = {"type": "text", "text": part}
-    if not isinstance(part, dict) or not isinstance(kind := part.get("type"), str):
+    if not isinstance(part, dict) or not isinstance(part.get("type"), str):
         raise RowError("a part has no type")
-    modality = kind.removeprefix("input_").removeprefix("output_").removesuffix("_url")
+    part_type = part["type"]
+    modality = part_type.removeprefix("input_").removeprefix("output_").removesuffix("_url")
     if modality == "text":
-        if not isinstance(text := part.get("text"), str) or NOT_TEXT.search(text):
+        text = part.get("text")
+        if not isinstance(text, str) or NOT_TEXT.search(text):
             raise RowError("a text part has no valid text")
-        yield text
-        return
+        return [text]
     if modality not in MODALITIES:
-        raise RowError(f"parts of type {kind[:40]!r} are not supported")
-    keys = (kind, f"{modality}_url", modality, "url", "path")
-    value = next((part[key] for key in keys if part.get(key) is not None), None)
-    if isinstance(value, dict) and value.get("url"):
-        value = value["url"]
-    elif isinstance(value, dict) and isinstance(data := value.get("data"), str | bytes):
-        value = data if isinstance(data, bytes) or data.startswith("data:") else decode_base64(data)
-    if not (values := list(media_values(value))):
-        raise RowError(f"a part of type {kind!r} has no URL, path or data")
-    yield from (CellItem(modality, one, column) for one in values)
+        raise RowError(f"parts of type {part_type[:40]!r} are not supported")
+    values = list(media_values(_media_cell(part, modality)))
+    if not values:
+        raise RowError(f"a part of type {part_type!r} has no URL, path or data")
+    return [CellItem(modality, value, column) for value in values]
+
+
+def _media_cell(part: dict[str, Any], modality: str) -> Any:
+    """Each tool has its own key for it."""
+    for key in (part["type"], f"{modality}_url", modality, "url", "path"):
+        if part.get(key) is not None:
+            return _unwrapped(part[key])
+    return None
+
+
+def _unwrapped(value: Any) -> Any:
+    if not isinstance(value, dict):
+        return value
+    if value.get("url"):
+        return value["url"]
+    data = value.get("data")
+    if isinstance(data, str) and not data.startswith("data:"):
+        return decode_base64(data)
+    return data if isinstance(data, str | bytes) else value

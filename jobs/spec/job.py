@@ -1,9 +1,7 @@
 """A job: every key, with its type and its default."""
 
 import os
-import uuid
 from collections.abc import Mapping
-from dataclasses import fields
 from pathlib import Path
 from typing import Any, Literal, Self
 
@@ -17,16 +15,14 @@ from pydantic import (
     model_validator,
 )
 
+from mmbatch.jobs.spec.answer_settings import SHARED_KEYS
 from mmbatch.jobs.spec.input_settings import CsvSettings, DatasetSettings, FetchSettings
 from mmbatch.jobs.spec.locations import Location, is_url, without_secrets
 from mmbatch.jobs.spec.task import Task
 from mmbatch.models.cache_folder import cache_folder
-from mmbatch.models.checkpoint import Checkpoint
-from mmbatch.pipeline.protocol import Remote, Setup
 from mmbatch.pipeline.settings import AudioSettings, EngineSettings, Limits, VideoSettings
 
-IN_PROCESS = "inline"
-_SHARED = ("model", "processor", "precision", "video", "audio")
+INLINE = "inline"
 
 
 def default_store() -> Path:
@@ -74,7 +70,11 @@ class Job(Task):
     @field_validator("output", "media_root")
     @classmethod
     def _local_folder_as_path(cls, folder: Location | None) -> Location | None:
-        return folder and (str(folder).rstrip("/") if is_url(folder) else Path(folder))
+        if not folder:
+            return folder
+        if is_url(folder):
+            return str(folder).rstrip("/")
+        return Path(folder)
 
     @field_validator("keep", mode="before")
     @classmethod
@@ -86,7 +86,11 @@ class Job(Task):
     def _prompts_as_tasks(cls, tasks: Any) -> Any:
         if not isinstance(tasks, Mapping):
             return tasks
-        return {name: {"prompt": t} if isinstance(t, str) else t for name, t in tasks.items()}
+        expanded = dict(tasks)
+        for name, task in tasks.items():
+            if isinstance(task, str):
+                expanded[name] = {"prompt": task}
+        return expanded
 
     @model_validator(mode="after")
     def _tasks_ask(self) -> Self:
@@ -100,7 +104,8 @@ class Job(Task):
     @property
     def all_tasks(self) -> dict[str, Task]:
         """The tasks, with what they inherit. A job without any is one, whose name is empty."""
-        return {name: task.under(self) for name, task in (self.tasks or {"": Task()}).items()}
+        tasks = self.tasks or {"": Task()}
+        return {name: task.under(self) for name, task in tasks.items()}
 
     questions = all_tasks  # its name in the first release
 
@@ -109,61 +114,36 @@ class Job(Task):
         tasks = self.all_tasks.values()
         return {
             "The prompt": [name for task in tasks for name in task.template_columns],
-            "`messages`": [name for task in tasks if (name := task.messages_column)],
+            "`messages`": [task.messages_column for task in tasks if task.messages_column],
             "`label`": [task.label for task in tasks if task.label],
             "`media`": list(self.media),
             "`keep`": self.keep or [],
         }
 
-    def setup(self, checkpoint: Checkpoint, generates: bool, pools: bool = False) -> Setup:
-        """What the stages are told."""
-        remote = None
-        if self.scheduler not in (None, IN_PROCESS):
-            # A hub download's folder is named after its commit.
-            revision = None if Path(self.model).is_dir() else checkpoint.folder.name
-            remote = Remote(
-                self.model, revision, self.store if "store" in self.model_fields_set else None
-            )
-        own: dict[str, Any] = {
-            "checkpoint": checkpoint,
-            "fingerprint": checkpoint.fingerprint(),
-            "generates": generates,
-            "pools": pools,
-            "answering": tuple(task.answering for task in self.all_tasks.values()),
-        }
-        own |= {"remote": remote, "run": uuid.uuid4().hex}
-        shared = {one.name: getattr(self, one.name) for one in fields(Setup) if one.name not in own}
-        return Setup(**shared | own)
-
     def answer_settings(self, weights: str, pooled: bool = False) -> dict[str, Any]:
         """What shapes an answer, apart from its row. `weights` is the model's fingerprint."""
-        shaping = self.model_dump(mode="json", include=set(_SHARED), exclude_defaults=True)
+        shaping = self.model_dump(mode="json", include=set(SHARED_KEYS), exclude_defaults=True)
         # Defaults are left out, so that a key added in a later release changes no request hash.
-        shared = {name: value for name, value in shaping.items() if value} | {"model": weights}
+        settings = {name: value for name, value in shaping.items() if value}
+        settings["model"] = weights
         if pooled:
-            return shared | {"pooled": True}
-        own = {name: task.own_settings() for name, task in self.all_tasks.items()}
-        return shared | ({"tasks": own} if self.tasks else own[""])
+            settings["pooled"] = True
+        elif self.tasks:
+            settings["tasks"] = {name: task.own_settings() for name, task in self.all_tasks.items()}
+        else:
+            settings.update(self.all_tasks[""].own_settings())
+        return settings
 
     def describe(self) -> dict[str, Any]:
         """The job as JSON, for the report, without the secrets of its URLs."""
         source = self.input if isinstance(self.input, str) else f"<{type(self.input).__name__}>"
         described = {"input": source, **self.model_dump(mode="json", exclude={"input"})}
         for key in ("input", "output", "scheduler", "media_root"):
-            described[key] = described[key] and without_secrets(described[key])
+            if described[key]:
+                described[key] = without_secrets(described[key])
         described["dataset"] = self.dataset.model_dump(exclude_none=True)
         if self.tasks:
-            described["tasks"] = {n: t.model_dump(mode="json") for n, t in self.all_tasks.items()}
+            described["tasks"] = {
+                name: task.model_dump(mode="json") for name, task in self.all_tasks.items()
+            }
         return described
-
-
-def shared_settings(settings: dict[str, Any]) -> dict[str, Any]:
-    """The part of a job's `answer_settings` that holds for all its tasks."""
-    return {name: value for name, value in settings.items() if name in _SHARED}
-
-
-def settings_by_task(settings: dict[str, Any]) -> dict[str, dict[str, Any]]:
-    """Each task's, as a job of that task alone has them. So a task's name is in no hash."""
-    if "tasks" not in settings:
-        return {"": settings}
-    return {name: shared_settings(settings) | own for name, own in settings["tasks"].items()}

@@ -1,4 +1,4 @@
-"""One question that is put to every row. A job without `tasks` is a single one."""
+"""What every row is asked, and how it is answered. A job without `tasks` is a single task."""
 
 from typing import Any, Self
 
@@ -8,7 +8,7 @@ from mmbatch.jobs.spec.template import Column, Template, parse_template
 from mmbatch.pipeline.settings import AnswerSettings, Sampling
 
 MESSAGES = "messages"
-_RIVALS = ("choices", "schema_", "stop")
+_ANSWER_FORMS = ("choices", "schema_", "stop")  # a task has at most one
 
 
 class Task(AnswerSettings):
@@ -37,32 +37,40 @@ class Task(AnswerSettings):
 
     @property
     def template_columns(self) -> list[str]:
-        pieces = (piece for template in self.templates.values() for piece in template)
-        return list(dict.fromkeys(piece.name for piece in pieces if isinstance(piece, Column)))
+        names = []
+        for template in self.templates.values():
+            names += [piece.name for piece in template if isinstance(piece, Column)]
+        return list(dict.fromkeys(names))
 
     @property
     def messages_column(self) -> str | None:
-        return None if self.prompt else self.messages or MESSAGES
+        if self.prompt:
+            return None
+        return self.messages or MESSAGES
 
     @property
     def sampling(self) -> Sampling:
         """Settings that change nothing for the answer are left at their defaults."""
-        names = Sampling.model_fields if self.temperature else ["max_tokens"]
-        return Sampling(**{name: getattr(self, name) for name in names if not self.choices})
+        if self.choices:
+            return Sampling()
+        if not self.temperature:
+            return Sampling(max_tokens=self.max_tokens)
+        return Sampling(**{name: getattr(self, name) for name in Sampling.model_fields})
 
     @property
     def answering(self) -> AnswerSettings:
-        own = {name: getattr(self, name) for name in (*_RIVALS, "logprobs")}
+        own = {name: getattr(self, name) for name in (*_ANSWER_FORMS, "logprobs")}
         return AnswerSettings.model_construct(**dict(self.sampling), **own)
 
     def own_settings(self) -> dict[str, Any]:
         """What shapes this task's answers, beside the settings that all tasks share."""
-        texts = {name: text for name in ("system", "prompt") if (text := getattr(self, name))}
-        return texts | self.answering.model_dump(mode="json", exclude_defaults=True)
+        texts = {"system": self.system, "prompt": self.prompt}
+        given = {name: text for name, text in texts.items() if text}
+        return given | self.answering.model_dump(mode="json", exclude_defaults=True)
 
     def under(self, job: "Task") -> "Task":
         """With the job's value for each key that is not set here."""
-        inherited = job.model_fields_set & Task.model_fields.keys() - self.model_fields_set
-        if any(getattr(self, name) for name in _RIVALS):
-            inherited -= set(_RIVALS)
+        inherited = (job.model_fields_set & Task.model_fields.keys()) - self.model_fields_set
+        if any(getattr(self, name) for name in _ANSWER_FORMS):
+            inherited -= set(_ANSWER_FORMS)
         return self.model_copy(update={name: getattr(job, name) for name in inherited})

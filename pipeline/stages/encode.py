@@ -1,4 +1,4 @@
-"""The receiver of the key-only cache: it alone holds tensors, in the store."""
+"""Looks items up in the store, and encodes the missing ones into it."""
 
 import dataclasses
 import time
@@ -17,66 +17,81 @@ from mmbatch.pipeline.protocol import Encoded, Prepared, StoreLookup
 from mmbatch.pipeline.request import Item
 from mmbatch.pipeline.store.store import Store
 
+Outcomes = dict[Item, bytes | str]
+"""Each item's embeddings as safetensors, or why it has none."""
+
 
 class EncodeStage:
     def __init__(self, family: Family, placement: Placement, store: Store, keys: ItemKeys) -> None:
-        self._family, self._placement, self._store, self._keys = family, placement, store, keys
+        self._family = family
+        self._placement = placement
+        self._store = store
+        self._keys = keys
         self._encoders: dict[str, Encoder] = {}
 
     def look_up(self, items: list[Item]) -> StoreLookup:
-        keys = {item: self._keys(*item) for item in items}
-        pin, layouts = self._store.look_up(keys.values())
-        return StoreLookup(
-            pin, keys, {item: layouts[k] for item, k in keys.items() if k in layouts}
-        )
+        keys = {item: self._keys(item.modality, item.digest) for item in items}
+        pin, stored = self._store.look_up(keys.values())
+        layouts = {item: stored[key] for item, key in keys.items() if key in stored}
+        return StoreLookup(pin, keys, layouts)
 
     def encode(self, prepared: Prepared) -> Encoded:
         """Encode the shipped items into the store."""
-        started, shipped = time.perf_counter(), prepared.shipped
-        entries, errors = {}, {}
+        started = time.perf_counter()
+        shipped = prepared.shipped
+        entries = {}
+        stored = []
+        errors = {}
         for item, outcome in self._encode_all(shipped).items():
             if isinstance(outcome, str):
                 errors[item] = outcome
             else:
-                entries[item] = (shipped[item].layout, outcome)
+                entries[prepared.keys[item]] = (shipped[item].layout, outcome)
+                stored.append(item)
         if entries:
-            self._store.put({prepared.keys[item]: entry for item, entry in entries.items()})
+            self._store.put(entries)
         return Encoded(
             prepared=dataclasses.replace(prepared, shipped={}),
-            stored=list(entries),
+            stored=stored,
             errors=errors,
             shipped_bytes=sum(processed.size for processed in shipped.values()),
             seconds=time.perf_counter() - started,
-            units=sum(shipped[item].units for item in entries),
+            units=sum(shipped[item].units for item in stored),
         )
 
-    def _encoder(self, kind: str) -> Encoder:
-        """Loaded on the first miss: a run on a warm store never loads these weights."""
-        if kind not in self._encoders:
-            self._encoders[kind] = self._family.load_encoder(self._placement, kind)
-            return_freed_memory()
-        return self._encoders[kind]
-
-    def _encode_all(self, items: dict[Item, Processed]) -> dict[Item, bytes | str]:
-        """Each item's embeddings as safetensors, or why it has none."""
-        by_kind: dict[str, dict[Item, Processed]] = defaultdict(dict)
+    def _encode_all(self, items: dict[Item, Processed]) -> Outcomes:
+        batches: dict[str, dict[Item, Processed]] = defaultdict(dict)
         for item, processed in items.items():
-            by_kind["audio" if item.modality == "audio" else "image"][item] = processed
-        outcomes = (self._encode_batch(self._encoder(kind), one) for kind, one in by_kind.items())
-        return {item: outcome for batch in outcomes for item, outcome in batch.items()}
+            # The encoder of images also takes video.
+            modality = "audio" if item.modality == "audio" else "image"
+            batches[modality][item] = processed
+        outcomes: Outcomes = {}
+        for modality, batch in batches.items():
+            outcomes.update(_encode_batch(self._encoder(modality), batch))
+        return outcomes
 
-    def _encode_batch(
-        self, encoder: Encoder, items: dict[Item, Processed]
-    ) -> dict[Item, bytes | str]:
-        """A batch that fails is tried again item by item."""
-        try:
-            with torch.inference_mode():
-                encoded = zip(items.items(), encoder(list(items.values())), strict=True)
-                return {item: _serialised(one.layout, tensors) for (item, one), tensors in encoded}
-        except (RuntimeError, ValueError, IndexError, MemoryError) as error:
-            if len(items) == 1:
-                return dict.fromkeys(items, cause_of(error))
-        return {item: self._encode_batch(encoder, {item: one})[item] for item, one in items.items()}
+    def _encoder(self, modality: str) -> Encoder:
+        """Loaded on the first miss: a run on a warm store never loads these weights."""
+        if modality not in self._encoders:
+            self._encoders[modality] = self._family.load_encoder(self._placement, modality)
+            return_freed_memory()
+        return self._encoders[modality]
+
+
+@torch.inference_mode()
+def _encode_batch(encoder: Encoder, items: dict[Item, Processed]) -> Outcomes:
+    """A batch that fails is tried again item by item."""
+    outcomes: Outcomes = {}
+    try:
+        for item, embeddings in zip(items, encoder(list(items.values())), strict=True):
+            outcomes[item] = _serialised(items[item].layout, embeddings)
+        return outcomes
+    except (RuntimeError, ValueError, IndexError, MemoryError) as error:
+        if len(items) == 1:
+            return dict.fromkeys(items, cause_of(error))
+    for item, processed in items.items():
+        outcomes.update(_encode_batch(encoder, {item: processed}))
+    return outcomes
 
 
 def _serialised(layout: ItemLayout, embeddings: Embeddings) -> bytes:

@@ -13,7 +13,7 @@ from mmbatch.models.inputs.layout import ItemKey
 from mmbatch.pipeline.answers.answerer import Answerer, Answerers
 from mmbatch.pipeline.engine.engine import Engine
 from mmbatch.pipeline.engine.transcriber import Transcriber
-from mmbatch.pipeline.protocol import Generated
+from mmbatch.pipeline.protocol import Generated, Handoffs
 from mmbatch.pipeline.request import Answer, RequestHash
 from mmbatch.pipeline.stages.handoff import Handoff
 from mmbatch.pipeline.store.store import Store
@@ -21,39 +21,45 @@ from mmbatch.pipeline.store.store import Store
 SLICE_SECONDS = 2.0
 logger = logging.getLogger("mmbatch")
 
+EngineFactory = Callable[[int], Engine | Transcriber]
+"""Takes how often to halve the batch."""
+
 
 class GenerateStage:
     """Requests stay in the engine between calls, so a batch never drains at a shard's end."""
 
     def __init__(
         self,
-        make_engine: Callable[[int], Engine | Transcriber],
+        make_engine: EngineFactory,
         store: Store,
         answerers: Answerers,
         patience: float,
     ) -> None:
-        """`make_engine` takes how often to halve the batch. A request waits `patience` seconds at
-        most for the batch to fill.
-        """
-        self._make_engine, self._store, self._answerers = make_engine, store, answerers
-        self._engine, self._halvings = make_engine(0), 0
+        """A request waits `patience` seconds at most for the batch to fill."""
+        self._make_engine = make_engine
+        self._store = store
+        self._answerers = answerers
+        self._halvings = 0
+        self._engine = make_engine(self._halvings)
         self._open: dict[RequestHash, Answerer] = {}  # oldest first
-        self._patience, self._due = patience, time.perf_counter() + patience
+        self._patience = patience
+        self._due = time.perf_counter() + patience
 
     def reset(self, halvings: int) -> None:
         """Drop every request, and halve the batch at least this often."""
         if self._open or halvings > self._halvings:
             self._restart(max(halvings, self._halvings))
 
-    def generate(self, handoffs: dict[RequestHash, bytes], drain: bool) -> Generated:
+    def generate(self, handoffs: Handoffs, *, drain: bool) -> Generated:
         """Take `handoffs`, and step for a slice of time. `drain` says that no more will come."""
-        started, result = time.perf_counter(), Generated()
-        for name, record in handoffs.items():
+        started = time.perf_counter()
+        result = Generated()
+        for request, record in handoffs.items():
             try:
-                if not self._add(name, Handoff.from_bytes(record)):
-                    result.missed.append(name)
+                if not self._add(request, Handoff.from_bytes(record)):
+                    result.missed.append(request)
             except RowError as error:
-                result.answers[name] = Answer.failed("generate", str(error))
+                result.answers[request] = Answer.failed("generate", str(error))
         while self._should_step(drain):
             if not self._step(result):
                 self._shrink(result)
@@ -74,26 +80,30 @@ class GenerateStage:
             raise
         result.prefill_tokens += self._engine.prefill_tokens - computed_before
         for sequence in ended:
-            name = RequestHash(sequence.name)
-            result.answers[name] = self._open.pop(name).answer(sequence)
+            request = RequestHash(sequence.name)
+            result.answers[request] = self._open.pop(request).answer(sequence)
         return True
 
     def _shrink(self, result: Generated) -> None:
         """The failed step left its KV half written, so all requests start again."""
-        names = list(self._open)
+        requests = list(self._open)
         if self._engine.is_smallest:  # so the row was the cause, and not the batch
             cause = "out of memory, even alone in the smallest batch"
-            result.answers[names.pop(0)] = Answer.failed("generate", cause)
+            result.answers[requests.pop(0)] = Answer.failed("generate", cause)
+            halvings = 0
         else:
             logger.warning("Out of memory. Going on with half the batch.")
-        result.returned += names
-        self._restart(0 if self._engine.is_smallest else self._halvings + 1)
+            halvings = self._halvings + 1
+        result.returned += requests
+        self._restart(halvings)
 
     def _restart(self, halvings: int) -> None:
         self._engine.close()
         del self._engine  # its KV cache must go before the next is sized
         return_freed_memory()
-        self._engine, self._halvings, self._open = self._make_engine(halvings), halvings, {}
+        self._engine = self._make_engine(halvings)
+        self._halvings = halvings
+        self._open = {}
 
     def _should_step(self, drain: bool) -> bool:
         """A step reads all the weights, however few its rows, so steps wait for a full batch.
@@ -105,17 +115,18 @@ class GenerateStage:
             self._due = now + self._patience
         return bool(self._open) and (drain or self._engine.is_full or now >= self._due)
 
-    def _add(self, name: RequestHash, handoff: Handoff) -> bool:
+    def _add(self, request: RequestHash, handoff: Handoff) -> bool:
         """False on a late miss."""
         embeddings: dict[ItemKey, Embeddings] = {}
         for key in handoff.prompt.item_keys:
             if key in self._engine.embeddings:
                 embeddings[key] = self._engine.embeddings[key]
-            elif stored := self._store.tensors(key):
-                embeddings[key] = safetensors.torch.load(stored)
-            else:
+                continue
+            stored = self._store.tensors(key)
+            if not stored:
                 return False
+            embeddings[key] = safetensors.torch.load(stored)
         answerer = self._answerers(handoff.task, handoff.options)
-        self._engine.add(name, handoff.prompt, handoff.seed, embeddings, answerer.rules)
-        self._open[name] = answerer
+        self._engine.add(request, handoff.prompt, handoff.seed, embeddings, answerer.rules)
+        self._open[request] = answerer
         return True

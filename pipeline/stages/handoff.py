@@ -19,7 +19,9 @@ class Handoff:
     options: str = ""
 
     def to_bytes(self) -> bytes:
-        items = [[item.key, [run.to_record() for run in item.runs]] for item in self.prompt.items]
+        items = []
+        for item in self.prompt.items:
+            items.append([item.key, [run.to_record() for run in item.runs]])
         positions = self.prompt.positions
         record = {
             "version": HANDOFF_VERSION,
@@ -44,13 +46,13 @@ class Handoff:
             items = tuple(
                 PlacedItem(key, tuple(map(Run.from_record, runs))) for key, runs in record["items"]
             )
-            positions = record["positions"] and np.array(record["positions"], np.int64).reshape(
-                -1, 3
-            )
+            positions = None
+            if record["positions"] is not None:
+                positions = np.array(record["positions"], np.int64).reshape(-1, 3)
             prompt = Prompt(
                 record["token_ids"], items, positions, record["adapter"], tuple(record["attended"])
             )
             prompt.validate()
-            return cls(prompt, record["seed"], record.get("task", 0), record.get("options", ""))
+            return cls(prompt, record["seed"], record["task"], record["options"])
         except (ValueError, KeyError, TypeError) as error:
             raise RowError(f"the handoff is malformed: {cause_of(error)}") from error

@@ -1,43 +1,49 @@
-"""The sender of the key-only cache. It holds keys and descriptors, and never a tensor."""
+"""The sender of the key-only cache. It holds keys and layouts, and never a tensor."""
 
 from collections.abc import Callable
+from typing import NamedTuple
 
-from mmbatch.models.inputs.layout import ItemLayout
 from mmbatch.pipeline.keys import Digest
 from mmbatch.pipeline.media.content import Content
-from mmbatch.pipeline.protocol import Shard, StoreLookup
-from mmbatch.pipeline.request import Item, Request
+from mmbatch.pipeline.protocol import Layouts, Shard, StoreLookup
+from mmbatch.pipeline.request import Item, Request, distinct_items
 
-Layouts = dict[Item, ItemLayout]
+
+class _Shipment(NamedTuple):
+    items: set[Item]
+    wait_for_layouts: Callable[[], Layouts]
 
 
 class Sender:
-    """Decides what to ship to one receiver, which gets the shards in the order they are packed.
+    """Decides what to ship to one replica, which gets the shards in the order they are packed.
 
-    It asks every time, and remembers only what is still on its way: a mirror of the receiver's
+    It asks every time, and remembers only what is still on its way: a mirror of the store's
     contents would drift. So sending a request again is all that a late miss takes.
     """
 
     def __init__(
         self, look_up: Callable[[list[Item]], StoreLookup], content: Callable[[Digest], Content]
     ) -> None:
-        self._look_up, self._content = look_up, content
-        self._on_the_way: dict[bytes, tuple[set[Item], Callable[[], Layouts]]] = {}
+        self._look_up = look_up
+        self._content = content
+        self._on_the_way: dict[bytes, _Shipment] = {}  # by pin
 
-    def pack(self, requests: list[Request]) -> tuple[Shard, StoreLookup]:
-        """A shard with the contents of only those items that the receiver will lack."""
-        items = list(dict.fromkeys(part.item for request in requests for part in request.media()))
+    def pack(self, requests: list[Request]) -> tuple[Shard, bytes]:
+        """A shard with the content of only those items that the store will lack, and its pin."""
+        items = distinct_items(requests)
         lookup = self._look_up(items)
         layouts = dict(lookup.layouts)
-        for sent, describe in self._on_the_way.values():
-            if wanted := sent.intersection(items).difference(layouts):
-                layouts |= {item: layout for item, layout in describe().items() if item in wanted}
+        for shipment in self._on_the_way.values():
+            wanted = shipment.items.intersection(items).difference(layouts)
+            if wanted:
+                coming = shipment.wait_for_layouts()
+                layouts.update({item: coming[item] for item in wanted if item in coming})
         contents = {item: self._content(item.digest) for item in items if item not in layouts}
-        return Shard(requests, lookup.keys, layouts, contents), lookup
+        return Shard(requests, lookup.keys, layouts, contents), lookup.pin
 
-    def sent(self, pin: bytes, shard: Shard, describe: Callable[[], Layouts]) -> None:
-        """`describe` waits for the descriptors of the items that the shard really ships."""
-        self._on_the_way[pin] = (set(shard.contents), describe)
+    def sent(self, pin: bytes, shard: Shard, wait_for_layouts: Callable[[], Layouts]) -> None:
+        """`wait_for_layouts` gives those of the items that the shard really ships."""
+        self._on_the_way[pin] = _Shipment(set(shard.contents), wait_for_layouts)
 
     def arrived(self, pin: bytes) -> None:
         del self._on_the_way[pin]

@@ -48,7 +48,7 @@ class RequestQueue:
     def add(
         self, request: Request, contents: Mapping[Digest, Content | Callable[[], bytes]]
     ) -> None:
-        """A content that is a function is called only if the plan lacks its content."""
+        """A function stands for a download, and is called only if the queue lacks that item."""
         record = request.to_bytes()
         self._requests.add((sort_key(request) + request.hash, record), len(record))
         for digest, content in contents.items():
@@ -83,7 +83,7 @@ class RequestQueue:
             items: set[Item] = set()
             size = 0
             while self._next and len(shard) < SHARD_REQUESTS:
-                new = {part.item for part in self._next.media()} - items
+                new = set(self._next.distinct_items()) - items
                 size += sum(self._size(item.digest) for item in new)
                 if shard and new and (len(items) >= most_items or size > SHARD_BYTES):
                     break

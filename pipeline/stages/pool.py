@@ -7,8 +7,8 @@ import torch
 import torch.nn.functional as F
 
 from mmbatch.models.families.base import EMBEDDINGS
-from mmbatch.pipeline.protocol import Generated
-from mmbatch.pipeline.request import Answer, RequestHash, packed_details
+from mmbatch.pipeline.protocol import Generated, Handoffs
+from mmbatch.pipeline.request import Answer, packed_details
 from mmbatch.pipeline.stages.handoff import Handoff
 from mmbatch.pipeline.store.store import Store
 
@@ -18,25 +18,27 @@ class PoolStage:
 
     def __init__(self, store: Store, width: int) -> None:
         """Features past `width` feed deeper layers, and are left out."""
-        self._store, self._width = store, width
+        self._store = store
+        self._width = width
 
     def reset(self, halvings: int) -> None:
         """It holds nothing between calls."""
 
-    def generate(self, handoffs: dict[RequestHash, bytes], drain: bool) -> Generated:
-        started, result = time.perf_counter(), Generated()
-        for name, record in handoffs.items():
+    def generate(self, handoffs: Handoffs, *, drain: bool) -> Generated:
+        started = time.perf_counter()
+        result = Generated()
+        for request, record in handoffs.items():
             keys = sorted(Handoff.from_bytes(record).prompt.item_keys)
             stored = list(filter(None, map(self._store.tensors, keys)))
             if len(stored) < len(keys):
-                result.missed.append(name)
+                result.missed.append(request)
             else:
-                result.answers[name] = self._pooled(stored)
+                result.answers[request] = self._pooled(stored)
         result.seconds = time.perf_counter() - started
         return result
 
     def _pooled(self, stored: list[bytes]) -> Answer:
-        items = (safetensors.torch.load(one)[EMBEDDINGS] for one in stored)
+        items = (safetensors.torch.load(tensors)[EMBEDDINGS] for tensors in stored)
         rows = torch.cat([item.flatten(0, -2)[:, : self._width] for item in items])
         if not len(rows):
             return Answer.failed("encode", "the recording is silent, so it has no embedding")

@@ -1,6 +1,5 @@
-"""One device's copy of the model, with the stages that run on it."""
+"""The engine as a `Backend`: one device's copy of the model, with the stages that run on it."""
 
-from collections.abc import Callable
 from contextlib import ExitStack, closing
 from functools import partial
 
@@ -14,40 +13,44 @@ from mmbatch.pipeline.engine.engine import Engine
 from mmbatch.pipeline.engine.events import EventLog
 from mmbatch.pipeline.engine.sampler import Sampler
 from mmbatch.pipeline.engine.transcriber import Transcriber
-from mmbatch.pipeline.keys import ItemKeys
-from mmbatch.pipeline.protocol import Generated, Hardware, Setup
-from mmbatch.pipeline.request import RequestHash
+from mmbatch.pipeline.protocol import (
+    Encoded,
+    Generated,
+    Handoffs,
+    Hardware,
+    Mode,
+    Prepared,
+    Setup,
+    StoreLookup,
+)
+from mmbatch.pipeline.request import Item
 from mmbatch.pipeline.stages.encode import EncodeStage
-from mmbatch.pipeline.stages.generate import GenerateStage
+from mmbatch.pipeline.stages.generate import EngineFactory, GenerateStage
 from mmbatch.pipeline.stages.pool import PoolStage
 from mmbatch.pipeline.store.store import Store
 
 
 class Replica:
-    def __init__(self, setup: Setup, index: int) -> None:
-        placement = self._placement = choose_placement(setup.device, setup.precision, index)
-        if placement.device.type == "cuda":
-            torch.cuda.set_device(placement.device)
+    def __init__(self, setup: Setup, number: int) -> None:
+        """`number` counts the replicas of this host, and picks the GPU."""
+        self._placement = choose_placement(setup.device, setup.precision, number)
+        if self._placement.device.type == "cuda":
+            torch.cuda.set_device(self._placement.device)
         family = setup.family()
-        self._generator: GenerateStage | PoolStage | None = None
+        self._last_stage: GenerateStage | PoolStage | None = None
         with ExitStack() as files:
             self._store = files.enter_context(closing(Store(setup.store, setup.store_size)))
-            if setup.generates:
-                path = setup.engine.events
-                events = files.enter_context(closing(EventLog(path, index))) if path else None
-                answerers = Answerers(family, setup.answering)
-                make_engine = self._load_decoder(family, setup, events)
-                self._generator = GenerateStage(
-                    make_engine, self._store, answerers, setup.commit_seconds
-                )
-            elif setup.pools:
-                self._generator = PoolStage(
-                    self._store, family.config.get_text_config().hidden_size
-                )
-            self.close = files.pop_all().close
-        keys = ItemKeys(setup.fingerprint, placement.arithmetic, setup.processor, setup.video)
-        receiver = EncodeStage(family, placement, self._store, keys)
-        self.look_up, self.encode = receiver.look_up, receiver.encode
+            if setup.mode is Mode.ANSWER:
+                events = None
+                if setup.engine.events:
+                    events = files.enter_context(closing(EventLog(setup.engine.events, number)))
+                self._last_stage = self._generate_stage(family, setup, events)
+            elif setup.mode is Mode.EMBED:
+                width = family.config.get_text_config().hidden_size
+                self._last_stage = PoolStage(self._store, width)
+            self._files = files.pop_all()
+        keys = setup.item_keys(self._placement.arithmetic)
+        self._encode_stage = EncodeStage(family, self._placement, self._store, keys)
 
     def hardware(self) -> Hardware:
         device = self._placement.device.type
@@ -55,28 +58,38 @@ class Replica:
         return Hardware(device, self._placement.precision, replicas)
 
     def reset(self, halvings: int) -> None:
-        """Forget what an earlier lane left here."""
         self._store.release_all()
-        if self._generator:
-            self._generator.reset(halvings)
+        if self._last_stage:
+            self._last_stage.reset(halvings)
 
-    def generate(
-        self, handoffs: dict[RequestHash, bytes], pin: bytes | None, drain: bool
-    ) -> Generated:
-        """Hand a shard over. The engine copies its embeddings, so its pins can then go."""
-        result = self._generator.generate(handoffs, drain) if self._generator else Generated()
-        if pin:
+    def look_up(self, items: list[Item]) -> StoreLookup:
+        return self._encode_stage.look_up(items)
+
+    def encode(self, prepared: Prepared) -> Encoded:
+        return self._encode_stage.encode(prepared)
+
+    def generate(self, handoffs: Handoffs, *, pin: bytes | None, drain: bool) -> Generated:
+        result = Generated()
+        if self._last_stage:
+            result = self._last_stage.generate(handoffs, drain=drain)
+        if pin:  # the engine has copied the shard's embeddings
             self._store.release(pin)
         return result
 
-    def _load_decoder(
+    def close(self) -> None:
+        self._files.close()
+
+    def _generate_stage(
         self, family: Family, setup: Setup, events: EventLog | None
-    ) -> Callable[[int], Engine | Transcriber]:
+    ) -> GenerateStage:
+        answerers = Answerers(family, setup.answering)
         decoder = family.load_decoder(self._placement)
         return_freed_memory()
-        sampler = Sampler(
-            setup.answering[0], family.end_tokens, family.generation.repetition_penalty or 1.0
-        )
+        penalty = family.generation.repetition_penalty or 1.0
+        sampler = Sampler(setup.answering[0], family.end_tokens, penalty)
+        make_engine: EngineFactory
         if isinstance(decoder, Decoder):
-            return partial(Engine, decoder, setup.engine, sampler, setup.fingerprint, events)
-        return partial(Transcriber, decoder, setup.engine, sampler)
+            make_engine = partial(Engine, decoder, setup.engine, sampler, setup.fingerprint, events)
+        else:
+            make_engine = partial(Transcriber, decoder, setup.engine, sampler)
+        return GenerateStage(make_engine, self._store, answerers, setup.commit_seconds)

@@ -34,10 +34,10 @@ def run(job, kind, point):
             print(moment, end="", flush=True)
             os.kill(os.getpid(), signal.SIGKILL)
 
-    def risky(*args):
+    def risky(*args, **kwargs):
         detail = os.path.splitext(args[1])[1] if kind == "rename" else ""
         maybe_die(f"before {kind}{detail}")
-        result = action(*args)
+        result = action(*args, **kwargs)
         maybe_die(f"after {kind}{detail}")
         return result
 

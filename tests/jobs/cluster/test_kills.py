@@ -15,7 +15,7 @@ import pyarrow as pa
 import pyarrow.parquet as pq
 from distributed.client import AllExit
 
-from mmbatch.jobs.cluster.client import DaskWorkers
+from mmbatch.jobs.cluster.client import DaskCluster
 from tests.support.jobs import questions, read_output
 from tests.support.processes import COMMAND, report_of, wait_until, write_job
 
@@ -74,7 +74,7 @@ def test_the_driver_killed_at_many_points(jobs, tmp_path, background):
 
 
 def test_a_fetch_that_dask_abandons_prints_no_traceback(caplog):
-    DaskWorkers(client=None)
+    DaskCluster(client=None)
     with closing(asyncio.new_event_loop()) as loop:
         for error in (AllExit(), ValueError("real")):
             loop.create_future().set_exception(error)

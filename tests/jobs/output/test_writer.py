@@ -9,7 +9,7 @@ import pyarrow.parquet as pq
 import pytest
 
 from mmbatch import JobError, RunError
-from mmbatch.jobs.cluster import workers
+from mmbatch.jobs.cluster import inline
 from mmbatch.jobs.output import writer
 from mmbatch.jobs.output.folder import open_output
 from tests.support.jobs import questions, read_output
@@ -37,7 +37,7 @@ def test_readers_see_one_table(run, tmp_path):
 
 def test_a_finished_job_loads_no_model_and_rewrites_nothing(run, tmp_path, monkeypatch):
     first, parts = run(ROWS), sorted((tmp_path / "out").iterdir())
-    monkeypatch.setattr(workers, "build_stage", None)
+    monkeypatch.setattr(inline, "build_stage", None)
     second = run(ROWS)
     assert (second.rows, second.report["rows_reused"]) == (first.rows, 9)
     assert sorted((tmp_path / "out").iterdir()) == parts

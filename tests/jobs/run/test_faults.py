@@ -7,7 +7,8 @@ import pytest
 import torch
 
 from mmbatch import RunError
-from mmbatch.jobs.cluster.workers import InlineWorkers, WorkerLost
+from mmbatch.jobs.cluster.inline import InlineCluster
+from mmbatch.jobs.cluster.workers import WorkerLost
 from mmbatch.pipeline.engine.model_runner import ModelRunner
 from mmbatch.pipeline.media import isolated
 from mmbatch.pipeline.stages import prepare
@@ -76,14 +77,14 @@ def test_a_row_that_never_fits_in_memory_fails_alone(jobs, monkeypatch):
 
 
 def dying_workers(monkeypatch, dies):
-    call = InlineWorkers.on_replica
+    submit = InlineCluster.submit
 
-    def fragile(self, setup, member, method, *args):
-        if dies(method, args):
-            raise WorkerLost(member.name)
-        return call(self, setup, member, method, *args)
+    def fragile(self, setup, worker, function, *args, **kwargs):
+        if dies(function.__name__, args):
+            raise WorkerLost(worker)
+        return submit(self, setup, worker, function, *args, **kwargs)
 
-    monkeypatch.setattr(InlineWorkers, "on_replica", fragile)
+    monkeypatch.setattr(InlineCluster, "submit", fragile)
 
 
 def test_a_row_that_kills_its_worker_fails_alone(jobs, monkeypatch):
@@ -107,10 +108,10 @@ def test_workers_that_always_die_end_the_run(jobs, monkeypatch, method, message)
 def test_a_replica_that_restarted_unnoticed_gets_its_rows_again(jobs, monkeypatch):
     expected, generate, calls = jobs.run(ROWS).rows, Replica.generate, itertools.count()
 
-    def forget_once(self, *args):
+    def forget_once(self, *args, **kwargs):
         if next(calls) == 1:
             self.reset(0)
-        return generate(self, *args)
+        return generate(self, *args, **kwargs)
 
     monkeypatch.setattr(Replica, "generate", forget_once)
     result = jobs.run(ROWS)
@@ -128,7 +129,7 @@ def test_one_cause_in_nearly_every_row_stops_the_run(jobs, tmp_path):
 
 
 def test_a_wrong_media_root_stops_before_the_model_loads(jobs, monkeypatch):
-    monkeypatch.setattr(InlineWorkers, "on_replica", None)
+    monkeypatch.setattr(InlineCluster, "submit", None)
     with pytest.raises(RunError, match=r"can't read .*0\.jpg"):
         jobs.run([{"image": f"{n}.jpg", "question": "Why?"} for n in range(200)])
 

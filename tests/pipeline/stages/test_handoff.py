@@ -42,12 +42,12 @@ def with_runs(change):
 def test_a_malformed_handoff_fails_its_row_alone(jobs, monkeypatch, damage, cause):
     generate, damaged = Replica.generate, []
 
-    def damage_first(self, handoffs, *rest):
+    def damage_first(self, handoffs, **options):
         for name in [] if damaged else list(handoffs)[:1]:
             record = msgpack.unpackb(handoffs[name])
             handoffs[name] = msgpack.packb(record | damage(record))
             damaged.append(name)
-        return generate(self, handoffs, *rest)
+        return generate(self, handoffs, **options)
 
     monkeypatch.setattr(Replica, "generate", damage_first)
     (error,) = filter(None, jobs.run(questions()).column("error"))

@@ -8,34 +8,34 @@ from mmbatch.pipeline.stages import ordering
 from mmbatch.pipeline.stages.ordering import RequestQueue
 
 
-def planned(prompts):
-    """A plan of shuffled prompts, whose parts are text or an image's bytes."""
-    plan = RequestQueue()
+def queued(prompts):
+    """A queue of shuffled prompts, whose parts are text or an image's bytes."""
+    queue = RequestQueue()
     for parts in random.Random(0).sample(prompts, len(prompts)):
         sources = {digest_of(part): part for part in parts if isinstance(part, bytes)}
         content = [
             p if isinstance(p, str) else HashedItem(Item("image", digest_of(p)), "c") for p in parts
         ]
-        plan.add(Request(hash_fields(*parts), b"", [Message("user", content)]), sources)
-    plan.seal()
-    return plan
+        queue.add(Request(hash_fields(*parts), b"", [Message("user", content)]), sources)
+    queue.seal()
+    return queue
 
 
-def shards(plan, most_items):
-    return list(iter(lambda: plan.next_shard(most_items), []))
+def shards(queue, most_items):
+    return list(iter(lambda: queue.next_shard(most_items), []))
 
 
 def test_shards_end_where_a_new_item_begins():
-    plan = planned([[b"%d" % image, f"question {n}"] for image in range(9) for n in range(7)])
-    found = shards(plan, 2)
+    queue = queued([[b"%d" % image, f"question {n}"] for image in range(9) for n in range(7)])
+    found = shards(queue, 2)
     assert [len(shard) for shard in found] == [14, 14, 14, 14, 7]
-    assert [len({next(r.media()).item for r in shard}) for shard in found] == [2, 2, 2, 2, 1]
+    assert [len({r.media()[0].item for r in shard}) for shard in found] == [2, 2, 2, 2, 1]
 
 
 def test_texts_that_begin_alike_are_neighbours():
     documents = [f"Read this document, and answer. Number {n}. " + "words " * 60 for n in range(8)]
-    plan = planned([[f"{document} Question {n}?"] for document in documents for n in range(5)])
-    order = [request.messages[0].parts[0][:50] for shard in shards(plan, 1) for request in shard]
+    queue = queued([[f"{document} Question {n}?"] for document in documents for n in range(5)])
+    order = [request.messages[0].parts[0][:50] for shard in shards(queue, 1) for request in shard]
     assert len(list(itertools.groupby(order))) == 8
 
 
@@ -43,6 +43,6 @@ def test_duplicates_are_kept_once_and_large_sources_whole(monkeypatch):
     monkeypatch.setattr(ordering, "PIECE_BYTES", 7)
     monkeypatch.setattr(ordering, "REMEMBERED_CONTENTS", 1)
     content = bytes(range(100))
-    plan = planned([[content, "a"], [content, "a"], *([content, b"%d" % n] for n in range(3))])
-    assert (len(plan.next_shard(8)), plan.content_count) == (4, 4)
-    assert plan.content(digest_of(content)) == content
+    queue = queued([[content, "a"], [content, "a"], *([content, b"%d" % n] for n in range(3))])
+    assert (len(queue.next_shard(8)), queue.content_count) == (4, 4)
+    assert queue.content(digest_of(content)) == content

@@ -82,13 +82,13 @@ def test_identical_requests_are_answered_once(jobs):
 def clearing_store(monkeypatch, folder, times):
     generate, left = Replica.generate, [times]
 
-    def clear_first(self, handoffs, *rest):
+    def clear_first(self, handoffs, **options):
         if handoffs and left[0]:
             left[0] -= 1
             store = Store(folder, 10**9)
             store.clear()
             store.close()
-        return generate(self, handoffs, *rest)
+        return generate(self, handoffs, **options)
 
     monkeypatch.setattr(Replica, "generate", clear_first)
 

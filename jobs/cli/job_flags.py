@@ -1,0 +1,72 @@
+"""The flags that all job commands share, and the `Job` that they make."""
+
+import functools
+import inspect
+from collections.abc import Callable
+from pathlib import Path
+from typing import Annotated, Any
+
+import typer
+
+from mmbatch.jobs.spec.job import Job
+from mmbatch.jobs.spec.load import load_job, parse_assignments
+
+StoreOption = Annotated[Path | None, typer.Option(help="The embedding store's folder.")]
+
+
+def with_job_flags(command: Callable[..., None]) -> Callable[..., None]:
+    """For a command whose first parameter is a `Job`: typer sees the flags that build one."""
+    job_flags = inspect.signature(_job_from_flags).parameters
+    _, *command_flags = inspect.signature(command).parameters.values()
+
+    @functools.wraps(command)
+    def wrapper(**values: Any) -> None:
+        job_values = {name: values.pop(name) for name in job_flags}
+        command(_job_from_flags(**job_values), **values)
+
+    signature = inspect.Signature([*job_flags.values(), *command_flags])
+    wrapper.__signature__ = signature  # type: ignore[attr-defined]
+    wrapper.__annotations__ = {}
+    return wrapper
+
+
+def _job_from_flags(
+    job_file: Annotated[
+        Path | None, typer.Argument(metavar="[JOB.yaml]", help="A job file.")
+    ] = None,
+    input: Annotated[
+        str | None, typer.Option(help="A file, folder, glob, URL or hub dataset.")
+    ] = None,
+    output: Annotated[str | None, typer.Option(help="The folder for the answers.")] = None,
+    model: Annotated[str | None, typer.Option(help="A hub name or a folder.")] = None,
+    prompt: Annotated[
+        str | None, typer.Option(help="The message, with {column} for cells.")
+    ] = None,
+    store: StoreOption = None,
+    device: Annotated[str | None, typer.Option(help="auto, cpu or cuda.")] = None,
+    precision: Annotated[
+        str | None, typer.Option(help="auto, float32, bfloat16, float16 or int8.")
+    ] = None,
+    scheduler: Annotated[
+        str | None, typer.Option(help="A Dask scheduler's address, or 'inline'.")
+    ] = None,
+    limit: Annotated[int | None, typer.Option(help="Take only this many rows.")] = None,
+    overwrite: Annotated[bool, typer.Option("--overwrite", help="Discard earlier output.")] = False,
+    assignments: Annotated[
+        list[str] | None, typer.Option("--set", metavar="KEY.SUB=VALUE", help="Set any job key.")
+    ] = None,
+) -> Job:
+    flags = {
+        "input": input,
+        "output": output,
+        "model": model,
+        "prompt": prompt,
+        "store": store,
+        "device": device,
+        "precision": precision,
+        "scheduler": scheduler,
+        "limit": limit,
+        "overwrite": overwrite or None,
+    }
+    given = {key: value for key, value in flags.items() if value is not None}
+    return load_job(job_file, parse_assignments(assignments or []) | given)

@@ -1,0 +1,21 @@
+"""`mmbatch report`."""
+
+import os
+from pathlib import Path
+from typing import Annotated
+
+import typer
+
+
+def report(
+    output: Annotated[str, typer.Argument(metavar="OUTPUT", help="A run's output folder.")],
+    to: Annotated[
+        Path | None,
+        typer.Option(help="The file to write. By default, OUTPUT/_mmbatch/report.html."),
+    ] = None,
+    input: Annotated[str | None, typer.Option(help="Where the input is now, if it moved.")] = None,
+) -> None:
+    """Write one self-contained HTML page about a run."""
+    from mmbatch.jobs.report.page import write_page
+
+    typer.echo(f"Report:  {write_page(os.path.expanduser(output), to, input)}")

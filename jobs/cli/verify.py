@@ -1,0 +1,20 @@
+"""`mmbatch verify`."""
+
+from typing import Annotated
+
+import typer
+
+from mmbatch.jobs.cli.exit_codes import ROWS_FAILED
+from mmbatch.jobs.spec.job import Job
+
+
+def verify(
+    job: Job, rows: Annotated[int, typer.Option(min=1, help="Rows to compare.")] = 8
+) -> None:
+    """Answer a job's first rows with plain transformers too, and print the agreement."""
+    from mmbatch.jobs.run.verify import verify_job
+
+    verdict = verify_job(job, rows)
+    typer.echo("\n".join(verdict.lines))
+    if not verdict.passed:
+        raise typer.Exit(ROWS_FAILED)

@@ -1,0 +1,57 @@
+"""`scheduler: inline`: every stage in the driver's process, one call at a time."""
+
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import Any, Generic
+
+from mmbatch.jobs.cluster.workers import DECODE, Pending, Result, Role, Stage, Worker, build_stage
+from mmbatch.pipeline.protocol import Setup
+
+
+@dataclass(frozen=True)
+class _Done(Generic[Result]):
+    worker: Worker
+    value: Result
+
+    def result(self) -> Result:
+        return self.value
+
+
+class InlineCluster:
+    def __init__(self) -> None:
+        self._stages: dict[Worker, Stage] = {}
+
+    def workers(self, role: Role) -> list[Worker]:
+        return [Worker(role, name=role)]
+
+    def begin(self, replicas: int, decode_workers: int) -> None:
+        """There is one of each, built on its first call."""
+
+    def submit(
+        self,
+        setup: Setup,
+        worker: Worker | None,
+        function: Callable[..., Result],
+        *args: Any,
+        **kwargs: Any,
+    ) -> Pending[Result]:
+        worker = worker or self.workers(DECODE)[0]
+        if worker not in self._stages:
+            self._stages[worker] = build_stage(setup, worker)
+        return _Done(worker, function(self._stages[worker], *args, **kwargs))
+
+    def submit_after(
+        self, setup: Setup, worker: Worker, function: Callable[..., Result], earlier: Pending[Any]
+    ) -> Pending[Result]:
+        return self.submit(setup, worker, function, earlier.result())
+
+    def poll(self) -> None:
+        """Nobody comes or goes."""
+
+    def interrupt(self) -> None:
+        """A call in progress runs to its end."""
+
+    def close(self) -> None:
+        while self._stages:
+            _, stage = self._stages.popitem()
+            stage.close()

@@ -1,0 +1,73 @@
+"""Starts the cluster, has it load the model, and chooses how many workers it gets."""
+
+import os
+
+from mmbatch.jobs.cluster.calls import DecodeClient, ReplicaClient
+from mmbatch.jobs.cluster.inline import InlineCluster
+from mmbatch.jobs.cluster.workers import DECODE, MODEL, Cluster, WorkerLost
+from mmbatch.jobs.run.dispatch import Dispatcher, Emit, Routines
+from mmbatch.jobs.run.progress import ProgressDisplay
+from mmbatch.jobs.spec.job import INLINE
+from mmbatch.models.errors import RunError
+from mmbatch.pipeline.protocol import Hardware, Setup
+
+MOST_FAILED_LOADS = 3
+ITEMS_PER_DECODE_WORKER = 32  # fewer would not pay for its start
+
+
+def start_cluster(scheduler: str | None, run_id: str) -> Cluster:
+    """Dask is slow to import, so an inline run does without."""
+    if scheduler == INLINE:
+        return InlineCluster()
+    if scheduler:
+        from mmbatch.jobs.cluster.remote import RemoteDaskCluster
+
+        return RemoteDaskCluster(scheduler, run_id)
+    from mmbatch.jobs.cluster.local import LocalDaskCluster
+
+    return LocalDaskCluster()
+
+
+def load_model(
+    cluster: Cluster, setup: Setup, dispatcher: Dispatcher, progress: ProgressDisplay
+) -> Hardware:
+    """Builds one of each stage, which may still refuse the job."""
+    hardware: Hardware | None = None
+    losses = 0
+
+    def wanted() -> Routines | None:
+        if hardware:
+            return None
+        replicas = cluster.workers(MODEL)
+        if not (replicas and cluster.workers(DECODE)):
+            return {}
+
+        def load(emit: Emit) -> None:
+            loading = ReplicaClient(cluster, setup, replicas[0]).hardware()
+            DecodeClient(cluster, setup).ready().result()
+            emit(loading.result())
+
+        return {"load": load}
+
+    for event in dispatcher.stream(wanted):
+        progress.note("loading the model")
+        if isinstance(event, Hardware):
+            hardware = event
+        elif isinstance(event, WorkerLost):
+            losses += 1
+        if losses >= MOST_FAILED_LOADS:
+            raise RunError(
+                f"Workers died {losses} times as they loaded the model. Is memory short?"
+            )
+    assert hardware
+    return hardware
+
+
+def decode_workers_for(hardware: Hardware, items: int) -> int:
+    """On a CPU the model needs the cores; beside a GPU they are free for decoding."""
+    cores = os.cpu_count() or 1
+    if hardware.device == "cpu":
+        spare_cores = cores // 16
+    else:
+        spare_cores = min(cores - hardware.replicas, 8 * hardware.replicas)
+    return max(1, min(spare_cores, items // ITEMS_PER_DECODE_WORKER))

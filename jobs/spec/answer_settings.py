@@ -1,0 +1,17 @@
+"""Takes apart a job's `answer_settings`, which request hashes and parts' footers are made of."""
+
+from typing import Any
+
+SHARED_KEYS = ("model", "processor", "precision", "video", "audio")
+
+
+def shared_settings(settings: dict[str, Any]) -> dict[str, Any]:
+    """The part of a job's `answer_settings` that holds for all its tasks."""
+    return {name: value for name, value in settings.items() if name in SHARED_KEYS}
+
+
+def settings_by_task(settings: dict[str, Any]) -> dict[str, dict[str, Any]]:
+    """Each task's, as a job of that task alone has them. So a task's name is in no hash."""
+    if "tasks" not in settings:
+        return {"": settings}
+    return {name: shared_settings(settings) | own for name, own in settings["tasks"].items()}
