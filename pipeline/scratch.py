@@ -8,7 +8,8 @@ from contextlib import contextmanager
 from mmbatch.models.errors import RunError, cause_of
 
 CACHE_KIB = 8 * 1024
-BUNCH_BYTES = 256 << 10
+BATCH_BYTES = 256 << 10
+ROW_OVERHEAD_BYTES = 256
 
 
 def scratch_database(schema: str) -> sqlite3.Connection:
@@ -36,24 +37,31 @@ def scratch_errors_explained() -> Iterator[None]:
 
 
 class Appender:
-    """Inserts rows in bunches, which is several times faster than one by one."""
+    """Inserts rows in batches, which is several times faster than one by one.
+
+    A query is sure to see a row only after `flush`.
+    """
 
     def __init__(self, database: sqlite3.Connection, table: str) -> None:
-        self._database, self._table = database, table
+        self._database = database
+        self._table = table
         self._rows: list[tuple[object, ...]] = []
         self._size = 0
 
     def add(self, row: tuple[object, ...], size: int = 0) -> None:
+        """`size` is the number of bytes in the row's large values."""
         self._rows.append(row)
-        self._size += size + 256
-        if self._size > BUNCH_BYTES:
+        self._size += size + ROW_OVERHEAD_BYTES
+        if self._size > BATCH_BYTES:
             self.flush()
 
     def flush(self) -> None:
-        rows, self._rows, self._size = self._rows, [], 0
+        rows = self._rows
+        self._rows = []
+        self._size = 0
         if rows:
-            places = ", ".join("?" * len(rows[0]))
-            self._database.executemany(f"INSERT INTO {self._table} VALUES ({places})", rows)
+            placeholders = ", ".join("?" * len(rows[0]))
+            self._database.executemany(f"INSERT INTO {self._table} VALUES ({placeholders})", rows)
 
 
 class DistinctCounter:

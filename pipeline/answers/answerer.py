@@ -38,13 +38,23 @@ class Vocabulary:
 
 
 class Answerer:
-    def __init__(self, settings: AnswerSettings, vocabulary: Vocabulary, typed: bool) -> None:
+    """One task's rules for the engine, and the reading of what the engine gives back.
+
+    A row that can't be answered gets a failed `Answer`, and raises nothing.
+    """
+
+    def __init__(self, settings: AnswerSettings, vocabulary: Vocabulary, *, typed: bool) -> None:
         """`typed` says that the answer must fit its schema's Arrow type."""
-        self._settings, self._vocabulary = settings, vocabulary
-        self._type = arrow_type(settings.schema_) if typed and settings.schema_ else None
+        self._settings = settings
+        self._vocabulary = vocabulary
+        self._type = None
+        if typed and settings.schema_:
+            self._type = arrow_type(settings.schema_)
         sampling = Sampling(**{name: getattr(settings, name) for name in Sampling.model_fields})
-        tree = ChoiceTree(settings.choices, vocabulary.encode) if settings.choices else None
-        self.rules = Rules(sampling, settings.logprobs, self._guide(), tree)
+        tree = None
+        if settings.choices:
+            tree = ChoiceTree(settings.choices, vocabulary.encode)
+        self.rules = Rules(sampling, settings.logprobs, self._guide_factory(), tree)
 
     def answer(self, sequence: Sequence) -> Answer:
         try:
@@ -58,34 +68,39 @@ class Answerer:
             text = self._json(sequence) if self._settings.schema_ else self._text(sequence)
         except RowError as error:
             return Answer.failed("generate", str(error))
-        counts = sequence.prompt_length, len(sequence.output)
-        details = packed_details(logprobs=sequence.logprobs)
-        return Answer(text, str(sequence.finish_reason), *counts, None, details)
-
-    def _guide(self) -> Callable[[], Guide] | None:
-        settings, vocabulary = self._settings, self._vocabulary
-        if not settings.schema_:
-            return partial(StopGuide, settings.stop, vocabulary.to_text) if settings.stop else None
-        matcher = llguidance.LLMatcher(
-            vocabulary.for_grammars, grammar_of(settings.schema_), log_level=0
+        return Answer(
+            response=text,
+            finish_reason=str(sequence.finish_reason),
+            prompt_tokens=sequence.prompt_length,
+            output_tokens=len(sequence.output),
+            details=packed_details(logprobs=sequence.logprobs),
         )
-        if matcher.is_error():
-            raise JobError(f"The schema can't be enforced: {matcher.get_error():.300}")
-        return partial(GrammarGuide, matcher)
+
+    def _guide_factory(self) -> Callable[[], Guide] | None:
+        settings = self._settings
+        if settings.schema_:
+            matcher = llguidance.LLMatcher(
+                self._vocabulary.for_grammars, grammar_of(settings.schema_), log_level=0
+            )
+            if matcher.is_error():
+                raise JobError(f"The schema can't be enforced: {matcher.get_error():.300}")
+            return partial(GrammarGuide, matcher)
+        if settings.stop:
+            return partial(StopGuide, settings.stop, self._vocabulary.to_text)
+        return None
 
     def _text(self, sequence: Sequence) -> str:
         text: str = self._vocabulary.to_text(sequence.output)
-        stops = (text.index(stop) for stop in self._settings.stop if stop in text)
-        return text[: min(stops, default=None)].strip()
+        stop_starts = [text.index(stop) for stop in self._settings.stop if stop in text]
+        return text[: min(stop_starts, default=len(text))].strip()
 
     def _json(self, sequence: Sequence) -> str:
         if sequence.finish_reason == "length":
-            is_capped = sequence.max_tokens == self._settings.max_tokens
+            if sequence.max_tokens != self._settings.max_tokens:
+                raise RowError("the JSON answer was cut off by the model's context length")
             raise RowError(
                 f"the JSON answer was cut off by max_tokens ({sequence.max_tokens}); raise it, or "
                 "bound the schema with maxLength and maxItems"
-                if is_capped
-                else "the JSON answer was cut off by the model's context length"
             )
         if sequence.finish_reason == "stuck":
             raise RowError("the schema was too complex to follow to the answer's end")
@@ -103,21 +118,34 @@ class Answerer:
         assert sequence.scores is not None
         if not np.isfinite(sequence.scores).all():
             raise RowError("the model's logits are not finite; try a wider `precision`")
-        best, scores, logprobs = tree.decide(sequence.scores)
-        details = packed_details(scores=scores, logprobs=logprobs if self.rules.logprobs else None)
-        return Answer(tree.choices[best], "stop", sequence.prompt_length, 0, None, details)
+        decision = tree.decide(sequence.scores)
+        logprobs = decision.logprobs if self.rules.logprobs else None
+        return Answer(
+            response=tree.choices[decision.best],
+            finish_reason="stop",
+            prompt_tokens=sequence.prompt_length,
+            output_tokens=0,
+            details=packed_details(scores=decision.probabilities, logprobs=logprobs),
+        )
 
 
 class Answerers:
-    """Those of the job are built at once, which may refuse it; a row's own when it comes."""
+    """Gives the answerer for a request's task and options.
+
+    The tasks' answerers are built at once, so bad settings refuse the job. One for a row's own
+    options is built when that row comes, and fails only that row.
+    """
 
     def __init__(self, family: Family, tasks: Iterable[AnswerSettings]) -> None:
-        self._vocabulary, self._tasks = Vocabulary(family), list(tasks)
-        self._shared = [Answerer(task, self._vocabulary, typed=True) for task in self._tasks]
-        self._own = lru_cache(64)(self._with_options)
+        self._vocabulary = Vocabulary(family)
+        self._tasks = list(tasks)
+        self._by_task = [Answerer(task, self._vocabulary, typed=True) for task in self._tasks]
+        self._by_options = lru_cache(64)(self._with_options)
 
     def __call__(self, task: int, options: str) -> Answerer:
-        return self._own(task, options) if options else self._shared[task]
+        if options:
+            return self._by_options(task, options)
+        return self._by_task[task]
 
     def _with_options(self, task: int, options: str) -> Answerer:
         shared = self._tasks[task]

@@ -8,6 +8,8 @@ from mmbatch.models.inputs.layout import ItemKey, Prompt
 
 
 class ActiveEmbeddings(dict[ItemKey, Embeddings]):
+    """An entry stays for as long as a prompt that was held, and not yet released, has its item."""
+
     def __init__(self) -> None:
         self._users: Counter[ItemKey] = Counter()
 
@@ -19,4 +21,5 @@ class ActiveEmbeddings(dict[ItemKey, Embeddings]):
         for key in prompt.item_keys:
             self._users[key] -= 1
             if not self._users[key]:
-                del self._users[key], self[key]
+                del self._users[key]
+                del self[key]

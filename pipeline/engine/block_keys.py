@@ -15,7 +15,10 @@ that item's runs. Outside, also between two runs of one item, both are zero."""
 
 
 class BlockChain:
-    """A prompt cut into blocks. Block `i` holds `contents[i]`, and follows `parents[i]`."""
+    """A prompt cut into blocks. Block `i` holds `contents[i]`, and follows `parents[i]`.
+
+    Two blocks with the same parent have the same KV as far as their contents agree.
+    """
 
     def __init__(self, prompt: Prompt, root: BlockKey, block_tokens: int) -> None:
         cells = np.zeros(len(prompt.token_ids), CELL)
@@ -25,7 +28,8 @@ class BlockChain:
             places = np.concatenate([np.arange(run.start, run.stop) for run in item.runs])
             cells["item"][places] = np.void(item.key)
             cells["offset"][places] = np.arange(len(places))
-        packed, size = cells.tobytes(), block_tokens * CELL.itemsize
+        packed = cells.tobytes()
+        size = block_tokens * CELL.itemsize
         self.contents = [packed[start : start + size] for start in range(0, len(packed), size)]
         self.parents = [root]
         for content in self.contents[:-1]:
@@ -40,7 +44,7 @@ def shared_tokens(first: bytes, second: bytes) -> int:
     """How many tokens two blocks' contents begin with in common."""
     size = CELL.itemsize
     starts = range(0, min(len(first), len(second)), size)
-    return next(
-        (n for n, at in enumerate(starts) if first[at : at + size] != second[at : at + size]),
-        len(starts),
-    )
+    for count, start in enumerate(starts):
+        if first[start : start + size] != second[start : start + size]:
+            return count
+    return len(starts)

@@ -1,6 +1,6 @@
 """Owns the KV blocks, and remembers what idle ones hold. It has no tensors."""
 
-from bisect import bisect_left, insort
+from bisect import bisect_left
 from collections import OrderedDict
 from collections.abc import Callable
 
@@ -31,12 +31,19 @@ class BlockPool:
         return len(self._blank) + len(self._idle)
 
     def nearest(self, parent: BlockKey, content: bytes) -> tuple[int, int]:
-        """The block after `parent` that shares most of `content`'s start, and how many tokens."""
+        """The block after `parent` that shares most of `content`'s start, and how many tokens.
+
+        The block means nothing if no token is shared.
+        """
         children = self._children.get(parent, [])
         place = bisect_left(children, (content,))
-        neighbours = children[max(place - 1, 0) : place + 1]
-        matches = [(block, shared_tokens(content, known)) for known, block in neighbours]
-        return max(matches, key=lambda match: match[1], default=(0, 0))
+        best_block = most_tokens = 0
+        for known, block in children[max(place - 1, 0) : place + 1]:
+            tokens = shared_tokens(content, known)
+            if tokens > most_tokens:
+                best_block = block
+                most_tokens = tokens
+        return best_block, most_tokens
 
     def allocate(self) -> int:
         if self._blank:
@@ -53,9 +60,11 @@ class BlockPool:
 
     def release(self, block: int) -> None:
         self.holders[block] -= 1
-        if self.holders[block] == 0 and block in self._identity:
+        if self.holders[block]:
+            return
+        if block in self._identity:
             self._idle[block] = None
-        elif self.holders[block] == 0:
+        else:
             self._blank.append(block)
 
     def remember(self, block: int, parent: BlockKey, content: bytes) -> None:
@@ -63,7 +72,7 @@ class BlockPool:
         children = self._children.setdefault(parent, [])
         place = bisect_left(children, (content,))
         if place == len(children) or children[place][0] != content:
-            insort(children, (content, block))
+            children.insert(place, (content, block))
             self._identity[block] = (parent, content)
             if self._listener:
                 self._listener("stored", parent, content)

@@ -28,11 +28,11 @@ class EventLog:
                 f"engine.events can't be written to {path}: {error.strerror}."
             ) from error
 
-    def __call__(self, kind: str, parent: BlockKey, content: bytes) -> None:
+    def __call__(self, event_type: str, parent: BlockKey, content: bytes) -> None:
         cells = np.frombuffer(content, CELL)
         event = {
             "version": EVENTS_VERSION,
-            "type": kind,
+            "type": event_type,
             "replica": self._replica,
             "block": block_key(parent, content).hex(),
             "parent": parent.hex(),
@@ -47,13 +47,20 @@ class EventLog:
 
 def _spans(cells: Any) -> list[dict[str, Any]]:
     """Each stretch of the block that lies in one item, and its offset in that item's runs."""
-    keys, offsets = cells["item"].tolist(), cells["offset"].tolist()
+    keys = cells["item"].tolist()
+    offsets = cells["offset"].tolist()
+
+    def span_of(place: int) -> tuple[bytes, int]:
+        # Along a span, the offset grows in step with the place.
+        return keys[place], offsets[place] - place
+
     spans = []
-    for (key, _), group in groupby(range(len(cells)), lambda n: (keys[n], offsets[n] - n)):
-        if any(key):
-            places = list(group)
-            start = places[0]
-            spans.append(
-                {"key": key.hex(), "offset": offsets[start], "start": start, "length": len(places)}
-            )
+    for (key, _), group in groupby(range(len(cells)), span_of):
+        if not any(key):  # text has a key of zeros
+            continue
+        places = list(group)
+        start = places[0]
+        spans.append(
+            {"key": key.hex(), "offset": offsets[start], "start": start, "length": len(places)}
+        )
     return spans

@@ -7,16 +7,19 @@ from mmbatch.pipeline.engine.sequence import Sequence
 
 
 class StopGuide:
+    """Ends a sequence once its text holds a stop string. It rules no token out."""
+
     def __init__(self, stops: list[str], to_text: Callable[[list[int]], str]) -> None:
-        self._stops, self._to_text = stops, to_text
+        self._stops = stops
+        self._to_text = to_text
         # No token is shorter than a byte, and the first of a slice may lose its leading space.
-        self._reach = max(len(stop.encode()) for stop in stops) + 4
+        self._tail_tokens = max(len(stop.encode()) for stop in stops) + 4
 
     def allowed(self) -> None:
         return None
 
     def follow(self, sequence: Sequence) -> None:
-        tail = self._to_text(sequence.output[-self._reach :])
+        tail = self._to_text(sequence.output[-self._tail_tokens :])
         if any(stop in tail for stop in self._stops):
             sequence.finish_reason = "stop"
 
@@ -31,21 +34,26 @@ class GrammarGuide:
         return bytes(self._matcher.compute_bitmask())
 
     def follow(self, sequence: Sequence) -> None:
-        matcher, is_start = self._matcher, not sequence.output
-        if not is_start:
-            matcher.consume_token(sequence.output[-1])
-        # At the start one token is left to sample, so that every sequence passes through a step.
-        room = max(0, sequence.max_tokens - len(sequence.output) - is_start)
-        forced = [] if matcher.is_stopped() else matcher.compute_ff_tokens()[:room]
-        matcher.consume_tokens(forced)
-        sequence.output += forced
-        if sequence.logprobs is not None:
-            sequence.logprobs += [0.0] * len(forced)
-        if is_start:
+        matcher = self._matcher
+        room = sequence.max_tokens - len(sequence.output)
+        if not sequence.output:
+            # One token is left to sample, so that every sequence passes through a step.
+            self._append_forced(sequence, room - 1)
             return
+        matcher.consume_token(sequence.output[-1])
+        self._append_forced(sequence, room)
         if matcher.is_error():
             sequence.finish_reason = "stuck"
         elif matcher.is_stopped():
             sequence.finish_reason = "stop"
         elif len(sequence.output) >= sequence.max_tokens:
             sequence.finish_reason = "length"
+
+    def _append_forced(self, sequence: Sequence, room: int) -> None:
+        forced = []
+        if not self._matcher.is_stopped():
+            forced = self._matcher.compute_ff_tokens()[: max(0, room)]
+        self._matcher.consume_tokens(forced)
+        sequence.output += forced
+        if sequence.logprobs is not None:
+            sequence.logprobs += [0.0] * len(forced)

@@ -19,7 +19,9 @@ class Sampler:
         self, settings: Sampling, end_tokens: frozenset[int], repetition_penalty: float = 1.0
     ) -> None:
         """The end tokens and the penalty are the model's own, which transformers applies too."""
-        self.settings, self._penalty, self.end_tokens = settings, repetition_penalty, end_tokens
+        self.settings = settings
+        self.end_tokens = end_tokens
+        self._penalty = repetition_penalty
 
     def __call__(self, logits: Tensor, sequences: list[Sequence]) -> list[int]:
         """Also notes each token's log-probability, in the sequences that keep them."""
@@ -28,6 +30,7 @@ class Sampler:
         if all(sequence.logprobs is None for sequence in sequences):
             return tokens.tolist()
         logprobs = logits.float().log_softmax(-1).gather(1, tokens[:, None])[:, 0]
+        # One transfer for both. A double holds any token exactly.
         picked, values = torch.stack([tokens.double(), logprobs.double()]).tolist()
         for sequence, value in zip(sequences, values, strict=True):
             if sequence.logprobs is not None:
@@ -38,11 +41,12 @@ class Sampler:
         if self._penalty != 1:
             logits = self._penalised(logits.float(), sequences)
         tokens = logits.max(-1).indices  # several times as fast as argmax on a CPU
-        sampled: dict[Sampling, list[int]] = defaultdict(list)
+        rows_by_settings: dict[Sampling, list[int]] = defaultdict(list)
         for row, sequence in enumerate(sequences):
-            if (settings := sequence.sampling or self.settings).temperature:
-                sampled[settings].append(row)
-        for settings, rows in sampled.items():
+            settings = sequence.sampling or self.settings
+            if settings.temperature:
+                rows_by_settings[settings].append(row)
+        for settings, rows in rows_by_settings.items():
             places = to_device(np.array(rows), logits.device)
             probabilities = _probabilities(logits[places].float(), settings)
             tokens[places] = _drawn(probabilities, [sequences[row] for row in rows])
@@ -50,29 +54,30 @@ class Sampler:
 
     def _penalised(self, scores: Tensor, sequences: list[Sequence]) -> Tensor:
         width = scores.shape[1]
-        places = [
-            row * width + token for row, one in enumerate(sequences) for token in one.seen_tokens()
-        ]
+        places = []
+        for row, sequence in enumerate(sequences):
+            places += [row * width + token for token in sequence.seen_tokens()]
         seen = to_device(np.array(places), scores.device)
         values = scores.take(seen)
-        return scores.put(
-            seen, torch.where(values < 0, values * self._penalty, values / self._penalty)
-        )
+        penalised = torch.where(values < 0, values * self._penalty, values / self._penalty)
+        return scores.put(seen, penalised)
 
 
 def _within_grammars(logits: Tensor, sequences: list[Sequence]) -> Tensor:
-    masks = {
-        row: mask
-        for row, one in enumerate(sequences)
-        if one.guide and (mask := one.guide.allowed())
-    }
+    """The logits, with minus infinity for each token that a row's guide rules out."""
+    masks = {}
+    for row, sequence in enumerate(sequences):
+        if sequence.guide:
+            mask = sequence.guide.allowed()
+            if mask:
+                masks[row] = mask
     if not masks:
         return logits
     width = logits.shape[1]
-    size = -(-width // 8)
-    packed = np.full((len(logits), size), 255, np.uint8)
+    mask_bytes = (width + 7) // 8
+    packed = np.full((len(logits), mask_bytes), 255, np.uint8)
     for row, mask in masks.items():
-        packed[row] = np.frombuffer(mask[:size].ljust(size, b"\0"), np.uint8)
+        packed[row] = np.frombuffer(mask[:mask_bytes].ljust(mask_bytes, b"\0"), np.uint8)
     bits = 1 << torch.arange(8, dtype=torch.uint8, device=logits.device)
     allowed = (to_device(packed, logits.device)[..., None] & bits).flatten(1)[:, :width]
     return logits.masked_fill(allowed == 0, -torch.inf)
@@ -98,6 +103,7 @@ def _drawn(probabilities: Tensor, sequences: list[Sequence]) -> Tensor:
     clocks = torch.empty_like(probabilities)
     generator = torch.Generator(clocks.device if clocks.is_cuda else "cpu")
     for row, sequence in zip(clocks, sequences, strict=True):
-        draw = blake3(sequence.seed + len(sequence.output).to_bytes(8)).digest(7)
-        row.exponential_(generator=generator.manual_seed(int.from_bytes(draw)))
+        digest = blake3(sequence.seed + len(sequence.output).to_bytes(8)).digest(7)
+        generator.manual_seed(int.from_bytes(digest))
+        row.exponential_(generator=generator)
     return (probabilities / clocks.clamp_(min=1e-30)).argmax(-1)

@@ -2,6 +2,7 @@
 
 from collections import deque
 from dataclasses import dataclass, field
+from typing import NamedTuple
 
 from mmbatch.pipeline.engine.block_keys import BlockChain
 from mmbatch.pipeline.engine.block_pool import BlockPool
@@ -12,6 +13,8 @@ MOST_SCORED = 256  # about this many tokens of a step get logits for choices, wh
 
 @dataclass(frozen=True)
 class Chunk:
+    """The tokens of one sequence that a step computes: at least one, from `start` to `stop`."""
+
     sequence: Sequence
     start: int
     stop: int
@@ -24,12 +27,16 @@ class Chunk:
     @property
     def scored(self) -> range:
         """The places of its sequence's branch that it holds."""
-        first = self.sequence.first_with_logits if self.sequence.branch else self.stop
+        if not self.sequence.branch:
+            return range(0)
+        first = self.sequence.first_with_logits
         return range(max(self.start - first, 0), self.stop - first)
 
 
 @dataclass
 class Step:
+    """One pass through the model. It has at most one chunk of each sequence."""
+
     chunks: list[Chunk] = field(default_factory=list)
     copies: dict[int, int] = field(default_factory=dict)  # target slot: source slot
     borrowed: list[int] = field(default_factory=list)  # sources of copies, held for this step
@@ -37,7 +44,19 @@ class Step:
 
     @property
     def prefill_tokens(self) -> int:
-        return sum(max(min(c.stop, c.sequence.prompt_length) - c.start, 0) for c in self.chunks)
+        total = 0
+        for chunk in self.chunks:
+            prompt_stop = min(chunk.stop, chunk.sequence.prompt_length)
+            total += max(prompt_stop - chunk.start, 0)
+        return total
+
+
+class CachedPrefix(NamedTuple):
+    """What the prefix cache has of a prompt: whole blocks, then the start of one more."""
+
+    blocks: list[int]
+    partial_block: int = 0
+    partial_tokens: int = 0
 
 
 class Scheduler:
@@ -68,27 +87,24 @@ class Scheduler:
         return len(self.waiting) + len(self.running)
 
     def schedule(self) -> Step:
-        step, budget = Step(), self.batch_tokens
+        """The next step. It must be completed before another is scheduled."""
+        step = Step()
+        budget = self.batch_tokens
         while self.waiting and self._blocks_for(self.waiting[0]) > self.pool.size:
             step.ended.append(self._end_for_room(self.waiting.popleft()))
-        crowded = self._make_room(step)
+        preempted = self._grow_running(step)
         for sequence in self.running:
             budget -= self._advance(sequence, budget, step)
-        scored = sum(len(chunk.scored) for chunk in step.chunks)
-        while self.waiting and budget and not crowded and len(self.running) < self.max_sequences:
-            if scored >= MOST_SCORED or not self._admit(self.waiting[0], step):
-                break
-            self.running.append(self.waiting.popleft())
-            budget -= self._advance(self.running[-1], budget, step)
-            scored += len(step.chunks[-1].scored)
+        if not preempted:
+            self._admit_waiting(budget, step)
         return step
 
     def complete(self, step: Step, tokens: list[int]) -> list[Sequence]:
         """Take one token for each chunk that needed logits. Returns the sequences that ended."""
         for block in step.borrowed:
             self.pool.release(block)
-        asking = [chunk.sequence for chunk in step.chunks if chunk.needs_logits]
-        for sequence, token in zip(asking, tokens, strict=True):
+        sampled = [chunk.sequence for chunk in step.chunks if chunk.needs_logits]
+        for sequence, token in zip(sampled, tokens, strict=True):
             sequence.append(token, self.end_tokens)
         for sequence in self.running:
             if sequence.branch and sequence.computed == sequence.length:
@@ -106,9 +122,10 @@ class Scheduler:
         sequence.chain = chain
         self.waiting.appendleft(sequence)
 
-    def _make_room(self, step: Step) -> bool:
-        """Give each running sequence its next block, sending the youngest back to wait if short."""
-        crowded, index = False, 0
+    def _grow_running(self, step: Step) -> bool:
+        """Give each running sequence its next block. True if any was preempted for that."""
+        preempted = False
+        index = 0
         while index < len(self.running):
             sequence = self.running[index]
             if len(sequence.blocks) >= self._blocks_for(sequence):
@@ -116,18 +133,34 @@ class Scheduler:
             elif self.pool.available:
                 sequence.blocks.append(self.pool.allocate())
             else:
-                crowded, youngest = True, self.running.pop()
-                self._release(youngest)
-                if self.running:
-                    self.waiting.appendleft(youngest)
-                else:
-                    step.ended.append(self._end_for_room(youngest))
-        return crowded
+                self._preempt_youngest(step)
+                preempted = True
+        return preempted
 
-    def _admit(self, sequence: Sequence, step: Step) -> bool:
+    def _preempt_youngest(self, step: Step) -> None:
+        youngest = self.running.pop()
+        self._release(youngest)
+        if self.running:
+            self.waiting.appendleft(youngest)
+        else:  # it had the whole pool to itself
+            step.ended.append(self._end_for_room(youngest))
+
+    def _admit_waiting(self, budget: int, step: Step) -> None:
+        scored = sum(len(chunk.scored) for chunk in step.chunks)
+        while self.waiting and budget and len(self.running) < self.max_sequences:
+            sequence = self.waiting[0]
+            if scored >= MOST_SCORED or not self._allocate(sequence, step):
+                break
+            self.running.append(self.waiting.popleft())
+            budget -= self._advance(sequence, budget, step)
+            scored += len(step.chunks[-1].scored)
+
+    def _allocate(self, sequence: Sequence, step: Step) -> bool:
+        """Give a waiting sequence all its blocks, cached where possible. False if too few."""
         shared, source, copied = self._cached_prefix(sequence)
         fresh = self._blocks_for(sequence) - len(shared)
-        spare = self.pool.available - fresh - sum(not self.pool.holders[b] for b in shared)
+        idle_shared = sum(not self.pool.holders[block] for block in shared)
+        spare = self.pool.available - fresh - idle_shared
         if spare < 0:
             return False
         for block in shared:
@@ -146,31 +179,38 @@ class Scheduler:
             step.copies[target * self.block_tokens + offset] = step.copies.get(slot, slot)
         return True
 
-    def _cached_prefix(self, sequence: Sequence) -> tuple[list[int], int, int]:
-        """Whole blocks to share, then a block and the number of its tokens to copy."""
+    def _cached_prefix(self, sequence: Sequence) -> CachedPrefix:
+        chain = sequence.chain
+        if not chain:
+            return CachedPrefix([])
         shared: list[int] = []
-        if sequence.chain:
-            for parent, content in zip(
-                sequence.chain.parents, sequence.chain.contents, strict=True
-            ):
-                block, tokens = self.pool.nearest(parent, content)
-                tokens = min(tokens, sequence.first_with_logits - len(shared) * self.block_tokens)
-                if tokens < self.block_tokens:
-                    return shared, block, tokens
-                shared.append(block)
-        return shared, 0, 0
+        for parent, content in zip(chain.parents, chain.contents, strict=True):
+            block, tokens = self.pool.nearest(parent, content)
+            tokens = min(tokens, sequence.first_with_logits - len(shared) * self.block_tokens)
+            if tokens < self.block_tokens:
+                return CachedPrefix(shared, block, tokens)
+            shared.append(block)
+        return CachedPrefix(shared)
 
     def _advance(self, sequence: Sequence, budget: int, step: Step) -> int:
+        """Schedule a sequence's next tokens within `budget`. Returns how many."""
         start = sequence.computed
-        stop = sequence.computed = min(sequence.length, start + budget)
+        stop = min(sequence.length, start + budget)
+        sequence.computed = stop
         if stop > start:
             step.chunks.append(Chunk(sequence, start, stop))
-        if (chain := sequence.chain) and start < sequence.prompt_length:
-            whole = stop >= sequence.prompt_length
-            filled = len(chain.contents) if whole else stop // self.block_tokens
-            for n in range(start // self.block_tokens, filled):
-                self.pool.remember(sequence.blocks[n], chain.parents[n], chain.contents[n])
+        if sequence.chain and start < sequence.prompt_length:
+            self._offer_blocks(sequence, sequence.chain, start)
         return stop - start
+
+    def _offer_blocks(self, sequence: Sequence, chain: BlockChain, start: int) -> None:
+        """Put the prompt's blocks that were filled from token `start` on in the prefix cache."""
+        if sequence.computed >= sequence.prompt_length:
+            filled = len(chain.contents)  # the last one too, however short
+        else:
+            filled = sequence.computed // self.block_tokens
+        for index in range(start // self.block_tokens, filled):
+            self.pool.remember(sequence.blocks[index], chain.parents[index], chain.contents[index])
 
     def _release(self, sequence: Sequence) -> None:
         # Tail first, so that the prefix, which more rows share, is evicted last.
@@ -179,7 +219,7 @@ class Scheduler:
         sequence.computed = 0
 
     def _blocks_for(self, sequence: Sequence) -> int:
-        return -(-sequence.length // self.block_tokens)
+        return (sequence.length + self.block_tokens - 1) // self.block_tokens
 
     @staticmethod
     def _end_for_room(sequence: Sequence) -> Sequence:

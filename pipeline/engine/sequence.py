@@ -25,6 +25,8 @@ class Guide(Protocol):
 
 @dataclass(frozen=True)
 class Rules:
+    """How a request is answered. Many requests share one, so it holds no state of theirs."""
+
     sampling: Sampling
     logprobs: bool = False
     new_guide: Callable[[], Guide] | None = None
@@ -33,6 +35,11 @@ class Rules:
 
 @dataclass(eq=False)
 class Sequence:
+    """A prompt and the tokens after it. It has ended once it has a `finish_reason`.
+
+    `computed` never passes `length`. Only a running sequence has `blocks`.
+    """
+
     name: bytes
     prompt: Prompt
     chain: BlockChain | None  # None keeps it out of the prefix cache
@@ -60,7 +67,9 @@ class Sequence:
     ) -> "Sequence":
         """`room` is what the model's context leaves for the answer."""
         sequence = cls(name, prompt, chain, min(rules.sampling.max_tokens, room), seed)
-        sequence.sampling, sequence.logprobs = rules.sampling, [] if rules.logprobs else None
+        sequence.sampling = rules.sampling
+        if rules.logprobs:
+            sequence.logprobs = []
         if rules.new_guide:
             sequence.guide = rules.new_guide()
             sequence.guide.follow(sequence)
@@ -77,7 +86,9 @@ class Sequence:
     @property
     def first_with_logits(self) -> int:
         """From this token on, the prefix cache can't stand in for computing."""
-        return (self.prompt_length if self.branch else self.length) - 1
+        if self.branch:
+            return self.prompt_length - 1
+        return self.length - 1
 
     @property
     def extent(self) -> int:
@@ -86,8 +97,10 @@ class Sequence:
 
     def append(self, token: int, end_tokens: frozenset[int]) -> None:
         self.output.append(token)
-        if token in end_tokens or len(self.output) >= self.max_tokens:
-            self.finish_reason = "stop" if token in end_tokens else "length"
+        if token in end_tokens:
+            self.finish_reason = "stop"
+        elif len(self.output) >= self.max_tokens:
+            self.finish_reason = "length"
         if self.guide:
             self.guide.follow(self)
 
@@ -99,14 +112,15 @@ class Sequence:
         return set(self.prompt.token_ids)
 
     def tokens(self, start: int, stop: int) -> list[int]:
-        skip = self.prompt_length
-        generated = self.output[max(start - skip, 0) : max(stop - skip, 0)]
+        prompt_length = self.prompt_length
+        generated = self.output[max(start - prompt_length, 0) : max(stop - prompt_length, 0)]
         return self.prompt.token_ids[start:stop] + generated
 
     def positions(self, start: int, stop: int) -> Ints:
         """[tokens, 3]. A branch's tokens lie as deep behind the prompt as they are in the tree."""
-        positions, skip = self.prompt.positions_of(start, stop), self.prompt_length
-        if self.branch and stop > skip:
-            places = np.arange(max(start - skip, 0), stop - skip)
+        positions = self.prompt.positions_of(start, stop)
+        prompt_length = self.prompt_length
+        if self.branch and stop > prompt_length:
+            places = np.arange(max(start - prompt_length, 0), stop - prompt_length)
             positions[-len(places) :] += (self.branch.depths[places] - places)[:, None]
         return positions

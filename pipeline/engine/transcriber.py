@@ -3,6 +3,7 @@
 from collections import deque
 from collections.abc import Mapping
 from dataclasses import dataclass
+from typing import NamedTuple
 
 import torch
 from torch import Tensor
@@ -16,7 +17,13 @@ from mmbatch.pipeline.engine.sampler import Sampler
 from mmbatch.pipeline.engine.sequence import Rules, Sequence
 from mmbatch.pipeline.settings import EngineSettings
 
-NO_SPEECH = 0.6
+NO_SPEECH = 0.6  # a steady window is silent if the model gives "no speech" more than this
+
+
+class _Window(NamedTuple):
+    sequence: Sequence
+    encoded: Tensor
+    is_steady: bool
 
 
 @dataclass(eq=False)
@@ -24,29 +31,46 @@ class _Recording:
     whole: Sequence
     windows: list[Sequence]
 
+    def joined(self) -> Sequence:
+        """`whole`, with the tokens of all windows."""
+        whole = self.whole
+        whole.output = []
+        whole.finish_reason = "stop"
+        for window in self.windows:
+            whole.output += window.output
+            if whole.logprobs is not None and window.logprobs and window.output:
+                whole.logprobs += window.logprobs
+            if window.finish_reason == "length":
+                whole.finish_reason = "length"
+        return whole
+
 
 class Transcriber:
-    """Windows of all recordings share batches. `max_tokens` holds for each window."""
+    """Windows of all recordings share batches. `max_tokens` holds for each window.
+
+    A batch runs to its end before the next begins. Recordings end in the order they were added.
+    """
 
     def __init__(
         self, decoder: SpeechDecoder, settings: EngineSettings, sampler: Sampler, halvings: int = 0
     ) -> None:
-        self._decoder, self._sampler = decoder, sampler
-        full_size = settings.max_sequences or (16 if decoder.placement.device.type == "cpu" else 64)
+        self._decoder = decoder
+        self._sampler = sampler
+        default_size = 16 if decoder.placement.device.type == "cpu" else 64
+        full_size = settings.max_sequences or default_size
         self._batch_size = max(1, full_size >> halvings)
         self.is_smallest = self._batch_size == 1
         self._recordings: deque[_Recording] = deque()
-        self._waiting: deque[tuple[Sequence, Tensor, bool]] = deque()
+        self._waiting: deque[_Window] = deque()
         self._running: list[Sequence] = []
         self.prefill_tokens = 0
         self.embeddings = ActiveEmbeddings()
 
     @property
     def is_full(self) -> bool:
-        return (
-            bool(self._running)
-            or max(len(self._waiting), len(self._recordings)) >= self._batch_size
-        )
+        if self._running:
+            return True
+        return max(len(self._waiting), len(self._recordings)) >= self._batch_size
 
     def add(
         self,
@@ -56,67 +80,63 @@ class Transcriber:
         embeddings: Mapping[ItemKey, Embeddings],
         rules: Rules | None = None,
     ) -> None:
-        stored, rules = embeddings[prompt.attended[0]], rules or Rules(self._sampler.settings)
-        encoded, room = stored[EMBEDDINGS], self._decoder.context_tokens - len(prompt.token_ids)
-        windows = [
-            Sequence.under(rules, name, prompt, None, room, seed + n.to_bytes(4))
-            for n in range(len(encoded))
-        ]
-        self._waiting.extend(zip(windows, encoded, stored[STEADY].tolist(), strict=True))
-        whole = Sequence.under(
-            rules, name, Prompt(prompt.token_ids * len(windows)), None, room, b""
-        )
+        rules = rules or Rules(self._sampler.settings)
+        tensors = embeddings[prompt.attended[0]]
+        room = self._decoder.context_tokens - len(prompt.token_ids)
+        windows = []
+        encoded_windows = zip(tensors[EMBEDDINGS], tensors[STEADY].tolist(), strict=True)
+        for number, (encoded, is_steady) in enumerate(encoded_windows):
+            sequence = Sequence.under(rules, name, prompt, None, room, seed + number.to_bytes(4))
+            windows.append(sequence)
+            self._waiting.append(_Window(sequence, encoded, is_steady))
+        whole_prompt = Prompt(prompt.token_ids * len(windows))
+        whole = Sequence.under(rules, name, whole_prompt, None, room, b"")
         self._recordings.append(_Recording(whole, windows))
 
     @torch.inference_mode()
     def step(self) -> list[Sequence]:
         """One token for each window of the batch. Returns the recordings that are complete."""
         if self._running:
-            kept = [place for place, window in enumerate(self._running) if not window.finish_reason]
-            self._running = [self._running[place] for place in kept]
-            self._extend(
-                self._decoder.advance(kept, [window.output[-1] for window in self._running])
-            )
+            self._continue_batch()
         elif self._waiting:
-            self._begin()
-        if all(window.finish_reason for window in self._running):
+            self._begin_batch()
+        if _have_ended(self._running):
             self._running = []
         ended = []
-        while self._recordings and all(
-            window.finish_reason for window in self._recordings[0].windows
-        ):
-            ended.append(_joined(self._recordings.popleft()))
+        while self._recordings and _have_ended(self._recordings[0].windows):
+            ended.append(self._recordings.popleft().joined())
         return ended
 
     def close(self) -> None:
         """It caches nothing."""
 
-    def _begin(self) -> None:
-        batch = [self._waiting.popleft() for _ in range(min(len(self._waiting), self._batch_size))]
-        self._running = [window for window, _, _ in batch]
+    def _begin_batch(self) -> None:
+        size = min(len(self._waiting), self._batch_size)
+        batch = [self._waiting.popleft() for _ in range(size)]
+        self._running = [window.sequence for window in batch]
         start_tokens = self._running[0].prompt.token_ids
         logits, no_speech = self._decoder.begin(
-            torch.stack([rows for _, rows, _ in batch]), start_tokens
+            torch.stack([window.encoded for window in batch]), start_tokens
         )
-        self.prefill_tokens += len(batch) * len(start_tokens)
-        self._extend(logits)
-        for (window, _, steady), belief in zip(batch, no_speech, strict=True):
-            # The belief alone would drop short words, to which small models give up to 0.8.
-            if steady and belief > NO_SPEECH:
-                window.output, window.finish_reason = [], "stop"
+        self.prefill_tokens += size * len(start_tokens)
+        self._sample(logits)
+        for window, probability in zip(batch, no_speech, strict=True):
+            # The probability alone would drop short words, to which small models give up to 0.8.
+            if window.is_steady and probability > NO_SPEECH:
+                window.sequence.output = []
+                window.sequence.finish_reason = "stop"
 
-    def _extend(self, logits: Tensor) -> None:
-        for window, token in zip(self._running, self._sampler(logits, self._running), strict=True):
-            window.append(token, self._sampler.end_tokens)
+    def _continue_batch(self) -> None:
+        kept = [row for row, sequence in enumerate(self._running) if not sequence.finish_reason]
+        self._running = [self._running[row] for row in kept]
+        last_tokens = [sequence.output[-1] for sequence in self._running]
+        self._sample(self._decoder.advance(kept, last_tokens))
+
+    def _sample(self, logits: Tensor) -> None:
+        tokens = self._sampler(logits, self._running)
+        for sequence, token in zip(self._running, tokens, strict=True):
+            sequence.append(token, self._sampler.end_tokens)
 
 
-def _joined(recording: _Recording) -> Sequence:
-    whole = recording.whole
-    whole.output = [token for window in recording.windows for token in window.output]
-    for window in recording.windows:
-        if whole.logprobs is not None and window.logprobs and window.output:
-            whole.logprobs += window.logprobs
-    whole.finish_reason = (
-        "length" if any(one.finish_reason == "length" for one in recording.windows) else "stop"
-    )
-    return whole
+def _have_ended(sequences: list[Sequence]) -> bool:
+    return all(sequence.finish_reason for sequence in sequences)

@@ -65,7 +65,7 @@ class Simulation:
         return ended
 
     def check_conservation(self, borrowed):
-        held = Counter(block for one in self.scheduler.running for block in one.blocks)
+        held = Counter(block for running in self.scheduler.running for block in running.blocks)
         held.update(borrowed)
         assert self.pool.holders == [held[block] for block in range(self.pool.size)]
         assert self.pool.available + len(held) == self.pool.size
