@@ -31,10 +31,15 @@ _open_lock = threading.Lock()
 
 
 class Environment:
-    """LMDB refuses a second handle in one process, so `acquire` shares the first."""
+    """LMDB refuses a second handle in one process, so `acquire` shares the first.
+
+    Each `acquire` needs a `release`. The process runs one transaction at a time. `tables` stays the
+    same dict when the LMDB is opened anew, so a table must be looked up inside each transaction.
+    """
 
     def __init__(self, folder: Path) -> None:
-        self._files, self._users = StoreFiles(folder), 0
+        self._files = StoreFiles(folder)
+        self._users = 0
         self._lock = threading.Lock()  # the map may be resized only while no transaction is open
         self._lmdb: Any = None
         self.tables: dict[str, Any] = {}
@@ -95,9 +100,10 @@ class Environment:
         if self._used_bytes() > self._files.data.stat().st_size:
             raise lmdb.CorruptedError("its file is truncated")
         self._lmdb.reader_check()
-        self.tables |= self._attempt(
-            lambda txn: {name: self._lmdb.open_db(name.encode(), txn=txn) for name in TABLES}, True
-        )
+        self.tables |= self._attempt(self._open_tables, write=True)
+
+    def _open_tables(self, txn: Any) -> dict[str, Any]:
+        return {name: self._lmdb.open_db(name.encode(), txn=txn) for name in TABLES}
 
     def _rebuild(self, cause: Exception) -> None:
         logger.warning(
@@ -108,22 +114,22 @@ class Environment:
         self._files.discard()
         self._connect()
 
-    def _transact(self, action: Callable[[Any], Result], write: bool) -> Result:
+    def _transact(self, action: Callable[[Any], Result], *, write: bool) -> Result:
         with self._lock:
             try:
                 try:
-                    return self._attempt(action, write)
+                    return self._attempt(action, write=write)
                 except DAMAGE as error:
                     with self._files.opening():
                         self._rebuild(error)
-                    return self._attempt(action, write)
+                    return self._attempt(action, write=write)
             except (lmdb.Error, OSError) as error:
                 raise RunError(
                     f"The store at {self._files.folder} failed: {error}. If its disk is full, free "
                     "some space, or lower `store_size`."
                 ) from error
 
-    def _attempt(self, action: Callable[[Any], Result], write: bool) -> Result:
+    def _attempt(self, action: Callable[[Any], Result], *, write: bool) -> Result:
         while True:
             try:
                 with self._lmdb.begin(write=write) as txn:
@@ -131,13 +137,14 @@ class Environment:
             except (lmdb.MapFullError, lmdb.MapResizedError):
                 self._lmdb.set_mapsize(2 * self._lmdb.info()["map_size"])
                 continue
-            if (
-                write
-                and self._files.data.exists()
-                and self._files.data.stat().st_ino == self._inode
-            ):
+            if write and self._is_file_in_place():
                 self._files.extend(self._used_bytes())
             return result
+
+    def _is_file_in_place(self) -> bool:
+        """False once the file that is open here has been deleted or replaced."""
+        data = self._files.data
+        return data.exists() and data.stat().st_ino == self._inode
 
     def _used_bytes(self) -> int:
         return int((self._lmdb.info()["last_pgno"] + 1) * self._lmdb.stat()["psize"])

@@ -17,12 +17,15 @@ NETWORK_FILESYSTEMS = (
 
 
 class StoreFiles:
+    """Until it is closed it holds a shared lock, by which other processes see the store in use."""
+
     def __init__(self, folder: Path) -> None:
         _refuse_network_mount(folder)
         folder.mkdir(parents=True, exist_ok=True)
-        self.folder, self.data = folder, folder / "data.mdb"
-        self._users = (folder / "users.lock").open("a")
-        fcntl.flock(self._users, fcntl.LOCK_SH)
+        self.folder = folder
+        self.data = folder / "data.mdb"
+        self._users_lock = (folder / "users.lock").open("a")
+        fcntl.flock(self._users_lock, fcntl.LOCK_SH)
 
     @contextmanager
     def opening(self) -> Iterator[None]:
@@ -36,13 +39,13 @@ class StoreFiles:
         """True, and keeps others out meanwhile, if no other process has the store open."""
         try:
             try:
-                fcntl.flock(self._users, fcntl.LOCK_EX | fcntl.LOCK_NB)
+                fcntl.flock(self._users_lock, fcntl.LOCK_EX | fcntl.LOCK_NB)
             except BlockingIOError:
                 yield False
             else:
                 yield True
         finally:
-            fcntl.flock(self._users, fcntl.LOCK_SH)
+            fcntl.flock(self._users_lock, fcntl.LOCK_SH)
 
     def discard(self) -> None:
         """A process that has the old files open goes on with them, unharmed."""
@@ -51,19 +54,20 @@ class StoreFiles:
 
     def extend(self, size: int) -> None:
         """LMDB may leave its last free pages unwritten, which would look like a truncation."""
-        if (short_at := self.data.stat().st_size) < size and hasattr(os, "posix_fallocate"):
+        written = self.data.stat().st_size
+        if written < size and hasattr(os, "posix_fallocate"):
             with self.data.open("r+b") as file:
-                os.posix_fallocate(file.fileno(), short_at, size - short_at)
+                os.posix_fallocate(file.fileno(), written, size - written)
 
     def close(self) -> None:
-        self._users.close()
+        self._users_lock.close()
 
 
 def _refuse_network_mount(folder: Path) -> None:
-    mounts = [
-        one for one in psutil.disk_partitions(all=True) if folder.is_relative_to(one.mountpoint)
-    ]
-    mount = max(reversed(mounts), key=lambda one: len(one.mountpoint), default=None)
+    partitions = psutil.disk_partitions(all=True)
+    mounts = [mount for mount in partitions if folder.is_relative_to(mount.mountpoint)]
+    # The deepest one holds the folder. Of two at the same point, the later hides the earlier.
+    mount = max(reversed(mounts), key=lambda mount: len(mount.mountpoint), default=None)
     if mount and mount.fstype.removeprefix("fuse.").startswith(NETWORK_FILESYSTEMS):
         raise JobError(
             f"The store {folder} is on a network filesystem ({mount.fstype}), where LMDB's locks "

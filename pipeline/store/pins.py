@@ -11,27 +11,28 @@ import psutil
 from mmbatch.models.inputs.layout import ItemKey
 
 
-def pin(txn: Any, table: Any, keys: Iterable[ItemKey]) -> bytes:
-    """Pin keys, present or still to come, and return the lease that releases them."""
-    lease = uuid.uuid4().bytes
+def add_pin(txn: Any, table: Any, keys: Iterable[ItemKey]) -> bytes:
+    """Pin keys, present or still to come, and return the pin, by which they are repin_keys."""
+    pin = uuid.uuid4().bytes
     record = [os.getpid(), psutil.Process().create_time(), list(keys)]
-    txn.put(lease, msgpack.packb(record), db=table)
-    return lease
+    txn.put(pin, msgpack.packb(record), db=table)
+    return pin
 
 
 def pinned_keys(txn: Any, table: Any) -> set[ItemKey]:
-    """Every pinned key. Leases of processes that died are dropped on the way."""
+    """Every pinned key. Pins of processes that died are dropped on the way."""
     keys: set[ItemKey] = set()
-    for lease, record in list(txn.cursor(table)):
-        pid, started, leased = msgpack.unpackb(record)
+    for pin, record in list(txn.cursor(table)):
+        pid, started, pin_keys = msgpack.unpackb(record)
         if _is_alive(pid, started):
-            keys.update(leased)
+            keys.update(pin_keys)
         else:
-            txn.delete(lease, db=table)
+            txn.delete(pin, db=table)
     return keys
 
 
 def _is_alive(pid: int, started: float) -> bool:
+    """The start time tells the process from a later one with the same id."""
     try:
         return abs(psutil.Process(pid).create_time() - started) < 2
     except psutil.Error:

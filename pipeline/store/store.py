@@ -1,11 +1,11 @@
-"""Embeddings and their descriptors by key, capped in size, evicted by least recent use."""
+"""Embeddings and their layouts by key, capped in size, evicted by least recent use."""
 
 import logging
 from collections.abc import Iterable, Mapping
 from contextlib import suppress
 from functools import partial
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 import lmdb
 import msgpack
@@ -14,22 +14,30 @@ from blake3 import blake3
 from mmbatch.models.errors import JobError, RunError
 from mmbatch.models.inputs.layout import ItemKey, ItemLayout
 from mmbatch.pipeline.store.environment import TABLES, Environment
-from mmbatch.pipeline.store.pins import pin, pinned_keys
+from mmbatch.pipeline.store.pins import add_pin, pinned_keys
 
 STORE_VERSION = 1
 CHECKSUM_BYTES = 16
+LAYOUTS = "descriptors"  # the name under which format 1 stores that table
+TENSORS = "tensors"
 logger = logging.getLogger("mmbatch")
+
+
+class Usage(NamedTuple):
+    entries: int
+    size: int  # in bytes
 
 
 class Store:
     """A disposable cache: a missing or damaged entry is a miss, and costs only time.
 
     Pinned entries are never evicted, so the store may pass its cap until they are released.
+    An entry's layout, tensors and size are written and deleted in one transaction.
     """
 
     def __init__(self, folder: Path, capacity: int) -> None:
         self._capacity = capacity
-        self._leases: set[bytes] = set()
+        self._pins: set[bytes] = set()
         try:
             self._environment = Environment.acquire(folder)
         except (OSError, lmdb.Error) as error:
@@ -47,44 +55,46 @@ class Store:
             )
 
     def look_up(self, keys: Iterable[ItemKey]) -> tuple[bytes, dict[ItemKey, ItemLayout]]:
-        """Pin `keys`. Returns the lease, and the descriptors of those that are here."""
+        """Pin `keys`. Returns the pin, and the layouts of those that are here."""
         wanted = list(keys)
 
         def action(txn: Any) -> tuple[bytes, dict[ItemKey, ItemLayout]]:
-            for key in (layouts := self._layouts(txn, wanted)):
-                self._mark_used(txn, key, self._unmark(txn, key))
-            return pin(txn, self._tables["pins"], wanted), layouts
+            layouts = self._layouts(txn, wanted)
+            for key in layouts:
+                size = self._unmark(txn, key)
+                self._mark_used(txn, key, size)
+            return add_pin(txn, self._tables["pins"], wanted), layouts
 
-        lease, layouts = self._environment.write(action)
-        self._leases.add(lease)
-        return lease, layouts
+        pin, layouts = self._environment.write(action)
+        self._pins.add(pin)
+        return pin, layouts
 
     def layouts(self, keys: Iterable[ItemKey]) -> dict[ItemKey, ItemLayout]:
         """Like `look_up`, but it pins nothing, and counts as no use."""
         return self._environment.read(partial(self._layouts, keys=list(keys)))
 
-    def release(self, *leases: bytes) -> None:
+    def release(self, *pins: bytes) -> None:
         """Unpin, and evict down to the cap."""
-        self._leases.difference_update(leases)
+        self._pins.difference_update(pins)
 
         def action(txn: Any) -> None:
-            for lease in leases:
-                txn.delete(lease, db=self._tables["pins"])
+            for pin in pins:
+                txn.delete(pin, db=self._tables["pins"])
             self._evict(txn)
 
         self._environment.write(action)
 
     def release_all(self) -> None:
-        if self._leases:
-            self.release(*self._leases)
+        if self._pins:
+            self.release(*self._pins)
 
     def put(self, entries: Mapping[ItemKey, tuple[ItemLayout, bytes]]) -> None:
-        """Write descriptors and tensors (as safetensors) in one transaction."""
+        """Write layouts and tensors (as safetensors) in one transaction."""
 
         def action(txn: Any) -> None:
             for key, (layout, tensors) in entries.items():
                 self._unmark(txn, key)
-                values = {"descriptors": msgpack.packb(layout.to_record()), "tensors": tensors}
+                values = {LAYOUTS: msgpack.packb(layout.to_record()), TENSORS: tensors}
                 for table, value in values.items():
                     txn.put(key, _checksum(key, value) + value, db=self._tables[table])
                 self._mark_used(txn, key, sum(map(len, values.values())))
@@ -93,16 +103,16 @@ class Store:
         self._environment.write(action)
 
     def tensors(self, key: ItemKey) -> bytes | None:
-        found = self._environment.read(lambda txn: self._read(txn, "tensors", key))
-        if found is None:  # its descriptor must not promise a hit again
+        found = self._environment.read(lambda txn: self._read(txn, TENSORS, key))
+        if found is None:  # its layout must not promise a hit again
             self._environment.write(lambda txn: self._delete(txn, key))
         return found
 
-    def usage(self) -> tuple[int, int]:
-        """The number of entries, and their bytes."""
-        return self._environment.read(
-            lambda txn: (txn.stat(self._tables["usage"])["entries"], self._count(txn, b"bytes"))
-        )
+    def usage(self) -> Usage:
+        def action(txn: Any) -> Usage:
+            return Usage(txn.stat(self._tables["usage"])["entries"], self._counter(txn, b"bytes"))
+
+        return self._environment.read(action)
 
     def clear(self) -> None:
         """Drop every entry. A job that is running sends what it misses again."""
@@ -119,20 +129,14 @@ class Store:
 
     def drop_damaged(self) -> int:
         """Read every entry, each in a transaction of its own, so that running jobs go on."""
-
-        def next_entry(txn: Any) -> tuple[ItemKey, bool] | None:
-            cursor = txn.cursor(self._tables["usage"])
-            if not cursor.set_range(last + b"\0"):
-                return None
-            key = cursor.key()
-            return key, all(self._read(txn, table, key) for table in ("descriptors", "tensors"))
-
-        last, damaged = b"", 0
-        while entry := self._environment.read(next_entry):
-            last, whole = entry
-            if not whole:
-                self._environment.write(partial(self._delete, key=entry[0]))
+        damaged = 0
+        last_key = b""
+        while entry := self._environment.read(partial(self._check_next, after=last_key)):
+            key, is_whole = entry
+            if not is_whole:
+                self._environment.write(partial(self._delete, key=key))
                 damaged += 1
+            last_key = key
         return damaged
 
     def compact(self) -> bool:
@@ -144,11 +148,27 @@ class Store:
         self._environment.release()
 
     def _format_version(self, txn: Any) -> int:
-        return self._count(txn, b"version") or self._count(txn, b"version", STORE_VERSION)
+        """The store's format. A new store is given this one's."""
+        version = self._counter(txn, b"version")
+        if not version:
+            version = self._add_to_counter(txn, b"version", STORE_VERSION)
+        return version
 
     def _layouts(self, txn: Any, keys: list[ItemKey]) -> dict[ItemKey, ItemLayout]:
-        records = ((key, self._read(txn, "descriptors", key)) for key in keys)
-        return {key: ItemLayout.from_record(msgpack.unpackb(one)) for key, one in records if one}
+        layouts = {}
+        for key in keys:
+            record = self._read(txn, LAYOUTS, key)
+            if record:
+                layouts[key] = ItemLayout.from_record(msgpack.unpackb(record))
+        return layouts
+
+    def _check_next(self, txn: Any, after: bytes) -> tuple[ItemKey, bool] | None:
+        """The first key past `after`, and whether its entry is whole."""
+        cursor = txn.cursor(self._tables["usage"])
+        if not cursor.set_range(after + b"\0"):
+            return None
+        key = cursor.key()
+        return key, all(self._read(txn, table, key) for table in (LAYOUTS, TENSORS))
 
     def _read(self, txn: Any, table: str, key: ItemKey) -> bytes | None:
         stored: bytes | None = txn.get(key, db=self._tables[table])
@@ -161,25 +181,26 @@ class Store:
         return value
 
     def _evict(self, txn: Any) -> None:
-        if self._count(txn, b"bytes") <= self._capacity:
+        if self._counter(txn, b"bytes") <= self._capacity:
             return
-        pinned, age = pinned_keys(txn, self._tables["pins"]), bytes(8)
+        pinned = pinned_keys(txn, self._tables["pins"])
+        age = bytes(8)
         cursor = txn.cursor(self._tables["by_age"])
-        while self._count(txn, b"bytes") > self._capacity and cursor.set_range(age + b"\0"):
+        while self._counter(txn, b"bytes") > self._capacity and cursor.set_range(age + b"\0"):
             age, key = cursor.item()
             if key not in pinned:
                 self._delete(txn, key)
 
     def _delete(self, txn: Any, key: ItemKey) -> None:
         self._unmark(txn, key)
-        txn.delete(key, db=self._tables["descriptors"])
-        txn.delete(key, db=self._tables["tensors"])
+        txn.delete(key, db=self._tables[LAYOUTS])
+        txn.delete(key, db=self._tables[TENSORS])
 
     def _mark_used(self, txn: Any, key: ItemKey, size: int) -> None:
-        age = self._count(txn, b"clock", 1).to_bytes(8)
+        age = self._add_to_counter(txn, b"clock", 1).to_bytes(8)
         txn.put(key, age + size.to_bytes(8), db=self._tables["usage"])
         txn.put(age, key, db=self._tables["by_age"])
-        self._count(txn, b"bytes", size)
+        self._add_to_counter(txn, b"bytes", size)
 
     def _unmark(self, txn: Any, key: ItemKey) -> int:
         """Take an entry out of the accounts, and return its size."""
@@ -188,13 +209,15 @@ class Store:
             return 0
         size = int.from_bytes(usage[8:])
         txn.delete(usage[:8], db=self._tables["by_age"])
-        self._count(txn, b"bytes", -size)
+        self._add_to_counter(txn, b"bytes", -size)
         return size
 
-    def _count(self, txn: Any, name: bytes, change: int = 0) -> int:
-        value = int.from_bytes(txn.get(name, b"", db=self._tables["meta"])) + change
-        if change:
-            txn.put(name, value.to_bytes(8), db=self._tables["meta"])
+    def _counter(self, txn: Any, name: bytes) -> int:
+        return int.from_bytes(txn.get(name, b"", db=self._tables["meta"]))
+
+    def _add_to_counter(self, txn: Any, name: bytes, change: int) -> int:
+        value = self._counter(txn, name) + change
+        txn.put(name, value.to_bytes(8), db=self._tables["meta"])
         return value
 
 

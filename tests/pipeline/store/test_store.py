@@ -33,7 +33,7 @@ def put(store, *keys):
         store.put({key: (LAYOUT, key[:1] * 1000)})
 
 
-def held(store):
+def stored_keys(store):
     return [key for key in (A, B, C) if store.tensors(key)]
 
 
@@ -49,15 +49,15 @@ def test_evicts_the_least_recently_used(store):
     put(store, A, B)
     store.release(store.look_up([A])[0])
     put(store, C)
-    assert held(store) == [A, C]
+    assert stored_keys(store) == [A, C]
 
 
 def test_pins_hold_until_released(store):
-    lease, _ = store.look_up([A, B, C])
+    pin, _ = store.look_up([A, B, C])
     put(store, A, B, C)
-    assert held(store) == [A, B, C]
-    store.release(lease)
-    assert held(store) == [B, C]
+    assert stored_keys(store) == [A, B, C]
+    store.release(pin)
+    assert stored_keys(store) == [B, C]
 
 
 def test_pins_of_a_dead_process_hold_nothing(store, tmp_path):
@@ -66,7 +66,7 @@ def test_pins_of_a_dead_process_hold_nothing(store, tmp_path):
         [sys.executable, "-c", OPEN + "store.look_up([b'a' * 32])", tmp_path], check=True
     )
     put(store, B, C)
-    assert held(store) == [B, C]
+    assert stored_keys(store) == [B, C]
 
 
 def test_clear(store):
@@ -116,7 +116,7 @@ def test_a_truncated_or_overwritten_file_is_rebuilt(tmp_path, caplog, damage):
     (tmp_path / "data.mdb").write_bytes(damage((tmp_path / "data.mdb").read_bytes()))
     with closing(Store(tmp_path, 10**9)) as store:
         put(store, B)
-        assert held(store) == [B]
+        assert stored_keys(store) == [B]
     assert "starts afresh" in caplog.text
 
 
@@ -134,11 +134,11 @@ import random
 store._capacity, rng = 200_000, random.Random(sys.argv[2])
 for _ in range(200):
     key = bytes([rng.randrange(40)]) * 32
-    lease, found = store.look_up([key])
+    pin, found = store.look_up([key])
     if not found:
         store.put({key: (ItemLayout((), ()), key * 1000)})
     assert store.tensors(key) == key * 1000
-    store.release(lease)
+    store.release(pin)
 """
 
 
@@ -166,5 +166,5 @@ def test_the_file_shrinks_only_when_nobody_else_has_it(tmp_path, background):
         assert not store.compact()
         other.communicate(b"\n")
         assert store.compact()
-        assert held(store) == [B]
+        assert stored_keys(store) == [B]
     assert (tmp_path / "data.mdb").stat().st_size < 1 << 20
