@@ -2,6 +2,7 @@
 
 from collections.abc import Iterator
 from itertools import groupby
+from operator import attrgetter
 from typing import Any
 
 import av
@@ -15,19 +16,18 @@ from mmbatch.pipeline.settings import Limits
 
 
 def decode_audio(content: Content, limits: Limits) -> Samples:
-    pieces, count = [], 0
+    pieces = []
+    sample_count = 0
     with open_container(content, limits) as container:
         if not container.streams.audio:
             raise RowError("the file has no sound track")
-        packets = packets_of(
-            container, container.streams.best("audio") or container.streams.audio[0]
-        )
-        for frame in _resampled(frame for packet in packets for frame in packet.decode()):
+        stream = container.streams.best("audio") or container.streams.audio[0]
+        for frame in _resampled(_decoded(packets_of(container, stream))):
             # The mean: FFmpeg's own mix of two equal channels is 1.41 times as loud.
             pieces.append(frame.to_ndarray().reshape(frame.samples, -1).mean(axis=1))
-            count += frame.samples
-            check_seconds(count / AUDIO_RATE, limits)
-    if not count:
+            sample_count += frame.samples
+            check_seconds(sample_count / AUDIO_RATE, limits)
+    if not sample_count:
         raise RowError("the recording has no samples")
     samples = np.concatenate(pieces, dtype=np.float32)
     if not np.isfinite(samples).all():
@@ -35,11 +35,15 @@ def decode_audio(content: Content, limits: Limits) -> Samples:
     return samples
 
 
+def _decoded(packets: Iterator[Any]) -> Iterator[Any]:
+    for packet in packets:
+        yield from packet.decode()
+
+
 def _resampled(frames: Iterator[Any]) -> Iterator[Any]:
     """Recordings that were joined may change their rate or channels midway."""
-    for _, alike in groupby(
-        frames, lambda one: (one.format.name, one.layout.name, one.sample_rate)
-    ):
+    format_of = attrgetter("format.name", "layout.name", "sample_rate")
+    for _, alike in groupby(frames, format_of):
         resampler = av.AudioResampler("flt", rate=AUDIO_RATE)
         for frame in alike:
             frame.pts = None

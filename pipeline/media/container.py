@@ -1,6 +1,5 @@
 """Opens video and audio containers, safely, and notices those that were cut short."""
 
-import io
 from collections.abc import Iterator
 from contextlib import contextmanager
 from typing import Any
@@ -9,7 +8,7 @@ import av
 from av.container import InputContainer
 
 from mmbatch.models.errors import RowError
-from mmbatch.pipeline.media.content import Content
+from mmbatch.pipeline.media.content import Content, open_content
 from mmbatch.pipeline.media.framing import is_cut_short
 from mmbatch.pipeline.settings import Limits
 
@@ -23,7 +22,7 @@ MISSING_SECONDS = 0.25
 
 @contextmanager
 def open_container(content: Content, limits: Limits) -> Iterator[InputContainer]:
-    with io.BytesIO(content) if isinstance(content, bytes) else content.open("rb") as stream:
+    with open_content(content) as stream:
         if is_cut_short(stream):
             raise RowError("the file is cut short")
         stream.seek(0)
@@ -35,7 +34,7 @@ def open_container(content: Content, limits: Limits) -> Iterator[InputContainer]
                 "the file is cut short, or no video or audio in a known format"
             ) from None
         with container:
-            check_seconds((container.duration or 0) / av.time_base, limits)
+            check_seconds(_stated_seconds(container), limits)
             try:
                 yield container
             except av.FFmpegError as error:
@@ -53,22 +52,36 @@ def packets_of(container: InputContainer, wanted: Any) -> Iterator[Any]:
     """One stream's packets. Once all are read, a file that ends before its stated length fails."""
     end = 0.0
     for packet in container.demux():
-        time = packet.dts if packet.pts is None else packet.pts
-        if packet.size and time is not None and packet.time_base:
-            # Some containers give the last frame no length.
-            length = float((packet.duration or 0) * packet.time_base) or _frame_seconds(
-                packet.stream
-            )
+        time = packet_time(packet)
+        if time is not None and packet.time_base:
+            length = float((packet.duration or 0) * packet.time_base)
+            if not length:  # some containers give the last frame none
+                length = _frame_seconds(packet.stream)
             end = max(end, float(time * packet.time_base) + length)
         if packet.stream.index == wanted.index:
             if packet.is_corrupt and container.format.name.startswith(("mov", "matroska", "avi")):
                 raise RowError("the file is cut short or damaged")
             yield packet
-    stated = (container.duration or 0) / av.time_base
+    stated = _stated_seconds(container)
     if container.format.name not in ESTIMATED_LENGTH and end < stated - MISSING_SECONDS:
         raise RowError(f"the file is cut short: it holds {end:.1f} of its {stated:.1f} seconds")
 
 
+def packet_time(packet: Any) -> int | None:
+    """When it is shown, in its stream's time base. None for a packet without data or a time."""
+    if not packet.size:
+        return None
+    time: int | None = packet.pts
+    if time is None:
+        time = packet.dts
+    return time
+
+
+def _stated_seconds(container: InputContainer) -> float:
+    return (container.duration or 0) / av.time_base
+
+
 def _frame_seconds(stream: Any) -> float:
-    rate = stream.type == "video" and stream.guessed_rate
-    return float(1 / rate) if rate else 0.0
+    if stream.type == "video" and stream.guessed_rate:
+        return float(1 / stream.guessed_rate)
+    return 0.0

@@ -1,8 +1,10 @@
-"""A media item before decoding: bytes from a cell, or a file."""
+"""An item's content: bytes from a cell, or a file."""
 
 import errno
+import io
 import stat
 from pathlib import Path
+from typing import BinaryIO
 
 from blake3 import blake3
 
@@ -11,6 +13,12 @@ from mmbatch.pipeline.keys import Digest, digest_of
 from mmbatch.pipeline.settings import Limits
 
 Content = bytes | Path
+
+
+def open_content(content: Content) -> BinaryIO:
+    if isinstance(content, bytes):
+        return io.BytesIO(content)
+    return content.open("rb")
 
 
 def hash_content(content: Content, limits: Limits) -> Digest:
@@ -28,7 +36,8 @@ def hash_content(content: Content, limits: Limits) -> Digest:
                 hasher.update(piece)
         return Digest(hasher.digest())
     except OSError as error:
-        if error.errno == errno.ENAMETOOLONG:  # so it may be content, which no error holds
+        if error.errno == errno.ENAMETOOLONG:
+            # The cell may be the data itself, which an error must not quote.
             raise RowError("the cell is too long for a path") from None
         raise RowError(f"can't read {_shown(content)}: {error.strerror}") from error
 
@@ -41,8 +50,10 @@ def check_unchanged(content: Content, digest: Digest, limits: Limits) -> None:
 
 def as_bytes(content: Content) -> bytes:
     """For a worker that doesn't share this filesystem. Empty if the file has gone."""
+    if isinstance(content, bytes):
+        return content
     try:
-        return content if isinstance(content, bytes) else content.read_bytes()
+        return content.read_bytes()
     except OSError:
         return b""
 

@@ -12,4 +12,6 @@ from mmbatch.pipeline.settings import Limits, VideoSettings
 def decode(modality: str, content: Content, video: VideoSettings, limits: Limits) -> Any:
     if modality == "video":
         return decode_video(content, video, limits)
-    return (decode_image if modality == "image" else decode_audio)(content, limits)
+    if modality == "image":
+        return decode_image(content, limits)
+    return decode_audio(content, limits)

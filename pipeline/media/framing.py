@@ -6,45 +6,76 @@ from typing import BinaryIO
 UNKNOWN_WAV_SIZE = 0x7FFF0000  # writers that can't seek back leave at least this
 WAV_HEADER = 44  # some writers count it as data
 LARGEST_OGG_PAGE = 65_307
+OGG_PAGE_HEADER = 27  # its last byte counts the segment sizes that follow it
+MP4_BOX_HEADER = 8
+ID3_HEADER = 10
+XING_HAS_FRAMES_AND_BYTES = 0b11
 
 
 def is_cut_short(stream: BinaryIO) -> bool:
-    head, size = stream.read(4096), stream.seek(0, io.SEEK_END)
-    if head[:4] == b"RIFF" and head[8:12] == b"WAVE" and (data := head.find(b"data", 12)) > 0:
-        stated = int.from_bytes(head[data + 4 : data + 8], "little")
-        return stated < UNKNOWN_WAV_SIZE and data + 8 + stated > size + WAV_HEADER
+    head = stream.read(4096)
+    size = stream.seek(0, io.SEEK_END)
+    if head[:4] == b"RIFF" and head[8:12] == b"WAVE":
+        return _is_wav_cut(head, size)
     if head[:4] == b"OggS":
-        stream.seek(max(0, size - LARGEST_OGG_PAGE))
-        tail = stream.read()
-        page = tail[tail.rfind(b"OggS\0") :]
-        return len(page) < 27 or len(page) < 27 + page[26] + sum(page[27 : 27 + page[26]])
+        return _is_ogg_cut(stream, size)
     if head[4:8] == b"ftyp":
-        return _mp4_size(stream, size) > size
-    return _mp3_size(stream, head) > size
+        return _is_mp4_cut(stream, size)
+    return _stated_mp3_size(stream, head) > size
 
 
-def _mp4_size(stream: BinaryIO, size: int) -> int:
-    """Where the last box of media ends. Cameras append other data, which is no box."""
-    place = end = 0
-    header = b""
-    while place + 8 <= size:
-        stream.seek(place)
+def _is_wav_cut(head: bytes, size: int) -> bool:
+    data_start = head.find(b"data", 12)
+    if data_start < 0:
+        return False
+    stated = int.from_bytes(head[data_start + 4 : data_start + 8], "little")
+    return stated < UNKNOWN_WAV_SIZE and data_start + 8 + stated > size + WAV_HEADER
+
+
+def _is_ogg_cut(stream: BinaryIO, size: int) -> bool:
+    stream.seek(max(0, size - LARGEST_OGG_PAGE))
+    tail = stream.read()
+    last_page = tail[tail.rfind(b"OggS\0") :]
+    if len(last_page) < OGG_PAGE_HEADER:
+        return True
+    body_start = OGG_PAGE_HEADER + last_page[OGG_PAGE_HEADER - 1]
+    body_size = sum(last_page[OGG_PAGE_HEADER:body_start])
+    return len(last_page) < body_start + body_size
+
+
+def _is_mp4_cut(stream: BinaryIO, size: int) -> bool:
+    """Only the boxes of media count. Cameras append other data, which is no box."""
+    position = media_end = 0
+    box_type = b""
+    while position + MP4_BOX_HEADER <= size:
+        stream.seek(position)
         header = stream.read(16)
+        box_type = header[4:8]
         length = int.from_bytes(header[:4])
-        length = int.from_bytes(header[8:]) if length == 1 else length
-        if length < 8:
+        if length == 1:  # the real one follows, in 64 bits
+            length = int.from_bytes(header[8:])
+        if length < MP4_BOX_HEADER:
             break
-        place += length
-        end = place if header[4:8] in (b"moov", b"moof", b"mdat") else end
-    # The cut may also fall inside a box's header, or between a fragment's index and its media.
-    return size + 1 if header[4:8] == b"moof" or 0 < size - end < 8 else end
+        position += length
+        if box_type in (b"moov", b"moof", b"mdat"):
+            media_end = position
+    ends_inside_header = 0 < size - media_end < MP4_BOX_HEADER
+    ends_before_fragment_media = box_type == b"moof"
+    return media_end > size or ends_inside_header or ends_before_fragment_media
 
 
-def _mp3_size(stream: BinaryIO, head: bytes) -> int:
+def _stated_mp3_size(stream: BinaryIO, head: bytes) -> int:
     """The byte count that most MP3 encoders note in their first frame, or zero."""
     if head[:3] == b"ID3":
-        stream.seek(10 + sum(byte << 7 * n for n, byte in enumerate(reversed(head[6:10]))))
+        id3_size = 0
+        for byte in head[6:ID3_HEADER]:  # seven bits in each
+            id3_size = (id3_size << 7) + byte
+        stream.seek(ID3_HEADER + id3_size)
         head = stream.read(64)
     tag = max(head.find(b"Xing", 0, 48), head.find(b"Info", 0, 48))
-    has_sizes = tag >= 0 and int.from_bytes(head[tag + 4 : tag + 8]) & 3 == 3
-    return int.from_bytes(head[tag + 12 : tag + 16]) if head[:1] == b"\xff" and has_sizes else 0
+    if head[:1] != b"\xff" or tag < 0:
+        return 0
+    flags = int.from_bytes(head[tag + 4 : tag + 8])
+    if flags & XING_HAS_FRAMES_AND_BYTES != XING_HAS_FRAMES_AND_BYTES:
+        return 0
+    return int.from_bytes(head[tag + 12 : tag + 16])

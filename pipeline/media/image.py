@@ -21,12 +21,10 @@ pillow_heif.register_heif_opener(thumbnails=False, depth_images=False, aux_image
 
 
 def decode_image(content: Content, limits: Limits) -> Image.Image:
+    file = io.BytesIO(content) if isinstance(content, bytes) else content
     with _pixel_limit(limits.pixels):
         try:
-            image = Image.open(
-                io.BytesIO(content) if isinstance(content, bytes) else content, "r", FORMATS
-            )
-            with image:
+            with Image.open(file, formats=FORMATS) as image:
                 return _as_rgb(ImageOps.exif_transpose(image))
         except UnidentifiedImageError:
             raise RowError("the file is not an image in a known format") from None
@@ -39,7 +37,8 @@ def _pixel_limit(pixels: int) -> Iterator[None]:
     """Pillow checks every header against a global: it warns there, and refuses at twice that."""
     with _pillow_limit_lock, warnings.catch_warnings():
         warnings.simplefilter("ignore", Image.DecompressionBombWarning)
-        previous, Image.MAX_IMAGE_PIXELS = Image.MAX_IMAGE_PIXELS, (pixels + 1) // 2
+        previous = Image.MAX_IMAGE_PIXELS
+        Image.MAX_IMAGE_PIXELS = (pixels + 1) // 2
         try:
             yield
         finally:
@@ -48,20 +47,23 @@ def _pixel_limit(pixels: int) -> Iterator[None]:
 
 def _as_rgb(image: Image.Image) -> Image.Image:
     if image.mode.startswith("I") or image.mode == "F":
-        image = _as_bytes(image)
+        image = _as_8_bit_grey(image)
     if image.has_transparency_data:
         white = Image.new("RGBA", image.size, "white")
         image = Image.alpha_composite(white, image.convert("RGBA"))
     return image.convert("RGB")
 
 
-def _as_bytes(image: Image.Image) -> Image.Image:
+def _as_8_bit_grey(image: Image.Image) -> Image.Image:
     """Deep grey, which Pillow would clip to white, scaled from its type's usual range."""
     values = np.asarray(image).astype(np.float32)
-    if image.mode == "F":
-        white = 1.0 if values.max() <= 1 else max(255.0, float(values.max()))
+    brightest = float(values.max())
+    if image.mode != "F":
+        white = max(65535.0, brightest)
+    elif brightest <= 1:
+        white = 1.0
     else:
-        white = max(65535.0, float(values.max()))
+        white = max(255.0, brightest)
     grey = (values * (255 / white)).round().clip(0, 255).astype(np.uint8)
     if "transparency" in image.info:
         grey[values == image.info["transparency"]] = 255

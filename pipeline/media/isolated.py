@@ -19,13 +19,16 @@ _QUOTED_BYTES = re.compile("\\bb['\"].*['\"]")  # decoders quote what they could
 
 
 class IsolatedDecoder:
-    """The child imports no torch, so replacing it takes a fraction of a second."""
+    """The child imports no torch, so replacing it takes a fraction of a second.
+
+    It decodes one item at a time. Whatever goes wrong with an item is a `RowError`.
+    """
 
     def __init__(self) -> None:
         self._child: subprocess.Popen[bytes] | None = None
         self._lock = threading.Lock()
 
-    def start(self) -> "subprocess.Popen[bytes]":
+    def start(self) -> subprocess.Popen[bytes]:
         if self._child is None or self._child.poll() is not None:
             self._child = subprocess.Popen(
                 [sys.executable, "-P", "-m", __name__, str(os.getpid())],
@@ -39,13 +42,11 @@ class IsolatedDecoder:
         with self._lock:
             for _ in range(2):  # the first death may not be this file's doing
                 child = self.start()
-                assert child.stdin and child.stdout
                 try:
-                    pickle.dump((modality, content, video, limits), child.stdin, 5)
-                    child.stdin.flush()
-                    media, cause = pickle.load(child.stdout)
+                    media, cause = _exchange(child, (modality, content, video, limits))
                 except (OSError, EOFError, pickle.UnpicklingError):
-                    if (status := self._end(child)) == -signal.SIGALRM:
+                    status = self._end(child)
+                    if status == -signal.SIGALRM:
                         raise RowError(
                             f"it took over limits.decode_seconds ({limits.decode_seconds:g})"
                         ) from None
@@ -59,11 +60,20 @@ class IsolatedDecoder:
         raise RowError(f"the file crashed the decoder (status {status})")
 
     @staticmethod
-    def _end(child: "subprocess.Popen[bytes]") -> int:
+    def _end(child: subprocess.Popen[bytes]) -> int:
         child.kill()
-        with suppress(OSError), child:
+        with suppress(OSError), child:  # leaving it closes the pipes
             pass
         return child.wait()
+
+
+def _exchange(child: subprocess.Popen[bytes], arguments: object) -> tuple[Any, str | None]:
+    """Sends the arguments of `decode`. The reply is the media, or else why there is none."""
+    assert child.stdin and child.stdout
+    pickle.dump(arguments, child.stdin, protocol=5)
+    child.stdin.flush()
+    media, cause = pickle.load(child.stdout)
+    return media, cause
 
 
 def _exit_with(parent: int) -> None:
@@ -73,6 +83,7 @@ def _exit_with(parent: int) -> None:
 
 
 def _serve() -> None:
+    """The child's whole life."""
     threading.Thread(target=_exit_with, args=[int(sys.argv[1])], daemon=True).start()
     replies = os.fdopen(os.dup(1), "wb")
     os.dup2(2, 1)  # what a codec prints must not get into the replies
@@ -88,9 +99,9 @@ def _serve() -> None:
             except Exception as error:  # decoders raise all kinds of errors on bad bytes
                 reply = None, _QUOTED_BYTES.sub("...", cause_of(error))
             signal.setitimer(signal.ITIMER_REAL, 0)
-            pickle.dump(reply, replies, 5)
+            pickle.dump(reply, replies, protocol=5)
             replies.flush()
-            del reply, content
+            del reply, content  # an idle child holds no media
     os._exit(0)
 
 

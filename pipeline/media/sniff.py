@@ -7,6 +7,7 @@ from mmbatch.models.errors import RowError
 from mmbatch.pipeline.settings import Limits
 
 MODALITIES = ("image", "video", "audio")
+# Not filetype or puremagic: both miss common clips and take text for images (see test_sniff.py).
 SIGNATURES = {
     "image": rb"\xff\xd8\xff|\x89PNG|GIF8|BM....\0\0\0\0|II\*\0|MM\0\*|RIFF....WEBP"
     rb"|....ftyp(avif|avis|hei[cx]|mif1)",
@@ -24,13 +25,19 @@ _TYPES = mimetypes.MimeTypes().types_map[True] | {
 
 
 def modality_of_start(content: bytes) -> str | None:
-    matches = (kind for kind, start in SIGNATURES.items() if re.match(start, content, re.DOTALL))
-    return next(matches, None)
+    """By the first bytes alone, of which 32 are enough."""
+    for modality, signature in SIGNATURES.items():
+        if re.match(signature, content, re.DOTALL):
+            return modality
+    return None
 
 
 def modality_of_bytes(content: bytes) -> str | None:
+    """Of a whole file, so that a container without a picture counts as audio."""
     modality = modality_of_start(content)
-    return "audio" if modality == "video" and _is_only_sound(content) else modality
+    if modality == "video" and _is_only_sound(content):
+        return "audio"
+    return modality
 
 
 def _is_only_sound(content: bytes) -> bool:
@@ -48,8 +55,11 @@ def modality_of_name(name: str) -> str | None:
     """Of a path, or of a URL: by its extension, or by the type that a `data:` URL states."""
     name = name.strip()
     if name[:5].lower() == "data:":
-        kind = name[5:11].lower().partition("/")[0]
+        mime_type = name[5:11].lower()
     else:
-        name = re.split("[?#]|::", name)[0] if re.match(r"[\w+.:-]+://", name) else name
-        kind = _TYPES.get(name[name.rfind(".") :].lower(), "").partition("/")[0]
-    return kind if kind in SIGNATURES else None
+        if re.match(r"[\w+.:-]+://", name):
+            name = re.split("[?#]|::", name)[0]
+        extension = name[name.rfind(".") :].lower()
+        mime_type = _TYPES.get(extension, "")
+    modality = mime_type.partition("/")[0]
+    return modality if modality in MODALITIES else None
