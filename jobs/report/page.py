@@ -4,7 +4,7 @@ import json
 import logging
 from importlib.resources import files
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 import jinja2
 
@@ -13,7 +13,7 @@ from mmbatch.jobs.output.folder import OWN, OutputFiles
 from mmbatch.jobs.report.charts import Bar, bars_of, matrix_of
 from mmbatch.jobs.report.gallery import Asked, Gallery
 from mmbatch.jobs.report.summary import duration, scores_by_task
-from mmbatch.jobs.report.survey import Survey
+from mmbatch.jobs.report.survey import Distribution, Survey
 from mmbatch.jobs.run.stats import REPORT_VERSION
 from mmbatch.jobs.spec.job import Job
 from mmbatch.jobs.spec.load import load_job
@@ -25,53 +25,46 @@ CAUSES_SHOWN = 20
 logger = logging.getLogger("mmbatch")
 
 
+class Saving(NamedTuple):
+    name: str
+    saved: int  # how much of the `total` needed no work
+    total: int
+
+
+class Cards:
+    """Makes the card of a row that the survey kept: what it asked, and what it was answered."""
+
+    def __init__(self, survey: Survey, asked: dict[int, Asked]) -> None:
+        self._rows = survey.kept_rows
+        self._asked = asked
+        self._tasks = survey.footer.tasks if survey.footer else ()
+
+    def of_row(self, index: int) -> dict[str, Any]:
+        asked = self._asked.get(index, Asked(prompts=[[]] * len(self._tasks)))
+        answers = [
+            {"task": task.task, "prompt": prompt, **_answer(task, self._rows[index])}
+            for task, prompt in zip(self._tasks, asked.prompts, strict=True)
+        ]
+        return {"index": index, "thumbnails": asked.thumbnails, "answers": answers, "label": None}
+
+    def of_mistakes(self, task: str, score: dict[str, Any]) -> list[dict[str, Any]]:
+        """Each has that task's answer alone, and the label."""
+        cards = []
+        for mistake in _shown_mistakes(score):
+            if mistake["row_index"] in self._rows:
+                card = self.of_row(mistake["row_index"])
+                card["answers"] = [answer for answer in card["answers"] if answer["task"] == task]
+                card["label"] = mistake["label"]
+                cards.append(card)
+        return cards
+
+
 def write_page(output: Location, target: Path | None = None, source: str | None = None) -> Path:
     """`source` is where the job's input is now, if not where it was."""
-    folder = OutputFiles(output)
-    report = _read_report(folder)
-    scores = scores_by_task(report)
-    mistakes = {name: score["mistakes"][:MISTAKES_SHOWN] for name, score in scores.items()}
-    survey = Survey(folder, {one["row_index"] for some in mistakes.values() for one in some})
-    shown = survey.wanted_rows | {row["row_index"]: row for row in survey.first_rows}
-    asked, note = _read_input(report, survey, shown, output, source)
-    tasks = survey.footer.tasks if survey.footer else ()
-
-    def card(index: int, only: str | None = None, label: str | None = None) -> dict[str, Any]:
-        row, own = shown[index], asked.get(index, Asked(prompts=[[]] * len(tasks)))
-        answers = [
-            {"task": task.task, "prompt": prompt, **_answer(task, row)}
-            for task, prompt in zip(tasks, own.prompts, strict=True)
-            if only in (None, task.task)
-        ]
-        return {"index": index, "thumbnails": own.thumbnails, "answers": answers, "label": label}
-
-    accuracy = [
-        score
-        | {
-            "task": name,
-            "matrix": matrix_of(score.get("confusion_matrix", {})),
-            "cards": [
-                card(one["row_index"], name, one["label"])
-                for one in mistakes[name]
-                if one["row_index"] in shown
-            ],
-        }
-        for name, score in scores.items()
-    ]
-    page = _template().render(
-        report=report,
-        output=folder.shown,
-        survey=survey,
-        note=note,
-        saved=_work_saved(report),
-        stages=_stages(report["seconds"]),
-        accuracy=accuracy,
-        answers={name: bars_of(one) for name, one in survey.answers.items() if one.total},
-        lengths={name: bars_of(one) for name, one in survey.lengths.items() if one.total},
-        causes=sorted(survey.causes.values(), key=lambda cause: -cause.count)[:CAUSES_SHOWN],
-        cards=[card(row["row_index"]) for row in survey.first_rows],
-    )
-    target = target or (Path() if is_url(output) else Path(output) / OWN) / "report.html"
+    page = _render(output, source)
+    if target is None:
+        folder = Path() if is_url(output) else Path(output) / OWN
+        target = folder / "report.html"
     try:
         target.write_text(page, encoding="utf-8", errors="replace")
     except OSError as error:
@@ -79,6 +72,53 @@ def write_page(output: Location, target: Path | None = None, source: str | None 
             f"Can't write {target}: {error.strerror}. Choose a file with --to."
         ) from None
     return target
+
+
+def _render(output: Location, source: str | None) -> str:
+    folder = OutputFiles(output)
+    report = _read_report(folder)
+    scores = scores_by_task(report)
+    survey = Survey(folder, _mistaken_rows(scores))
+    asked, note = _read_input(report, survey, output, source)
+    cards = Cards(survey, asked)
+    causes = sorted(survey.causes.values(), key=lambda cause: -cause.count)
+    return _template().render(
+        report=report,
+        output=folder.shown,
+        survey=survey,
+        note=note,
+        saved=_work_saved(report),
+        stages=_stages(report["seconds"]),
+        accuracy=[_accuracy(task, score, cards) for task, score in scores.items()],
+        answers=_charts(survey.answers),
+        lengths=_charts(survey.lengths),
+        causes=causes[:CAUSES_SHOWN],
+        cards=[cards.of_row(row["row_index"]) for row in survey.first_rows],
+    )
+
+
+def _shown_mistakes(score: dict[str, Any]) -> list[dict[str, Any]]:
+    return list(score["mistakes"][:MISTAKES_SHOWN])
+
+
+def _mistaken_rows(scores: dict[str, dict[str, Any]]) -> set[int]:
+    indices = set()
+    for score in scores.values():
+        for mistake in _shown_mistakes(score):
+            indices.add(mistake["row_index"])
+    return indices
+
+
+def _accuracy(task: str, score: dict[str, Any], cards: Cards) -> dict[str, Any]:
+    return score | {
+        "task": task,
+        "matrix": matrix_of(score.get("confusion_matrix", {})),
+        "cards": cards.of_mistakes(task, score),
+    }
+
+
+def _charts(columns: dict[str, Distribution]) -> dict[str, list[Bar]]:
+    return {name: bars_of(values) for name, values in columns.items() if values.total}
 
 
 def _read_report(folder: OutputFiles) -> dict[str, Any]:
@@ -99,24 +139,26 @@ def _read_report(folder: OutputFiles) -> dict[str, Any]:
 def _read_input(
     report: dict[str, Any],
     survey: Survey,
-    shown: dict[int, dict[str, Any]],
     output: Location,
     source: str | None,
 ) -> tuple[dict[int, Asked], str | None]:
     """The rows' prompts and thumbnails, and a note on those that could not be had."""
-    if not (survey.footer and shown):
+    rows = survey.kept_rows
+    if not (survey.footer and rows):
         return {}, None
     try:
         if not source and report["job"]["input"].startswith("<"):
             raise JobError("The input was an object in Python.")
         job = Job.model_validate(report["job"] | {"output": output})
-        job = load_job(job, {"input": source}) if source else job
-        asked = Gallery(job, report.get("columns"), survey.footer).read(shown)
-        if len(asked) == len(shown):
+        if source:
+            job = load_job(job, {"input": source})
+        asked = Gallery(job, report.get("columns"), survey.footer).read(rows)
+        if len(asked) == len(rows):
             return asked, None
         cause = "Some rows of the input have changed since the run, or their media has gone."
     except ValueError as error:
-        asked, cause = {}, cause_of(error)
+        asked = {}
+        cause = cause_of(error)
     note = f"Prompts and thumbnails are missing. {cause} --input says where the input is now."
     logger.warning("%s", note)
     return asked, note
@@ -128,7 +170,9 @@ def _answer(task: AnswerColumns, row: dict[str, Any]) -> dict[str, Any]:
         value = f"an embedding of {len(value or ())} numbers"
     elif task.form == "typed":
         value = json.dumps(value, ensure_ascii=False)
-    scores = (task.scores and row[f"{task.value}_scores"]) or {}
+    scores: dict[str, float] = {}
+    if task.scores:
+        scores = row[f"{task.value}_scores"] or {}
     return {
         "text": value,
         "probability": scores.get(value),
@@ -136,26 +180,33 @@ def _answer(task: AnswerColumns, row: dict[str, Any]) -> dict[str, Any]:
     }
 
 
-def _work_saved(report: dict[str, Any]) -> list[tuple[str, int, int]]:
-    """What there was, and how much of it needed no work."""
-    rows, items, tokens = report["rows"], report["media_items"], report["prompt_tokens"]
-    saved = [
-        ("Rows answered by earlier runs", report["rows_reused"], rows),
-        ("Media not encoded", max(0, items - report["media_encoded"]), items),
-        ("Prompt tokens not computed", max(0, tokens - report["prefill_tokens"]), tokens),
+def _work_saved(report: dict[str, Any]) -> list[Saving]:
+    items = report["media_items"]
+    tokens = report["prompt_tokens"]
+    savings = [
+        Saving("Rows answered by earlier runs", report["rows_reused"], report["rows"]),
+        Saving("Media not encoded", max(0, items - report["media_encoded"]), items),
+        Saving("Prompt tokens not computed", max(0, tokens - report["prefill_tokens"]), tokens),
     ]
-    return [one for one in saved if one[2]]
+    return [saving for saving in savings if saving.total]
 
 
 def _stages(seconds: dict[str, float]) -> list[Bar]:
     total = seconds["total"] or 1
-    return [Bar(name, one, min(1, one / total)) for name, one in seconds.items() if name != "total"]
+    bars = []
+    for stage, spent in seconds.items():
+        if stage != "total":
+            bars.append(Bar(stage, spent, min(1, spent / total)))
+    return bars
 
 
-def _clipped(text: object, length: int = 600) -> str:
+def _clipped(value: object, length: int = 600) -> str:
     """A prompt's question is often at its end, so the middle goes."""
-    text, half = without_secrets(str(text)), length // 2
-    return text if len(text) <= length else f"{text[:half]} […] {text[-half:]}"
+    text = without_secrets(str(value))
+    if len(text) <= length:
+        return text
+    half = length // 2
+    return f"{text[:half]} […] {text[-half:]}"
 
 
 def _template() -> jinja2.Template:

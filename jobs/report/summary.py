@@ -1,9 +1,10 @@
 """What the commands print: a run's closing summary, and a plan."""
 
-from itertools import islice
+from itertools import chain, islice
 from typing import Any
 
 MOST_MATRIX_SIDE = 8
+ERRORS_SHOWN = 3
 
 
 def summarise(report: dict[str, Any], verb: str = "answered") -> str:
@@ -22,11 +23,10 @@ def summarise(report: dict[str, Any], verb: str = "answered") -> str:
 
 def summarise_plan(plan: dict[str, Any]) -> str:
     seconds = plan["estimated_seconds"]
-    time = (
-        "unknown until this model has done such work here; a run with --limit 20 is enough"
-        if seconds is None
-        else f"about {duration(seconds)}, at the rates of earlier runs"
-    )
+    if seconds is None:
+        time = "unknown until this model has done such work here; a run with --limit 20 is enough"
+    else:
+        time = f"about {duration(seconds)}, at the rates of earlier runs"
     lines = [
         f"Rows:    {plan['rows']:,} in all; {plan['rows_to_answer']:,} to answer, "
         f"{plan['rows_reused']:,} reused from earlier runs, {plan['rows_failed']:,} would fail",
@@ -37,65 +37,88 @@ def summarise_plan(plan: dict[str, Any]) -> str:
     ]
     for name, prompt in plan.get("first_prompts", {"": plan["first_prompt"]}).items():
         if prompt:
-            lines += ["", f"First prompt{name and f' of {name}'}:", _printable(prompt)]
+            title = f"First prompt of {name}:" if name else "First prompt:"
+            lines += ["", title, _printable(prompt)]
     return "\n".join(lines)
 
 
 def scores_by_task(report: dict[str, Any]) -> dict[str, dict[str, Any]]:
-    return dict(report.get("tasks", {"": report})) if "accuracy" in report else {}
+    """A job without `tasks` has its score at the report's top, and here under an empty name."""
+    if "accuracy" not in report:
+        return {}
+    return dict(report.get("tasks", {"": report}))
 
 
 def duration(seconds: float) -> str:
+    if seconds < 10:
+        return f"{seconds:.1f} s"
     if seconds < 120:
-        return f"{seconds:.1f} s" if seconds < 10 else f"{seconds:.0f} s"
-    return f"{seconds / 60:.0f} min" if seconds < 7200 else f"{seconds / 3600:.1f} h"
+        return f"{seconds:.0f} s"
+    if seconds < 7200:
+        return f"{seconds / 60:.0f} min"
+    return f"{seconds / 3600:.1f} h"
 
 
 def _work(counts: dict[str, Any], encoded: str, computed: str) -> list[str]:
     lines = []
-    if items := counts["media_items"]:
+    items = counts["media_items"]
+    if items:
         lines.append(
             f"Media:   {items:,} items, {counts['media_unique']:,} distinct; "
             f"{counts['store_hits']:,} found in the store, {encoded}"
         )
-    if tokens := counts["prompt_tokens"]:
-        generated = (
-            f"{counts['output_tokens']:,} generated"
-            if "output_tokens" in counts
-            else f"at most {counts['most_output_tokens']:,} to generate"
-        )
+    tokens = counts["prompt_tokens"]
+    if tokens:
+        if "output_tokens" in counts:
+            generated = f"{counts['output_tokens']:,} generated"
+        else:
+            generated = f"at most {counts['most_output_tokens']:,} to generate"
+        saved = max(0, 1 - counts["prefill_tokens"] / tokens)
         lines.append(
             f"Prompts: {tokens:,} tokens, {counts['prefill_tokens']:,} {computed} "
-            f"({max(0, 1 - counts['prefill_tokens'] / tokens):.0%} saved); {generated}"
+            f"({saved:.0%} saved); {generated}"
         )
     return lines
 
 
 def _accuracy(task: str, score: dict[str, Any]) -> list[str]:
-    start = f"Labels:  {task and f'{task}: '}"
+    start = "Labels:  "
+    if task:
+        start += f"{task}: "
     if not score["labelled"]:
         return [f"{start}no answered row has one, so there is no accuracy"]
     lines = [
         f"{start}accuracy {score['accuracy']:.1%} ({score['right']:,} of {score['labelled']:,})"
     ]
-    if 0 < len(matrix := score.get("confusion_matrix", {})) <= MOST_MATRIX_SIDE:
-        answers = list(dict.fromkeys(answer for row in matrix.values() for answer in row))
-        table = [["label \\ answer", *answers]]
-        table += [
-            [label, *(f"{row.get(a, 0):,}" for a in answers)] for label, row in matrix.items()
-        ]
-        lines += [
-            f"{'':9}{_printable(first):16.16}" + "".join(f" {cell:>9.9}" for cell in cells)
-            for first, *cells in table
-        ]
+    matrix = score.get("confusion_matrix", {})
+    if 0 < len(matrix) <= MOST_MATRIX_SIDE:
+        lines += _matrix_lines(matrix)
     return lines
 
 
+def _matrix_lines(matrix: dict[str, dict[str, int]]) -> list[str]:
+    answers = list(dict.fromkeys(chain.from_iterable(matrix.values())))
+    lines = [_matrix_line("label \\ answer", answers)]
+    for label, counts in matrix.items():
+        lines.append(_matrix_line(label, [f"{counts.get(answer, 0):,}" for answer in answers]))
+    return lines
+
+
+def _matrix_line(heading: str, cells: list[str]) -> str:
+    return f"{'':9}{_printable(heading):16.16}" + "".join(f" {cell:>9.9}" for cell in cells)
+
+
 def _errors(counts: dict[str, Any], title: str) -> list[str]:
-    commonest = islice(counts["errors"].items(), 3)
+    commonest = islice(counts["errors"].items(), ERRORS_SHOWN)
     return [f"{title} {count:,} x {_printable(error)}" for error, count in commonest]
 
 
 def _printable(text: str) -> str:
     """A cell's escape codes must not reach the terminal."""
-    return "".join(c if c.isprintable() or c in "\n\t" else repr(c)[1:-1] for c in text)
+    shown = []
+    for character in text:
+        if character.isprintable() or character in "\n\t":
+            shown.append(character)
+        else:
+            shown.append(repr(character)[1:-1])
+    return "".join(shown)

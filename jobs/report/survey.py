@@ -3,6 +3,7 @@
 from collections import Counter, defaultdict
 from collections.abc import Iterator
 from dataclasses import dataclass, field
+from itertools import islice
 from typing import Any
 
 import pyarrow as pa
@@ -16,20 +17,23 @@ from mmbatch.jobs.run.breaker import without_particulars
 
 FIRST_ROWS = 24
 MOST_VALUES = 10_000  # counted at once for a column; past that, the rarest are forgotten
+MOST_CHARACTERS = 200  # of a value that is counted
 MOST_FIELDS = 12
 MOST_CAUSES = 1000
-ROWS_A_CAUSE = 8
+ROWS_PER_CAUSE = 8
 
 
 @dataclass
 class Distribution:
+    """How often each value came. `total` is exact; `counts` may have forgotten rare values."""
+
     counts: Counter[Any] = field(default_factory=Counter)
     total: int = 0
 
     def add(self, values: pa.Array) -> None:
         self.total += len(values)
         if pa.types.is_string(values.type):
-            values = pc.utf8_slice_codeunits(values, 0, 200)
+            values = pc.utf8_slice_codeunits(values, 0, MOST_CHARACTERS)
         counted = values.value_counts()
         pairs = zip(counted.field(0).to_pylist(), counted.field(1).to_pylist(), strict=True)
         self.counts.update(dict(pairs))
@@ -39,12 +43,16 @@ class Distribution:
 
 @dataclass
 class Cause:
+    """Failures whose errors differ only in their particulars. `rows` are the first of them."""
+
     example: str
     count: int = 0
     rows: list[int] = field(default_factory=list)
 
 
 class Survey:
+    """What the page shows of an output. It reads every part as it is made, and keeps few rows."""
+
     def __init__(self, folder: OutputFiles, wanted_rows: set[int]) -> None:
         """Keeps the `wanted_rows`, and the first rows that were answered."""
         self.footer: Footer | None = None
@@ -59,9 +67,16 @@ class Survey:
         for part in folder.parts():
             with open_part(folder, part) as (self.footer, _), folder.open(part) as stream:
                 tasks = self.footer.tasks
-                names = ["row_index", "error", *(name for task in tasks for name in task.names)]
+                names = ["row_index", "error"]
+                for task in tasks:
+                    names += task.names
                 for batch in batches_of_part(pq.ParquetFile(stream), names):
                     self._add(batch, tasks)
+
+    @property
+    def kept_rows(self) -> dict[int, dict[str, Any]]:
+        """The wanted rows and the first ones, by their index."""
+        return self.wanted_rows | {row["row_index"]: row for row in self.first_rows}
 
     def _add(self, batch: pa.RecordBatch, tasks: tuple[AnswerColumns, ...]) -> None:
         failed = batch.filter(batch["error"].is_valid())
@@ -70,16 +85,22 @@ class Survey:
         for row in failed.select(["row_index", "error"]).to_pylist():
             self._add_failure(row["row_index"], row["error"])
         for task in tasks:
-            answered = batch.filter(batch[task.outcome("error")].is_null())
-            if task.form != "embedding":
-                for name, values in list(_leaves(task.value, answered[task.value]))[:MOST_FIELDS]:
-                    self.answers[name].add(values)
-            if task.form == "text" and not task.scores:
-                self.lengths[task.value].add(answered[task.outcome("output_tokens")])
-                reasons = answered[task.outcome("finish_reason")]
-                self.cut_off[task.value] += pc.equal(reasons, "length").true_count
-        wanted = batch.filter(pc.is_in(batch["row_index"], self._wanted)).to_pylist()
-        self.wanted_rows |= {row["row_index"]: row for row in wanted}
+            self._add_answers(batch, task)
+        self._keep_rows(batch)
+
+    def _add_answers(self, batch: pa.RecordBatch, task: AnswerColumns) -> None:
+        answered = batch.filter(batch[task.outcome("error")].is_null())
+        if task.form != "embedding":
+            for name, values in islice(_leaves(task.value, answered[task.value]), MOST_FIELDS):
+                self.answers[name].add(values)
+        if task.form == "text" and not task.scores:
+            self.lengths[task.value].add(answered[task.outcome("output_tokens")])
+            reasons = answered[task.outcome("finish_reason")]
+            self.cut_off[task.value] += pc.equal(reasons, "length").true_count
+
+    def _keep_rows(self, batch: pa.RecordBatch) -> None:
+        for row in batch.filter(pc.is_in(batch["row_index"], self._wanted)).to_pylist():
+            self.wanted_rows[row["row_index"]] = row
         # A part's rows ascend.
         first = batch.filter(batch["error"].is_null()).slice(0, FIRST_ROWS).to_pylist()
         self.first_rows = sorted(self.first_rows + first, key=lambda row: row["row_index"])
@@ -88,10 +109,11 @@ class Survey:
     def _add_failure(self, row_index: int, error: str) -> None:
         key = without_particulars(error)
         if key not in self.causes and len(self.causes) >= MOST_CAUSES:
-            key, error = "", "other causes"
+            key = ""
+            error = "other causes"
         cause = self.causes.setdefault(key, Cause(error))
         cause.count += 1
-        cause.rows = sorted([*cause.rows, row_index])[:ROWS_A_CAUSE]
+        cause.rows = sorted([*cause.rows, row_index])[:ROWS_PER_CAUSE]
 
 
 def _leaves(name: str, values: pa.Array) -> Iterator[tuple[str, pa.Array]]:

@@ -4,9 +4,10 @@ import json
 import re
 import unicodedata
 from collections import Counter, defaultdict
-from collections.abc import Iterable
+from collections.abc import Iterable, Mapping
 from contextlib import suppress
 from decimal import Decimal
+from itertools import chain
 from typing import Any
 
 import pyarrow as pa
@@ -20,9 +21,10 @@ from mmbatch.models.errors import RowError
 
 MISTAKES_KEPT = 24
 MOST_OTHER_LABELS = 100  # in a confusion matrix, beside the choices
+MOST_DENSE_CHOICES = 32  # with more, a confusion matrix leaves its zeros out
 OTHER = "(other)"
 _TRUTH = {"true": "yes", "false": "no"}
-_NUMBER = re.compile(r"-?(0|[1-9]\d{0,30})(\.\d{1,30})?")
+_DECIMAL = re.compile(r"-?(0|[1-9]\d{0,30})\.\d{1,30}")
 
 
 class LabelReader:
@@ -31,92 +33,147 @@ class LabelReader:
     def __init__(self, job: Job, schema: pa.Schema) -> None:
         self._tasks = list(job.all_tasks.values())
         self.column_names = [task.label for task in self._tasks if task.label]
-        self._classes = {
-            name: dict(enumerate(feature["names"])) | {-1: None}
-            for name, feature in features_of(schema).items()
-            if isinstance(feature, dict) and feature.get("_type") == "ClassLabel"
-        }
+        self._class_names = _class_names(schema)
 
     def read(self, batch: pa.RecordBatch) -> list[str | None]:
-        """Row by row, one for each task."""
+        """Row by row, one for each task. None where a row or a task has no label."""
         by_task = [self._of_task(task, batch) for task in self._tasks]
-        return [label for row in zip(*by_task, strict=True) for label in row]
+        return list(chain.from_iterable(zip(*by_task, strict=True)))
 
     def _of_task(self, task: Task, batch: pa.RecordBatch) -> list[str | None]:
         if not task.label:
             return [None] * len(batch)
         cells = cells_of(batch[task.label])
-        numbered = task.choices and all(choice.isdigit() for choice in task.choices)
-        if (classes := self._classes.get(task.label)) and not numbered:
-            cells = [classes.get(cell, cell) for cell in cells]
+        class_names = self._class_names.get(task.label)
+        asks_for_numbers = task.choices and all(choice.isdigit() for choice in task.choices)
+        if class_names and not asks_for_numbers:
+            cells = [class_names.get(cell, cell) for cell in cells]
         return [None if _is_blank(cell) else json.dumps(cell, default=_text) for cell in cells]
 
 
+def _class_names(schema: pa.Schema) -> dict[str, dict[int, str | None]]:
+    """For each ClassLabel column, its names by number. -1 marks a row without a label."""
+    names: dict[str, dict[int, str | None]] = {}
+    for column, feature in features_of(schema).items():
+        if isinstance(feature, dict) and feature.get("_type") == "ClassLabel":
+            names[column] = dict(enumerate(feature["names"])) | {-1: None}
+    return names
+
+
 def score_job(job: Job, ledger: Ledger) -> dict[str, Any]:
+    return score_tasks(job.all_tasks, ledger)
+
+
+def score_tasks(tasks: Mapping[str, Task], ledger: Ledger) -> dict[str, Any]:
     """The report's keys on accuracy. They cover reused rows too."""
-    scores = {
-        name: _score(task, ledger.labelled(number))
-        for number, (name, task) in enumerate(job.all_tasks.items())
-        if task.label
-    }
-    if not job.tasks:
+    scores = {}
+    for number, (name, task) in enumerate(tasks.items()):
+        if task.label:
+            scores[name] = _score(task, ledger.labelled(number))
+    if "" in tasks:  # a job without `tasks`
         return scores[""]
-    count, right = (sum(one[key] for one in scores.values()) for key in ("labelled", "right"))
-    return _figures(count, right) | {"tasks": scores}
+    labelled = sum(score["labelled"] for score in scores.values())
+    right = sum(score["right"] for score in scores.values())
+    return _figures(labelled, right) | {"tasks": scores}
 
 
-def _figures(count: int, right: int) -> dict[str, Any]:
-    return {"accuracy": right / count if count else None, "labelled": count, "right": right}
+def _figures(labelled: int, right: int) -> dict[str, Any]:
+    accuracy = right / labelled if labelled else None
+    return {"accuracy": accuracy, "labelled": labelled, "right": right}
 
 
-def _score(task: Task, labelled: Iterable[tuple[int, str, str]]) -> dict[str, Any]:
+def _score(task: Task, rows: Iterable[tuple[int, str, str]]) -> dict[str, Any]:
     """A task's part of the report, from each row's index, label and response."""
-    choices = {_plain(choice): choice for choice in task.choices or ()}
-    if choices.keys() == {"yes", "no"}:
-        choices |= {"1": choices["yes"], "0": choices["no"]}
-    exact = set(task.choices or ())
-    confusion: dict[str, Counter[str]] = defaultdict(Counter)
-    count, right, others, mistakes = 0, 0, set[str](), list[dict[str, Any]]()
-    for row_index, stored, response in labelled:
-        label = json.loads(stored)
-        shown = label if isinstance(label, str) else json.dumps(label, ensure_ascii=False)
+    confusion = _ConfusionMatrix(task.choices or [])
+    labelled = right = 0
+    mistakes: list[dict[str, Any]] = []
+    for row_index, label_json, response in rows:
+        label = json.loads(label_json)
         if task.choices:
-            accepted = [
-                one if isinstance(one, str) and one in exact else choices.get(_plain(one))
-                for one in (label if isinstance(label, list) else [label])
-            ]
-            agrees = response in accepted
-            named = response if agrees else next(filter(None, accepted), None)
-            if not named and len(others) < MOST_OTHER_LABELS:
-                others.add(shown)
-            confusion[named or (shown if shown in others else OTHER)][response] += 1
+            is_right = confusion.add(label, response)
         elif task.schema_:
-            agrees = _same_data(_parsed(label), json.loads(response))
+            is_right = _same_data(_parsed(label), json.loads(response))
         else:
-            agrees = _plain(response) in map(_plain, label if isinstance(label, list) else [label])
-        count, right = count + 1, right + agrees
-        if not agrees and len(mistakes) < MISTAKES_KEPT:
-            mistakes.append({"row_index": row_index, "label": shown[:500]})
-    figures = _figures(count, right)
+            is_right = _plain(response) in map(_plain, _alternatives(label))
+        labelled += 1
+        if is_right:
+            right += 1
+        elif len(mistakes) < MISTAKES_KEPT:
+            mistakes.append({"row_index": row_index, "label": _shown(label)[:500]})
+    figures = _figures(labelled, right)
     if task.choices:
-        figures["confusion_matrix"] = _matrix(confusion, task.choices)
+        figures["confusion_matrix"] = confusion.counts()
     return figures | {"mistakes": mistakes}
 
 
-def _matrix(counts: dict[str, Counter[str]], choices: list[str]) -> dict[str, dict[str, int]]:
-    """By label, then by answer. With many choices, zeros are left out."""
-    labels = dict.fromkeys([*choices, *counts])
-    if len(choices) > 32:
-        return {label: dict(counts[label]) for label in labels if label in counts}
-    return {label: {choice: counts[label][choice] for choice in choices} for label in labels}
+class _ConfusionMatrix:
+    """Each row counts once: under the choice that its label names, or else under the label."""
+
+    def __init__(self, choices: list[str]) -> None:
+        self._choices = choices
+        self._exact = set(choices)
+        self._by_plain = {_plain(choice): choice for choice in choices}
+        if self._by_plain.keys() == {"yes", "no"}:
+            self._by_plain |= {"1": self._by_plain["yes"], "0": self._by_plain["no"]}
+        self._other_labels: set[str] = set()
+        self._counts: dict[str, Counter[str]] = defaultdict(Counter)
+
+    def add(self, label: Any, response: str) -> bool:
+        """Counts a row, and returns whether its response is right."""
+        accepted = self._choices_named_by(label)
+        is_right = response in accepted
+        if is_right:
+            name = response
+        elif accepted:
+            name = accepted[0]
+        else:
+            name = self._other_name(label)
+        self._counts[name][response] += 1
+        return is_right
+
+    def counts(self) -> dict[str, dict[str, int]]:
+        """By label, then by answer."""
+        labels = dict.fromkeys([*self._choices, *self._counts])
+        if len(self._choices) > MOST_DENSE_CHOICES:
+            return {label: dict(self._counts[label]) for label in labels if label in self._counts}
+        matrix = {}
+        for label in labels:
+            matrix[label] = {choice: self._counts[label][choice] for choice in self._choices}
+        return matrix
+
+    def _choices_named_by(self, label: Any) -> list[str]:
+        choices = []
+        for alternative in _alternatives(label):
+            if isinstance(alternative, str) and alternative in self._exact:
+                choices.append(alternative)
+                continue
+            choice = self._by_plain.get(_plain(alternative))
+            if choice:
+                choices.append(choice)
+        return choices
+
+    def _other_name(self, label: Any) -> str:
+        name = _shown(label)
+        if len(self._other_labels) < MOST_OTHER_LABELS:
+            self._other_labels.add(name)
+        return name if name in self._other_labels else OTHER
+
+
+def _alternatives(label: Any) -> list[Any]:
+    """A list accepts any of its values."""
+    return label if isinstance(label, list) else [label]
+
+
+def _shown(label: Any) -> str:
+    return label if isinstance(label, str) else json.dumps(label, ensure_ascii=False)
 
 
 def _plain(value: Any) -> str:
     """Without case, and without the space and punctuation around it. 7.0 is 7, and true is yes."""
     text = " ".join(unicodedata.normalize("NFKC", str(value)).casefold().split())
     text = text.strip(" \"'`*").rstrip(" .,!?;:\u3002") or text
-    if _NUMBER.fullmatch(text):
-        return text if "." not in text else str(Decimal(text)).rstrip("0").rstrip(".")
+    if _DECIMAL.fullmatch(text):
+        return str(Decimal(text)).rstrip("0").rstrip(".")
     return _TRUTH.get(text, text)
 
 

@@ -7,16 +7,23 @@ from datetime import timedelta
 from rich.console import Console
 from rich.progress import BarColumn, Progress, TextColumn
 
+BAR_SECONDS = 0.2
 LINE_SECONDS = 10.0
 
 
 class ProgressDisplay:
+    """It may be called at any rate: it draws only every BAR_SECONDS, or LINE_SECONDS.
+
+    In plain lines, the one that says that all rows are done is never skipped.
+    """
+
     def __init__(self, enabled: bool) -> None:
         self._enabled = enabled
         self._bar = None
         self._done = 0
         self._first_update: float | None = None
-        self._last_line, self._last_text = time.monotonic(), ""
+        self._last_shown = time.monotonic()
+        self._last_text = ""
         if enabled and sys.stderr.isatty():
             self._bar = Progress(
                 BarColumn(16),
@@ -42,10 +49,8 @@ class ProgressDisplay:
             parts.append(f"{encoded:,} media encoded")
         if done and now > self._first_update:
             rate = done / (now - self._first_update)
-            parts += [
-                f"{rate:,.2f} rows/s",
-                f"{timedelta(seconds=round((total - done) / rate))} left",
-            ]
+            left = timedelta(seconds=round((total - done) / rate))
+            parts += [f"{rate:,.2f} rows/s", f"{left} left"]
         if done != self._done or done != total:  # the last line comes once
             self._show(", ".join(parts), done, total)
         self._done = done
@@ -56,17 +61,17 @@ class ProgressDisplay:
 
     def _show(self, text: str, done: int, total: int | None) -> None:
         now = time.monotonic()
-        if self._bar and now - self._last_line >= 0.2:
+        waited = now - self._last_shown
+        if self._bar:
+            if waited < BAR_SECONDS:
+                return
             self._bar.update(
                 self._task, description=text, completed=done, total=total, refresh=True
             )
-        elif (
-            self._enabled
-            and not self._bar
-            and text != self._last_text
-            and (now - self._last_line >= LINE_SECONDS or done == total)
-        ):
-            print(text, file=sys.stderr, flush=True)
         else:
-            return
-        self._last_line, self._last_text = now, text
+            is_due = waited >= LINE_SECONDS or done == total
+            if not self._enabled or not is_due or text == self._last_text:
+                return
+            print(text, file=sys.stderr, flush=True)
+        self._last_shown = now
+        self._last_text = text

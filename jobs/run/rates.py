@@ -5,7 +5,7 @@ import os
 import platform
 from contextlib import suppress
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 from mmbatch.models.cache_folder import cache_folder
 from mmbatch.pipeline.keys import hash_fields
@@ -17,36 +17,33 @@ MEMORY = 0.5  # the share of earlier runs' work that still counts after one more
 
 
 class Work(NamedTuple):
+    """What one run did, and how long it took."""
+
     encoder_units: int
     prefill_tokens: int
     output_tokens: int
     generations: int  # requests that generated tokens
     total_seconds: float
-    seconds: dict[str, float]
+    seconds: dict[str, float]  # by stage
+
+
+class _Rate(NamedTuple):
+    """Sums, so that a long run outweighs a trial. The cost is seconds, or for "length" tokens."""
+
+    amount: float
+    cost: float
 
 
 def remember_rates(setup: Setup, work: Work) -> None:
-    """Sums of work and of time, so that a long run outweighs a trial. A failure costs nothing."""
-    seconds = work.seconds
-    if not (seconds["encode"] or seconds["generate"]):
+    """Adds a run to the rates on disk. A failure to write them costs nothing."""
+    if not (work.seconds["encode"] or work.seconds["generate"]):
         return
-    # Stages overlap on several workers, and what is not a stage's takes time too.
-    busy = seconds["encode"] + seconds["generate"]
-    stretch = (work.total_seconds - seconds["startup"]) / busy
-    amounts = {
-        "startup": (1, seconds["startup"] - seconds["scan"]),
-        "encode": (work.encoder_units, seconds["encode"] * stretch),
-        "generate": (
-            _weighted(work.prefill_tokens, work.output_tokens),
-            seconds["generate"] * stretch,
-        ),
-        "length": (work.generations, work.output_tokens),
-    }
-    rates, file = _read(setup), _file(setup)
-    for name, pair in amounts.items():
-        if pair[0]:
-            earlier = rates.get(name, (0, 0))
-            rates[name] = [MEMORY * old + new for old, new in zip(earlier, pair, strict=True)]
+    rates = _read(setup)
+    for name, new in _rates_of(work).items():
+        if new.amount:
+            old = rates.get(name, _Rate(0, 0))
+            rates[name] = _Rate(MEMORY * old.amount + new.amount, MEMORY * old.cost + new.cost)
+    file = _file(setup)
     with suppress(OSError):
         file.parent.mkdir(parents=True, exist_ok=True)
         unfinished = file.with_suffix(f".{os.getpid()}")
@@ -58,15 +55,31 @@ def estimate_seconds(
     setup: Setup, encoder_units: int, prefill_tokens: int, answers_by_cap: dict[int, int]
 ) -> float | None:
     """None until runs of this model here have done each kind of work that is needed."""
-    rates = {name: cost / amount for name, (amount, cost) in _read(setup).items()}
-    output = sum(min(cap, rates.get("length", cap)) * n for cap, n in answers_by_cap.items())
-    amounts = {"encode": encoder_units, "generate": _weighted(prefill_tokens, output)}
+    unit_costs = {name: rate.cost / rate.amount for name, rate in _read(setup).items()}
+    output_tokens = 0.0
+    for cap, answers in answers_by_cap.items():
+        output_tokens += min(cap, unit_costs.get("length", cap)) * answers
+    amounts = {"encode": encoder_units, "generate": _weighted(prefill_tokens, output_tokens)}
     needed = {name: amount for name, amount in amounts.items() if amount}
-    if not needed.keys() <= rates.keys():
+    if not needed.keys() <= unit_costs.keys():
         return None
-    return sum(
-        rates[name] * amount for name, amount in (needed and needed | {"startup": 1}).items()
-    )
+    if needed:  # otherwise no model is loaded
+        needed["startup"] = 1
+    return sum(unit_costs[name] * amount for name, amount in needed.items())
+
+
+def _rates_of(work: Work) -> dict[str, _Rate]:
+    seconds = work.seconds
+    # Stages overlap on several workers, and what is not a stage's takes time too.
+    busy = seconds["encode"] + seconds["generate"]
+    stretch = (work.total_seconds - seconds["startup"]) / busy
+    tokens = _weighted(work.prefill_tokens, work.output_tokens)
+    return {
+        "startup": _Rate(1, seconds["startup"] - seconds["scan"]),
+        "encode": _Rate(work.encoder_units, seconds["encode"] * stretch),
+        "generate": _Rate(tokens, seconds["generate"] * stretch),
+        "length": _Rate(work.generations, work.output_tokens),
+    }
 
 
 def _weighted(prefill_tokens: float, output_tokens: float) -> float:
@@ -74,14 +87,22 @@ def _weighted(prefill_tokens: float, output_tokens: float) -> float:
 
 
 def _file(setup: Setup) -> Path:
-    where = platform.node(), setup.device, setup.precision, str(bool(setup.remote))
-    return cache_folder() / "rates" / f"{hash_fields(setup.fingerprint, *where).hex()[:32]}.json"
+    key = hash_fields(
+        setup.fingerprint, platform.node(), setup.device, setup.precision, str(bool(setup.remote))
+    )
+    return cache_folder() / "rates" / f"{key.hex()[:32]}.json"
 
 
-def _read(setup: Setup) -> dict[str, Any]:
-    with suppress(OSError, ValueError, LookupError, TypeError, AttributeError):
+def _read(setup: Setup) -> dict[str, _Rate]:
+    """Empty if the file is missing, damaged or of another version."""
+    rates = {}
+    try:
         record = json.loads(_file(setup).read_bytes())
-        if record["version"] == RATES_VERSION:
-            pairs = record["rates"].items()
-            return {name: (float(amount), float(cost)) for name, (amount, cost) in pairs if amount}
-    return {}
+        if record["version"] != RATES_VERSION:
+            return {}
+        for name, (amount, cost) in record["rates"].items():
+            if amount:
+                rates[name] = _Rate(float(amount), float(cost))
+    except (OSError, ValueError, LookupError, TypeError, AttributeError):
+        return {}
+    return rates
