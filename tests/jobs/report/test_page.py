@@ -1,3 +1,4 @@
+import json
 import os
 import re
 import shutil
@@ -12,7 +13,7 @@ import mmbatch
 from mmbatch.jobs.report.page import write_page
 from tests.support.jobs import questions
 from tests.support.media import melody, movie, photo, wav
-from tests.support.processes import write_job
+from tests.support.processes import report_of, write_job
 
 SCRIPT = "<script>document.title = 'ran'</script><img src=x onerror=\"document.title = 'ran'\">"
 BROWSER = next(filter(None, map(shutil.which, ["chromium", "chromium-browser"])), None)
@@ -103,6 +104,25 @@ def test_the_page_does_not_grow_with_the_rows(jobs):
     rows = [*questions(30, 1), {"image": b"\x89PNG", "question": "a"}]
     small, large = (page_of(jobs, rows * n, allow_failed=1).stat().st_size for n in (1, 1000))
     assert large < small + 1000 < 200_000
+
+
+def test_the_footer_names_the_kernels_if_the_report_has_any(jobs):
+    page_of(jobs, questions(1, 1))
+    older = report_of(jobs)
+    older.pop("kernels", None)
+
+    def footer_of(report):
+        (jobs.folder / "out" / "_mmbatch" / "report.json").write_text(json.dumps(report))
+        html = write_page(jobs.folder / "out").read_text()
+        return Page(html[html.index("<footer") :]).text
+
+    kernels = {"paged attention": ["compiled"], "linear": ["packed", "plain"]}
+    expected = "Kernels: paged attention (compiled) · linear (packed, plain)"
+    assert expected in footer_of(older | {"kernels": kernels})
+    for report in (older, older | {"kernels": {}}):
+        footer = footer_of(report)
+        assert f"torch {older['versions']['torch']}" in footer
+        assert "Kernels" not in footer
 
 
 def test_a_folder_without_a_report_is_refused(tmp_path):
