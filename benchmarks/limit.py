@@ -7,7 +7,8 @@ import torch
 from transformers import AutoConfig
 
 from mmbatch.models.hardware import choose_placement
-from mmbatch.models.kernels.linear import Linear, make_linear
+from mmbatch.models.kernels.linear import Linear
+from mmbatch.models.kernels.selection import make_linear
 
 SECONDS = 1.0
 
@@ -15,12 +16,13 @@ SECONDS = 1.0
 def product_rate() -> float:
     """FLOP a second in the default precision: the faster of torch's kernel and the tuned one."""
     placement = choose_placement()
-    x, weight = (torch.randn(rows, 768).bfloat16() for rows in (2048, 3072))
-    x, weight = (one.to(placement.device, placement.dtype) for one in (x, weight))
+    x = torch.randn(2048, 768).bfloat16().to(placement.device, placement.dtype)
+    weight = torch.randn(3072, 768).bfloat16().to(placement.device, placement.dtype)
     rates = []
     for layer in (Linear(weight, None), make_linear(weight, None, many_rows=True)):
         layer(x)
-        started, calls = time.perf_counter(), 0
+        started = time.perf_counter()
+        calls = 0
         while time.perf_counter() - started < SECONDS:
             float(layer(x)[0, 0])
             calls += 1
@@ -33,8 +35,10 @@ def needed_flop(report: dict[str, Any]) -> float | None:
     config = AutoConfig.from_pretrained(report["job"]["model"])
     if config.model_type != "smolvlm":
         return None
-    vision, text = config.vision_config, config.text_config
-    patches, width = (vision.image_size // vision.patch_size) ** 2, vision.hidden_size
+    vision = config.vision_config
+    text = config.text_config
+    patches = (vision.image_size // vision.patch_size) ** 2
+    width = vision.hidden_size
     layer = width * (4 * width + 2 * vision.intermediate_size + 2 * patches)
     patch = vision.num_hidden_layers * layer + width * (3 * vision.patch_size**2 + text.hidden_size)
     heads = 2 * (text.num_attention_heads + text.num_key_value_heads) * text.head_dim

@@ -20,15 +20,13 @@ class Checkpoint:
     def fingerprint(self) -> str:
         """A hash of the weights, configuration and tokenizer: their content, not their place."""
         combined = blake3()
-        folders = [self.folder / name for name in ("", *self.family.subfolders)]
-        for file in sorted(file for folder in folders for file in folder.glob("*")):
+        files = list(self.folder.glob("*"))
+        for subfolder in self.family.subfolders:
+            files += (self.folder / subfolder).glob("*")
+        for file in sorted(files):
             if file.suffix in MODEL_SUFFIXES and file.is_file():
-                content = blake3(max_threads=blake3.AUTO)
-                with file.open("rb") as stream:
-                    while piece := stream.read(16 << 20):
-                        content.update(piece)
                 name = file.relative_to(self.folder).as_posix()
-                combined.update(blake3(name.encode()).digest() + content.digest())
+                combined.update(blake3(name.encode()).digest() + _content_hash(file))
         return combined.hexdigest()
 
 
@@ -48,6 +46,14 @@ def find_checkpoint(model: str, revision: str | None = None) -> Checkpoint:
     if not any(folder.glob("*.safetensors")):
         raise JobError(f"The model {model} has no .safetensors weights. Save it in that format.")
     return Checkpoint(folder.resolve(), family)
+
+
+def _content_hash(file: Path) -> bytes:
+    content = blake3(max_threads=blake3.AUTO)
+    with file.open("rb") as stream:
+        while piece := stream.read(16 << 20):
+            content.update(piece)
+    return content.digest()
 
 
 def _read_family(folder: Path, model: str) -> FamilyEntry:

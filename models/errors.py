@@ -27,6 +27,7 @@ def cause_of(error: BaseException) -> str:
 def suggest(name: str, known: Iterable[str]) -> str:
     """A sentence that offers the known name nearest to `name`, or all of them."""
     by_lower_case = {option.lower(): option for option in known}
-    if nearest := difflib.get_close_matches(name.lower(), by_lower_case, n=1):
+    nearest = difflib.get_close_matches(name.lower(), by_lower_case, n=1)
+    if nearest:
         return f"Did you mean '{by_lower_case[nearest[0]]}'?"
     return f"Known: {', '.join(sorted(by_lower_case.values())) or 'none'}."

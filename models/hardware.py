@@ -12,6 +12,7 @@ from numpy.typing import NDArray
 from mmbatch.models.errors import JobError
 
 OVERLAPPED_BYTES = 1 << 19
+BFLOAT16_FEATURES = ("avx512_bf16", "amx_bf16", "bf16")  # emulated, it is slower than float32
 
 
 @dataclass(frozen=True)
@@ -45,7 +46,8 @@ def to_device(values: NDArray[Any] | torch.Tensor, device: torch.device) -> torc
         return tensor.to(device)
     if tensor.nbytes < OVERLAPPED_BYTES:
         return tensor.pin_memory().to(device, non_blocking=True)
-    computing, copying = torch.cuda.current_stream(device), _copy_stream(device)
+    computing = torch.cuda.current_stream(device)
+    copying = _copy_stream(device)
     with torch.cuda.stream(copying):
         tensor = tensor.pin_memory().to(device, non_blocking=True)
     computing.wait_stream(copying)
@@ -59,26 +61,22 @@ def _copy_stream(device: torch.device) -> torch.cuda.Stream:
 
 
 def is_out_of_memory(error: BaseException) -> bool:
-    return isinstance(error, MemoryError | torch.OutOfMemoryError) or "allocate memory" in str(
-        error
-    )
+    if isinstance(error, MemoryError | torch.OutOfMemoryError):
+        return True
+    return "allocate memory" in str(error)
 
 
 def return_freed_memory() -> None:
     """Packing weights leaves holes in the heap, which the allocators would otherwise keep."""
     torch.cuda.empty_cache()
-    if trim := getattr(ctypes.CDLL(None), "malloc_trim", None):
+    trim = getattr(ctypes.CDLL(None), "malloc_trim", None)
+    if trim:
         trim(0)
 
 
 def cpu_has(*features: str) -> bool:
     capabilities = torch.cpu.get_capabilities()
     return any(capabilities.get(feature) for feature in features)
-
-
-def cpu_has_bfloat16() -> bool:
-    """Whether bfloat16 products run in hardware; emulated, they are slower than float32."""
-    return cpu_has("avx512_bf16", "amx_bf16", "bf16")
 
 
 def choose_placement(device: str = "auto", precision: str = "auto", index: int = 0) -> Placement:
@@ -91,6 +89,6 @@ def choose_placement(device: str = "auto", precision: str = "auto", index: int =
         fastest = torch.bfloat16 if native else torch.float16
     else:
         chosen = torch.device("cpu")
-        fastest = torch.bfloat16 if cpu_has_bfloat16() else torch.float32
+        fastest = torch.bfloat16 if cpu_has(*BFLOAT16_FEATURES) else torch.float32
     dtype = fastest if precision in ("auto", "int8") else getattr(torch, precision)
-    return Placement(chosen, dtype, precision == "int8")
+    return Placement(chosen, dtype, int8=precision == "int8")

@@ -57,7 +57,8 @@ def family_entry(model_type: str) -> FamilyEntry:
 
 
 def _supported() -> str:
-    names = {
-        f"{one.name} ({', '.join(one.modalities) or 'text only'})" for one in FAMILIES.values()
-    }
+    names = set()
+    for entry in FAMILIES.values():
+        modalities = ", ".join(entry.modalities) or "text only"
+        names.add(f"{entry.name} ({modalities})")
     return f"Supported: {'; '.join(sorted(names))}."

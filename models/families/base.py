@@ -41,7 +41,8 @@ class Family(ABC):
     ) -> None:
         """`processor` and `audio` are the job's settings of those names."""
         self.folder = folder
-        self._processor_settings, self.audio_settings = processor, audio or {}
+        self._processor_settings = processor
+        self.audio_settings = audio or {}
 
     @abstractmethod
     def placeholders(self) -> dict[str, str]:
@@ -49,10 +50,10 @@ class Family(ABC):
 
     @abstractmethod
     def process(self, modality: str, media: Any) -> Processed:
-        """Message a Pillow image, a `Video` or `Samples` into the encoder's input and a layout."""
+        """Turn a Pillow image, a `Video` or `Samples` into the encoder's input and a layout."""
 
     @abstractmethod
-    def load_encoder(self, placement: Placement, kind: str) -> Encoder:
+    def load_encoder(self, placement: Placement, modality: str) -> Encoder:
         """The encoder of "audio", or that of "image", which also takes video."""
 
     @abstractmethod
@@ -64,12 +65,15 @@ class Family(ABC):
 
     def process_any(self, modality: str, media: Any) -> Processed:
         """Like `process`. An image that is too thin for the processor gets white margins."""
-        for ratio in THINNEST if modality == "image" else ():
+        if modality != "image":
+            return self.process(modality, media)
+        for ratio in THINNEST:
             if max(media.size) > ratio * min(media.size):
                 with suppress(ValueError):
                     return self.process(modality, media)
-                size = [max(side, math.ceil(max(media.size) / ratio)) for side in media.size]
-                media = ImageOps.pad(media, (size[0], size[1]), color="white")
+                shortest = math.ceil(max(media.size) / ratio)
+                size = (max(media.width, shortest), max(media.height, shortest))
+                media = ImageOps.pad(media, size, color="white")
         return self.process(modality, media)
 
     def prompt(self, messages: Sequence[Message[LaidOutItem]]) -> Prompt:
@@ -124,7 +128,9 @@ class Family(ABC):
     @property
     def end_tokens(self) -> frozenset[int]:
         ends = self.generation.eos_token_id
-        return frozenset([ends] if isinstance(ends, int) else ends or [])
+        if isinstance(ends, int):
+            return frozenset([ends])
+        return frozenset(ends or [])
 
     @cached_property
     def settings(self) -> dict[str, dict[str, Any]]:

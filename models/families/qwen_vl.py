@@ -18,7 +18,8 @@ from mmbatch.models.inputs.processor_settings import video_arguments
 from mmbatch.models.nn.decoder import Decoder
 from mmbatch.models.nn.weights import Weights
 
-START, END = "<|vision_start|>", "<|vision_end|>"
+START = "<|vision_start|>"
+END = "<|vision_end|>"
 
 
 class Qwen2VL(Family):
@@ -30,11 +31,13 @@ class Qwen2VL(Family):
         return {name: self._wrapped(self._token(name)) for name in ("image", "video")}
 
     def process(self, modality: str, media: Any) -> Processed:
-        setting, settings = partial(self.setting, modality), self.settings[modality] | KEEP_BYTES
+        setting = partial(self.setting, modality)
+        settings = self.settings[modality] | KEEP_BYTES
         if modality == "image":
             output = self.processor.image_processor([media], **settings)
             expansion = self._wrapped(self.processor.replace_image_token(output, 0))
-            patches, seconds = output["pixel_values"], 0.0
+            patches = output["pixel_values"]
+            seconds = 0.0
         else:
             frames_a_step = setting("temporal_patch_size")
             output = self.processor.video_processor(
@@ -49,7 +52,7 @@ class Qwen2VL(Family):
         arrays = pack_pixels(patches.view(len(patches), 3, 1, -1), setting)
         return Processed(modality, layout, {**arrays, "grid": grid.numpy()})
 
-    def load_encoder(self, placement: Placement, kind: str) -> Encoder:
+    def load_encoder(self, placement: Placement, modality: str) -> Encoder:
         name = self.config.model_type
         modeling = importlib.import_module(f"transformers.models.{name}.modeling_{name}")
         weights = Weights(self.folder, placement).under("model.visual", "visual")
@@ -61,7 +64,7 @@ class Qwen2VL(Family):
     def load_decoder(self, placement: Placement) -> Decoder:
         weights = Weights(self.folder, placement)
         config = self.config.text_config
-        head = weights.head(self.config.tie_word_embeddings)
+        head = weights.head(tied=self.config.tie_word_embeddings)
         axes = self._rope_axes(config.rope_parameters.get("mrope_section"))
         return Decoder(config, weights.under("model.language_model", "model"), head, axes)
 
@@ -89,7 +92,10 @@ class Qwen2VL(Family):
         return np.arange(steps)
 
     def _rope_axes(self, sections: list[int] | None) -> list[int]:
-        return [axis % 3 for axis, size in enumerate(sections or [16, 24, 24]) for _ in range(size)]
+        axes: list[int] = []
+        for section, size in enumerate(sections or [16, 24, 24]):
+            axes += [section % 3] * size
+        return axes
 
 
 class Qwen25VL(Qwen2VL):
@@ -112,8 +118,13 @@ class Qwen3VL(Qwen2VL):
         return self.setting("video", "fps"), self.setting("video", "max_frames")
 
     def _rope_axes(self, sections: list[int] | None) -> list[int]:
-        sizes, count = sections or [24, 20, 20], self.config.text_config.head_dim // 2
-        return [n % 3 if n < 3 * sizes[n % 3] else 0 for n in range(count)]
+        """The axes take turns. Once an axis has had its share, time takes its turns."""
+        sizes = sections or [24, 20, 20]
+        axes = []
+        for frequency in range(self.config.text_config.head_dim // 2):
+            turn, axis = divmod(frequency, 3)
+            axes.append(axis if turn < sizes[axis] else 0)
+        return axes
 
 
 def _encode(vision: Any, placement: Placement, items: Sequence[Processed]) -> list[Embeddings]:

@@ -11,30 +11,31 @@ TransformersMessages = list[dict[str, Any]]
 
 class Reference:
     def __init__(self, model: Any, processor: Any, settings: dict[str, Any]) -> None:
-        self.model, self.processor, self.settings = model, processor, settings
+        self.model = model
+        self.processor = processor
+        self.settings = settings
 
     def text(self, chat: TransformersMessages) -> str:
-        if not hasattr(self.processor, "tokenizer"):  # a text model's template takes strings
-            chat = [
-                {**turn, "content": "".join(p["text"] for p in turn["content"])} for turn in chat
-            ]
-        bare = [
-            {**turn, "content": [_without_media(part) for part in turn["content"]]}
-            if isinstance(turn["content"], list)
-            else turn
-            for turn in chat
-        ]
+        takes_parts = hasattr(self.processor, "tokenizer")  # a text model's template takes strings
+        bare = []
+        for message in chat:
+            parts = [_without_media(part) for part in message["content"]]
+            content = parts if takes_parts else "".join(part["text"] for part in parts)
+            bare.append({**message, "content": content})
         return str(
             self.processor.apply_chat_template(bare, add_generation_prompt=True, tokenize=False)
         )
 
     def inputs(self, chat: TransformersMessages) -> Any:
         arguments: dict[str, Any] = {}
-        if images := media_of(chat, "image"):
+        images = media_of(chat, "image")
+        if images:
             arguments["images"] = images
-        if videos := media_of(chat, "video"):
+        videos = media_of(chat, "video")
+        if videos:
             arguments |= self._video_arguments(videos)
-        if sounds := media_of(chat, "audio"):
+        sounds = media_of(chat, "audio")
+        if sounds:
             arguments |= {"audio": sounds, "sampling_rate": AUDIO_RATE}
         inputs = self.processor(
             text=self.text(chat),
@@ -43,14 +44,13 @@ class Reference:
             **arguments,
             **self.settings,
         )
-        return {
-            name: value.to(
-                self.model.device,
-                self.model.dtype if "pixel" in name and value.is_floating_point() else None,
-            )
-            for name, value in inputs.items()
-            if hasattr(value, "to") and name != "token_type_ids"
-        }
+        tensors = {}
+        for name, value in inputs.items():
+            if name == "token_type_ids" or not hasattr(value, "to"):
+                continue
+            is_pixels = "pixel" in name and value.is_floating_point()
+            tensors[name] = value.to(self.model.device, self.model.dtype if is_pixels else None)
+        return tensors
 
     def answer(self, chat: TransformersMessages, max_tokens: int) -> tuple[str, int]:
         """The greedy answer, and the number of prompt tokens."""
@@ -66,13 +66,21 @@ class Reference:
 
     def _video_arguments(self, videos: list[Video]) -> dict[str, Any]:
         least = getattr(self.processor.video_processor, "temporal_patch_size", 1)
-        each = [video_arguments(video, least) for video in videos]
-        joined = {name: [one[name][0] for one in each] for name in ("videos", "video_metadata")}
-        return {**joined, "do_sample_frames": False}
+        frames = []
+        metadata = []
+        for video in videos:
+            arguments = video_arguments(video, least)
+            frames += arguments["videos"]
+            metadata += arguments["video_metadata"]
+        return {"videos": frames, "video_metadata": metadata, "do_sample_frames": False}
+
+
+def parts_of(chat: TransformersMessages) -> list[dict[str, Any]]:
+    return [part for message in chat for part in message["content"]]
 
 
 def media_of(chat: TransformersMessages, modality: str) -> list[Any]:
-    return [part[modality] for turn in chat for part in turn["content"] if part["type"] == modality]
+    return [part[modality] for part in parts_of(chat) if part["type"] == modality]
 
 
 def _without_media(part: dict[str, Any]) -> dict[str, Any]:

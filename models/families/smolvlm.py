@@ -44,7 +44,8 @@ class SmolVLM(Family):
 
     def prompt(self, messages: Sequence[Message[LaidOutItem]]) -> Prompt:
         has_video = any(item.modality == "video" for item in items_of(messages))
-        return (self._video_chat if has_video else self.chat).prompt(messages)
+        chat = self._video_chat if has_video else self.chat
+        return chat.prompt(messages)
 
     @cached_property
     def _video_chat(self) -> ChatFormat:
@@ -68,12 +69,12 @@ class SmolVLM(Family):
         arrays = pack_pixels(output["pixel_values"][0], partial(self.setting, modality))
         return Processed(modality, self.lay_out(expansion, self.config.image_token_id), arrays)
 
-    def load_encoder(self, placement: Placement, kind: str) -> Encoder:
+    def load_encoder(self, placement: Placement, modality: str) -> Encoder:
         return TileEncoder(self.config, Weights(self.folder, placement).under("model"))
 
     def load_decoder(self, placement: Placement) -> Decoder:
         weights = Weights(self.folder, placement)
-        head = weights.head(self.config.tie_word_embeddings)
+        head = weights.head(tied=self.config.tie_word_embeddings)
         return Decoder(self.config.text_config, weights.under("model.text_model"), head)
 
 
@@ -87,23 +88,31 @@ class TileEncoder:
 
     def __call__(self, items: Sequence[Processed]) -> list[Embeddings]:
         """Equal tiles, such as a border's or a still clip's, are encoded once."""
-        tiles = [_tiles_of(item) for item in items]
-        known = self._recent
-        new = {key: tile for own in tiles for key, tile in own if key not in known}
-        known = known | dict(zip(new, self._encode_all(list(new.values())), strict=True))
-        used = [key for own in tiles for key, _ in own]
-        self._recent = {key: known[key] for key in [*self._recent, *used][-RECENT_TILES:]}
-        return [{EMBEDDINGS: torch.cat([known[key] for key, _ in own])} for own in tiles]
+        keys_by_item = []
+        used: list[bytes] = []
+        new: dict[bytes, Arrays] = {}
+        for item in items:
+            keys = []
+            for key, tile in _tiles_of(item):
+                keys.append(key)
+                if key not in self._recent:
+                    new[key] = tile
+            keys_by_item.append(keys)
+            used += keys
+        encoded = self._encode_all(list(new.values()))
+        known = self._recent | dict(zip(new, encoded, strict=True))
+        latest = [*self._recent, *used][-RECENT_TILES:]
+        self._recent = {key: known[key] for key in latest}
+        return [{EMBEDDINGS: torch.cat([known[key] for key in keys])} for keys in keys_by_item]
 
     def _encode_all(self, tiles: list[Arrays]) -> list[Tensor]:
         # One tile's activations fit a CPU's cache; a GPU needs many to be busy.
         size = 1 if self._placement.device.type == "cpu" else 32
         groups = [tiles[start : start + size] for start in range(0, len(tiles), size)]
-        return [
-            rows
-            for group in map_groups(self._encode_group, groups, self._placement)
-            for rows in group
-        ]
+        encoded: list[Tensor] = []
+        for group in map_groups(self._encode_group, groups, self._placement):
+            encoded += group.unbind()
+        return encoded
 
     def _encode_group(self, group: list[Arrays]) -> Tensor:
         stacked = {name: np.stack([tile[name] for tile in group]) for name in group[0]}
@@ -111,7 +120,8 @@ class TileEncoder:
 
     def _encode(self, tiles: Tensor) -> Tensor:
         patches = self._vision(tiles)
-        side, merge = math.isqrt(patches.shape[1]) // self._merge, self._merge
+        side = math.isqrt(patches.shape[1]) // self._merge
+        merge = self._merge
         squares = patches.view(len(tiles), side, merge, side, merge, -1).transpose(2, 3)
         return self._projection(squares.flatten(3).flatten(0, 2)).view(len(tiles), side**2, -1)
 
@@ -119,5 +129,9 @@ class TileEncoder:
 def _tiles_of(item: Processed) -> list[tuple[bytes, Arrays]]:
     """Each with a hash of all that the encoder gets of it."""
     scaling = {name: np.broadcast_to(item.arrays[name], (3, 1, 1)) for name in ("shift", "divisor")}
-    tiles = [{"pixels": pixels, **scaling} for pixels in item.arrays["pixels"]]
-    return [(blake3(b"".join(one.tobytes() for one in t.values())).digest(), t) for t in tiles]
+    tiles = []
+    for pixels in item.arrays["pixels"]:
+        tile = {"pixels": pixels, **scaling}
+        content = b"".join(array.tobytes() for array in tile.values())
+        tiles.append((blake3(content).digest(), tile))
+    return tiles

@@ -24,10 +24,10 @@ class TextModel(Family):
     def process(self, modality: str, media: Any) -> Processed:
         raise RowError(f"a text model takes no {modality}")
 
-    def load_encoder(self, placement: Placement, kind: str) -> Encoder:
-        raise RowError(f"a text model takes no {kind}")
+    def load_encoder(self, placement: Placement, modality: str) -> Encoder:
+        raise RowError(f"a text model takes no {modality}")
 
     def load_decoder(self, placement: Placement) -> Decoder:
         weights = Weights(self.folder, placement)
-        head = weights.head(self.config.tie_word_embeddings)
+        head = weights.head(tied=self.config.tie_word_embeddings)
         return Decoder(self.config, weights.under("model"), head)

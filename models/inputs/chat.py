@@ -41,7 +41,8 @@ class ChatFormat:
         """`placeholders` holds the text that the template writes for each modality."""
         if not template:
             raise JobError("The model has no chat template. Use its instruction-tuned version.")
-        self._tokenizer, self._template = tokenizer, template
+        self._tokenizer = tokenizer
+        self._template = template
         self._backend = Tokenizer.from_str(tokenizer.backend_tokenizer.to_str())
         self._backend.no_truncation()
         self._backend.no_padding()
@@ -68,7 +69,8 @@ class ChatFormat:
                 f"the model's chat template placed {len(texts) - 1} of the {len(items)} media items"
             )
         # An item stands as its first token while the text around it is tokenised.
-        text, anchors = texts[0], {}
+        text = texts[0]
+        anchors: dict[int, LaidOutItem] = {}
         for item, following in zip(items, texts[1:], strict=True):
             text += item.layout.text_before
             anchors[len(text)] = item
@@ -78,17 +80,20 @@ class ChatFormat:
     def cut_item(self, expansion: str) -> tuple[str, list[int], str]:
         """An item's expansion as: text, the tokens between its outermost control tokens, text."""
         controls = list(self._reserved.finditer(expansion))
-        start, stop = controls[0].start(), controls[-1].end()
+        start = controls[0].start()
+        stop = controls[-1].end()
         tokens = self._backend.encode(expansion[start:stop], add_special_tokens=False).ids
         return expansion[:start], tokens, expansion[stop:]
 
     def render(self, chat: list[dict[str, Any]]) -> str:
         """Messages in transformers' form as text. Some templates take each as one string."""
-        if not self._takes_parts:
-            chat = [
-                {**turn, "content": "".join(map(self._spelling, turn["content"]))} for turn in chat
-            ]
-        return self._apply_template(chat)
+        if self._takes_parts:
+            return self._apply_template(chat)
+        as_strings = []
+        for message in chat:
+            text = "".join(map(self._spelling, message["content"]))
+            as_strings.append({**message, "content": text})
+        return self._apply_template(as_strings)
 
     def _spelling(self, part: dict[str, str]) -> str:
         return part["text"] if part["type"] == "text" else self._placeholders[part["type"]]
@@ -117,23 +122,33 @@ class ChatFormat:
 
     def _expand(self, text: str, anchors: dict[int, LaidOutItem]) -> Prompt:
         encoding = self._backend.encode(text, add_special_tokens=False)
-        ids, offsets = encoding.ids, encoding.offsets
+        ids = encoding.ids
+        offsets = encoding.offsets
         token_ids: list[int] = []
-        placed, blocks = [], []
+        placed = []
+        blocks = []
         controls = [index for index, token in enumerate(ids) if token in self._control]
         first_token = first_character = 0
         for index in [*controls, len(ids)]:
-            start, stop = offsets[index] if index < len(ids) else (len(text), len(text))
+            start = stop = len(text)
+            if index < len(ids):
+                start, stop = offsets[index]
             between = text[first_character:start]
-            token_ids += self._as_text(between) if BREAK in between else ids[first_token:index]
-            item = next((anchors[at] for at in range(start, stop) if at in anchors), None)
+            if BREAK in between:
+                token_ids += self._as_text(between)
+            else:
+                token_ids += ids[first_token:index]
+            item = _item_between(anchors, start, stop)
             if item:
                 runs = tuple(run.shifted(len(token_ids)) for run in item.layout.runs)
                 placed.append(PlacedItem(item.key, runs))
                 if item.layout.positions:
                     blocks.append((len(token_ids), np.reshape(item.layout.positions, (-1, 3))))
-            token_ids += item.layout.token_ids if item else ids[index : index + 1]
-            first_token, first_character = index + 1, stop
+                token_ids += item.layout.token_ids
+            else:
+                token_ids += ids[index : index + 1]
+            first_token = index + 1
+            first_character = stop
         positions = spread_positions(len(token_ids), blocks) if blocks else None
         return Prompt(token_ids, tuple(placed), positions)
 
@@ -150,6 +165,13 @@ class ChatFormat:
         tokenizer = Tokenizer.from_str(json.dumps(description))
         tokenizer.encode_special_tokens = True
         return tokenizer
+
+
+def _item_between(anchors: dict[int, LaidOutItem], start: int, stop: int) -> LaidOutItem | None:
+    for character in range(start, stop):
+        if character in anchors:
+            return anchors[character]
+    return None
 
 
 def _any_of(spellings: Iterable[str]) -> re.Pattern[str]:

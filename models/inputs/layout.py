@@ -43,7 +43,7 @@ class Run:
 
 @dataclass(frozen=True)
 class ItemLayout:
-    """An item's descriptor: enough to lay out a prompt without its pixels.
+    """Enough to place an item in a prompt without its pixels.
 
     `token_ids` reach from the item's first special token to its last, and `runs` count from their
     start. Text outside them stays text, because it must be tokenised with its neighbours.
@@ -61,8 +61,13 @@ class ItemLayout:
     @classmethod
     def from_record(cls, record: dict[str, Any]) -> "ItemLayout":
         runs = tuple(map(Run.from_record, record["runs"]))
-        texts = record["text_before"], record["text_after"]
-        return cls(tuple(record["token_ids"]), runs, *texts, tuple(record["positions"]))
+        return cls(
+            token_ids=tuple(record["token_ids"]),
+            runs=runs,
+            text_before=record["text_before"],
+            text_after=record["text_after"],
+            positions=tuple(record["positions"]),
+        )
 
 
 @dataclass(frozen=True)
@@ -154,7 +159,8 @@ def embedding_count(runs: Iterable[Run]) -> int:
 
 
 def check_embedding_count(runs: Iterable[Run], encoder_rows: int) -> None:
-    if (expected := embedding_count(runs)) != encoder_rows:
+    expected = embedding_count(runs)
+    if expected != encoder_rows:
         raise RowError(
             f"the item's runs take {expected} embeddings, but the encoder gave {encoder_rows}"
         )
@@ -179,7 +185,8 @@ def find_runs(
     stretches = np.flatnonzero(marks).reshape(-1, 2).tolist()
     next_start = len(token_ids)
     for first, last in reversed(stretches):
-        start, stop = first, last
+        start = first
+        stop = last
         while start > 0 and token_ids[start - 1] in wrapper_ids:
             start -= 1
         while stop < next_start and token_ids[stop] in wrapper_ids:

@@ -17,7 +17,11 @@ KEEP_BYTES = {"do_rescale": False, "do_normalize": False, "return_tensors": "pt"
 def pack_pixels(pixels: Tensor, setting: Callable[[str], Any]) -> dict[str, NDArray[Any]]:
     """The bytes, with the shift and divisor of the processor whose `setting`s are given."""
     scale = 1.0 / setting("rescale_factor") if setting("do_rescale") else 1.0
-    mean, std = (setting("image_mean"), setting("image_std")) if setting("do_normalize") else (0, 1)
+    mean = 0
+    std = 1
+    if setting("do_normalize"):
+        mean = setting("image_mean")
+        std = setting("image_std")
     return {
         "pixels": pixels.to(torch.uint8).contiguous().numpy(),
         "shift": np.asarray(mean, np.float32).reshape(-1, 1, 1) * np.float32(scale),

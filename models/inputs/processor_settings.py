@@ -17,18 +17,23 @@ def settings_by_modality(given: dict[str, Any], processor: Any) -> dict[str, dic
     by_modality: dict[str, dict[str, Any]] = {}
     known: set[str] = set()
     for modality, group in GROUPS.items():
-        if not (part := getattr(processor, f"{modality}_processor", None)):
+        part = getattr(processor, f"{modality}_processor", None)
+        if not part:
             continue
         names = set(part.valid_kwargs.__annotations__)
         known |= {group, *names}
         try:
-            own = {name: given[name] for name in given if name in names} | given.get(group, {})
-            validate_typed_dict(part.valid_kwargs, own)
+            settings = {name: given[name] for name in given if name in names}
+            settings |= given.get(group, {})
+            validate_typed_dict(part.valid_kwargs, settings)
         except Exception as error:
             raise JobError(f"A `processor` setting is wrong. {cause_of(error)}") from error
-        if name := next((name for name in SAMPLING_KEYS if name in own), None):
-            raise JobError(f"`processor.{name}` has no effect. The key `video` chooses the frames.")
-        by_modality[modality] = own
+        for name in SAMPLING_KEYS:
+            if name in settings:
+                raise JobError(
+                    f"`processor.{name}` has no effect. The key `video` chooses the frames."
+                )
+        by_modality[modality] = settings
     for name in given:
         if name not in known:
             raise JobError(f"The model's processor has no '{name}'. {suggest(name, known)}")
@@ -39,8 +44,10 @@ def video_arguments(video: Video, least_frames: int = 1) -> dict[str, Any]:
     """Frames that are already sampled. At one frame a second, an index is a real timestamp."""
     from transformers.video_utils import VideoMetadata  # slow, and the model's process needs none
 
-    frames, timestamps = torch.from_numpy(video.frames).permute(0, 3, 1, 2), video.timestamps
-    if (missing := least_frames - len(frames)) > 0:
+    frames = torch.from_numpy(video.frames).permute(0, 3, 1, 2)
+    timestamps = video.timestamps
+    missing = least_frames - len(frames)
+    if missing > 0:
         frames = torch.cat([frames, *[frames[-1:]] * missing])
         timestamps = timestamps + timestamps[-1:] * missing
     metadata = VideoMetadata(

@@ -1,1 +1,1 @@
-"""Linear layers and attention, each behind one interface and chosen by the hardware."""
+"""Each operation's kernels. `candidates` lists them, and `selection` chooses for the hardware."""

@@ -56,11 +56,13 @@ class GatheredAttention(PagedStep):
 
     def _group(self, pieces: list[_Piece]) -> _Group:
         _, stops, chunks, first_rows = np.array(pieces).T[..., None]
-        rows, context = first_rows + np.arange(pieces[0].length), np.arange(pieces[0].stop)
+        rows = first_rows + np.arange(pieces[0].length)
+        context = np.arange(pieces[0].stop)
         asking = self.on_device(self.index.positions[rows])[..., None]
         unseen = self.on_device(context) > asking
         for place, piece in enumerate(pieces):
-            if (horizons := self.index.chunks[piece.chunk].horizons) is not None:
+            horizons = self.index.chunks[piece.chunk].horizons
+            if horizons is not None:
                 ends = self.on_device(horizons.take(context, mode="clip"))
                 unseen[place] |= ends <= asking[place]
         mask = self.cache.layers.new_zeros(unseen.shape).masked_fill_(unseen, -torch.inf)
@@ -70,21 +72,19 @@ class GatheredAttention(PagedStep):
 
 def _similar_pieces(index: PagedIndex, most_tokens: int) -> Iterator[list[_Piece]]:
     """Groups, longest context first, that waste little on padding."""
-    pieces = [
-        _Piece(stop - start, stop, number, index.first_rows[number] + start - chunk.start)
-        for number, chunk in enumerate(index.chunks)
-        for start in range(chunk.start, chunk.stop, QUERIES_AT_ONCE)
-        for stop in [min(start + QUERIES_AT_ONCE, chunk.stop)]
-    ]
+    pieces = []
+    for number, chunk in enumerate(index.chunks):
+        for start in range(chunk.start, chunk.stop, QUERIES_AT_ONCE):
+            stop = min(start + QUERIES_AT_ONCE, chunk.stop)
+            first_row = index.first_rows[number] + start - chunk.start
+            pieces.append(_Piece(stop - start, stop, number, first_row))
     group: list[_Piece] = []
     for piece in sorted(pieces, reverse=True):
         if group:
-            too_large = group[0].stop * (len(group) + 1) > most_tokens
-            if (
-                too_large
-                or piece.length != group[0].length
-                or piece.stop * 1.25 + 32 < group[0].stop
-            ):
+            longest = group[0]
+            too_large = longest.stop * (len(group) + 1) > most_tokens
+            too_padded = piece.stop * 1.25 + 32 < longest.stop
+            if too_large or too_padded or piece.length != longest.length:
                 yield group
                 group = []
         group.append(piece)

@@ -5,8 +5,8 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from mmbatch.models.hardware import cpu_has
+from mmbatch.models.kernels.linear import Linear
 from mmbatch.models.kernels.native.calls import ADDED, GELU_ERF, GELU_TANH, PLAIN, TYPES, call
-from mmbatch.models.kernels.plain_linear import Linear
 
 LEAST_ROWS = 32  # that CUDA's integer product takes
 
@@ -15,7 +15,8 @@ class Int8Linear(Linear):
     """The portable one. Its scaling is separate operations, which cost about what int8 gains."""
 
     def __init__(self, weight: Tensor, bias: Tensor | None) -> None:
-        weight, largest = weight.float(), _largest_weight(weight)
+        largest = _largest_weight(weight)
+        weight = weight.float()
         self.scales = weight.abs().amax(1).clamp_(min=1e-20) / largest
         rounded = (weight / self.scales[:, None]).round_()
         self.sums = rounded.sum(1) * self.scales
@@ -47,7 +48,7 @@ class FusedInt8Linear(Int8Linear):
     def __call__(self, x: Tensor) -> Tensor:
         return self._product(x, PLAIN)
 
-    def gelu(self, x: Tensor, exact: bool = False) -> Tensor:
+    def gelu(self, x: Tensor, *, exact: bool = False) -> Tensor:
         return self._product(x, GELU_ERF if exact else GELU_TANH)
 
     def add_to(self, residual: Tensor, x: Tensor) -> Tensor:
@@ -58,18 +59,41 @@ class FusedInt8Linear(Int8Linear):
     def _product(self, x: Tensor, finish: int, out: Tensor | None = None) -> Tensor:
         if x.shape[1:] != (self._inputs,) or x.dtype not in TYPES:
             raise RuntimeError(f"a layer of {self._inputs} features got {x.shape}, {x.dtype}")
-        rows, kind = len(x), TYPES[x.dtype]
-        unsigned, (steps, lows) = torch.empty(x.shape, dtype=torch.uint8), torch.empty(2, rows)
-        call("quantise", x.contiguous(), unsigned, steps, lows, rows, self._inputs, kind)
+        rows = len(x)
+        type_code = TYPES[x.dtype]
+        unsigned = torch.empty(x.shape, dtype=torch.uint8)
+        steps, lows = torch.empty(2, rows)
+        call("quantise", x.contiguous(), unsigned, steps, lows, rows, self._inputs, type_code)
         products = torch.ops.onednn.qlinear_pointwise(
-            *(unsigned, 1.0, 0, self.weight, self.scales, self._zero_points, None),
-            *(1.0, 0, torch.float32, "none", [], ""),
+            unsigned,
+            1.0,  # the input's scale and zero point: `rescale` applies each row's own
+            0,
+            self.weight,
+            self.scales,
+            self._zero_points,
+            None,  # no bias
+            1.0,  # the output's scale, zero point and type
+            0,
+            torch.float32,
+            "none",  # no fused activation
+            [],
+            "",
         ).contiguous()
         if out is None:
             out = products if x.dtype == torch.float32 else x.new_empty(products.shape)
         scaling = (steps, lows, self.sums, self.bias)
-        call("rescale", products, *scaling, out, rows, self._outputs, kind, finish)
+        call("rescale", products, *scaling, out, rows, self._outputs, type_code, finish)
         return out
+
+
+def has_onednn_int8(dtype: torch.dtype) -> bool:
+    is_built_in = "onednn" in torch.backends.quantized.supported_engines
+    return is_built_in and hasattr(torch.ops.onednn, "qlinear_prepack")
+
+
+def has_aligned_sides(weight: Tensor) -> bool:
+    """CUDA's integer product takes no other sizes."""
+    return all(size % 8 == 0 for size in weight.shape)
 
 
 def _largest_weight(weight: Tensor) -> int:

@@ -51,11 +51,13 @@ class PagedIndex:
         self, chunks: Sequence[PagedChunk], copies: dict[int, int], block_tokens: int
     ) -> None:
         """`copies` maps target slots to source slots."""
-        self.chunks, self.block_tokens = list(chunks), block_tokens
+        self.chunks = list(chunks)
+        self.block_tokens = block_tokens
         starts, self.stops = np.array([(chunk.start, chunk.stop) for chunk in chunks]).T
         self.lengths = self.stops - starts
         self.first_rows: Ints = np.append(0, self.lengths.cumsum())
-        self.block_table = np.zeros((len(chunks), max(len(c.blocks) for c in chunks)), np.int32)
+        most_blocks = max(len(chunk.blocks) for chunk in chunks)
+        self.block_table = np.zeros((len(chunks), most_blocks), np.int32)
         for row, chunk in zip(self.block_table, chunks, strict=True):
             row[: len(chunk.blocks)] = chunk.blocks
         owners = np.arange(len(chunks)).repeat(self.lengths)
@@ -65,9 +67,8 @@ class PagedIndex:
 
     def slots(self, chunks: Ints, positions: Ints) -> Ints:
         blocks, offsets = np.divmod(positions, self.block_tokens)
-        slots: Ints = (
-            self.block_table[chunks, blocks].astype(np.int64) * self.block_tokens + offsets
-        )
+        block_ids = self.block_table[chunks, blocks].astype(np.int64)
+        slots: Ints = block_ids * self.block_tokens + offsets
         return slots
 
 
@@ -79,7 +80,8 @@ class PagedStep(ABC):
     """
 
     def __init__(self, cache: KVCache, index: PagedIndex) -> None:
-        self.cache, self.index = cache, index
+        self.cache = cache
+        self.index = index
         self.written = self.on_device(index.written)
         self._copies = self.on_device(index.copies.copy()) if index.copies.size else None
 

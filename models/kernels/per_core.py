@@ -29,10 +29,10 @@ def map_per_core(compute: Callable[[T], Tensor], tiles: list[T]) -> list[Tensor]
     Tiles that don't fill a round are computed by all cores together.
     """
     cores = torch.get_num_threads()
-    spread = len(tiles) - len(tiles) % cores if 1 < cores <= MOST_CORES else 0
-    results = (
-        list(_pool(cores).map(torch.inference_mode()(compute), tiles[:spread])) if spread else []
-    )
+    if not 1 < cores <= MOST_CORES or len(tiles) < cores:
+        return [compute(tile) for tile in tiles]
+    spread = len(tiles) - len(tiles) % cores
+    results = list(_pool(cores).map(torch.inference_mode()(compute), tiles[:spread]))
     torch.set_num_threads(cores)  # the pool's threads have also changed the process's default
     return results + [compute(tile) for tile in tiles[spread:]]
 

@@ -12,16 +12,15 @@ from mmbatch.models.hardware import is_out_of_memory
 logger = logging.getLogger("mmbatch")
 
 
-def agrees(name: str, fast: Callable[[], Tensor], portable: Callable[[], Tensor]) -> bool:
-    """Warns if it fails or differs."""
-    expected = portable()
-    share = 1e-3 if expected.dtype == torch.float32 else 0.05
+def agrees(name: str, fast: Callable[[], Tensor], expected: Tensor) -> bool:
+    """Whether `fast` gives the portable result, up to rounding. It warns if not."""
+    tolerance = 1e-3 if expected.dtype == torch.float32 else 0.05
     try:
         error = float((fast().float() - expected.float()).abs().max() / expected.abs().max())
-        if error <= share:
+        if error <= tolerance:
             return True
         cause = f"it is off by {error:.1%}"
-    except Exception as failure:  # a kernel that is missing or unsupported may raise anything
+    except Exception as failure:  # a faulty kernel may raise anything
         if is_out_of_memory(failure):
             raise
         cause = cause_of(failure)

@@ -9,9 +9,9 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from mmbatch.models.errors import JobError
-from mmbatch.models.kernels.linear import make_linear
 from mmbatch.models.kernels.paged import PagedStep
-from mmbatch.models.kernels.rowwise import Rotation, choose_rowwise
+from mmbatch.models.kernels.rowwise import Rotation, Rowwise
+from mmbatch.models.kernels.selection import make_linear, make_rowwise
 from mmbatch.models.nn.lora import AdaptedLinear, Adapter, AdapterMasks
 from mmbatch.models.nn.rope import Rope
 from mmbatch.models.nn.weights import Weights
@@ -34,18 +34,23 @@ class Batch:
 class DecoderLayer:
     def __init__(self, config: Any, weights: Weights, adapters: Mapping[str, Adapter]) -> None:
         def linear(*names: str, fused: str = "") -> AdaptedLinear:
-            return AdaptedLinear(
-                weights, adapters, *([fused] if f"{fused}.weight" in weights else names)
-            )
+            if f"{fused}.weight" in weights:
+                return AdaptedLinear(weights, adapters, fused)
+            return AdaptedLinear(weights, adapters, *names)
 
-        self._heads, self._kv_heads = config.num_attention_heads, config.num_key_value_heads
-        self._head_size, self._epsilon = head_size(config), config.rms_norm_eps
-        self._steps = choose_rowwise(weights.placement)
+        self._heads = config.num_attention_heads
+        self._kv_heads = config.num_key_value_heads
+        self._head_size = head_size(config)
+        self._epsilon = config.rms_norm_eps
+        self._steps = make_rowwise(weights.placement)
         self._attention_norm = weights["input_layernorm.weight"]
-        self._qkv = linear(*(f"self_attn.{x}_proj" for x in "qkv"), fused="self_attn.qkv_proj")
+        self._qkv = linear(
+            "self_attn.q_proj", "self_attn.k_proj", "self_attn.v_proj", fused="self_attn.qkv_proj"
+        )
         self._head_norms = None
         if "self_attn.q_norm.weight" in weights:
-            query, key = (weights[f"self_attn.{x}_norm.weight"] for x in "qk")
+            query = weights["self_attn.q_norm.weight"]
+            key = weights["self_attn.k_norm.weight"]
             self._head_norms = torch.stack([query] * self._heads + [key] * self._kv_heads)
         self._out = linear("self_attn.o_proj")
         self._mlp_norm = weights["post_attention_layernorm.weight"]
@@ -60,7 +65,8 @@ class DecoderLayer:
         heads = heads.unflatten(1, (-1, self._head_size))
         queries_and_keys = heads[:, : self._heads + self._kv_heads]
         if self._head_norms is not None:
-            queries_and_keys.copy_(_norm(queries_and_keys, None, self._epsilon) * self._head_norms)
+            normed = self._steps.normalise(queries_and_keys, None, self._epsilon)
+            queries_and_keys.copy_(normed * self._head_norms)
         self._steps.rotate_(queries_and_keys, rotation)
         return heads[:, : self._heads], heads[:, self._heads :].unflatten(1, (2, -1))
 
@@ -89,20 +95,21 @@ class Decoder:
         self._embeddings = weights["embed_tokens.weight"]
         self.vocabulary_size = len(self._embeddings)
         self.rope = Rope(config, head_size(config), weights.placement, rope_axes)
-        self._layers = [
-            DecoderLayer(
-                config,
-                weights.under(prefix),
-                {name: adapter.under(prefix) for name, adapter in (adapters or {}).items()},
-            )
-            for prefix in (f"layers.{index}" for index in range(config.num_hidden_layers))
-        ]
-        self._norm, self._epsilon = weights["norm.weight"], config.rms_norm_eps
+        adapters = adapters or {}
+        self._layers: list[DecoderLayer] = []
+        for index in range(config.num_hidden_layers):
+            prefix = f"layers.{index}"
+            layer_adapters = {name: adapter.under(prefix) for name, adapter in adapters.items()}
+            self._layers.append(DecoderLayer(config, weights.under(prefix), layer_adapters))
+        self._steps = Rowwise()  # the last norm sees few rows, so the portable kernel serves
+        self._norm = weights["norm.weight"]
+        self._epsilon = config.rms_norm_eps
         self._head = make_linear(self._embeddings if head is None else head, None)
 
     def __call__(self, batch: Batch) -> Tensor:
         """Write the batch's KV, and return the logits of its `logit_rows`."""
-        hidden, masks = F.embedding(batch.token_ids, self._embeddings), batch.adapters
+        hidden = F.embedding(batch.token_ids, self._embeddings)
+        masks = batch.adapters
         deepstack: list[Tensor] = []
         if batch.media is not None:
             media, *deepstack = batch.media.split(hidden.shape[1], 1)
@@ -114,26 +121,25 @@ class Decoder:
             attended = batch.attention(index, *layer.project(hidden, rotation, masks))
             if layer is self._layers[-1]:
                 # The other rows have written their KV, and nothing more depends on them.
-                if not len(rows := batch.logit_rows):
+                rows = batch.logit_rows
+                if not len(rows):
                     return hidden.new_empty(0, self.vocabulary_size)
-                hidden, attended = hidden[rows], attended[rows]
+                hidden = hidden[rows]
+                attended = attended[rows]
                 masks = {name: mask[rows] for name, mask in masks.items()}
             hidden = layer.finish(hidden, attended, masks)
-        return self._head(_norm(hidden, self._norm, self._epsilon))
+        return self._head(self._steps.normalise(hidden, self._norm, self._epsilon))
 
 
 def head_size(config: Any) -> int:
-    return int(
-        getattr(config, "head_dim", None) or config.hidden_size // config.num_attention_heads
-    )
+    stated = getattr(config, "head_dim", None)
+    return int(stated or config.hidden_size // config.num_attention_heads)
 
 
 def context_tokens(config: Any) -> int:
     """Within its window a sliding layer is a full one, so the context ends at the window."""
-    sliding = "sliding_attention" in (getattr(config, "layer_types", None) or ["sliding_attention"])
-    window = sliding and getattr(config, "sliding_window", None)
-    return int(min(config.max_position_embeddings, window or config.max_position_embeddings))
-
-
-def _norm(x: Tensor, weight: Tensor | None, epsilon: float) -> Tensor:
-    return torch.rms_norm(x, x.shape[-1:], weight, epsilon)
+    window = getattr(config, "sliding_window", None)
+    layer_types = getattr(config, "layer_types", None)
+    if window and (not layer_types or "sliding_attention" in layer_types):
+        return int(min(config.max_position_embeddings, window))
+    return int(config.max_position_embeddings)

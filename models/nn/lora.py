@@ -2,6 +2,7 @@
 
 from collections.abc import Mapping
 from dataclasses import dataclass
+from typing import NamedTuple
 
 from torch import Tensor
 
@@ -10,6 +11,12 @@ from mmbatch.models.nn.weights import Weights
 
 AdapterMasks = Mapping[str, Tensor]
 """For each adapter that a batch uses, [rows, 1]: one where a row uses it, and zero elsewhere."""
+
+
+class Factors(NamedTuple):
+    down: Linear
+    up: Linear
+    scale: float
 
 
 @dataclass(frozen=True)
@@ -22,20 +29,22 @@ class Adapter:
     def under(self, prefix: str) -> "Adapter":
         return Adapter(self.weights.under(prefix), self.scale)
 
-    def factors(self, layer: str) -> tuple[Linear, Linear] | None:
+    def factors(self, layer: str) -> Factors | None:
         if f"{layer}.lora_A.weight" not in self.weights:
             return None
-        return self.weights.linear(f"{layer}.lora_A"), self.weights.linear(f"{layer}.lora_B")
+        down = self.weights.linear(f"{layer}.lora_A")
+        up = self.weights.linear(f"{layer}.lora_B")
+        return Factors(down, up, self.scale)
 
 
 class AdaptedLinear:
     def __init__(self, weights: Weights, adapters: Mapping[str, Adapter], *names: str) -> None:
         self._base = weights.linear(*names)
-        self._adapters = {
-            name: (*factors, adapter.scale)
-            for name, adapter in adapters.items()
-            if (factors := adapter.factors(names[0]))
-        }
+        self._adapters: dict[str, Factors] = {}
+        for name, adapter in adapters.items():
+            factors = adapter.factors(names[0])
+            if factors:
+                self._adapters[name] = factors
 
     def __call__(self, x: Tensor, masks: AdapterMasks) -> Tensor:
         return self._adapt(self._base(x), x, masks)

@@ -19,19 +19,19 @@ class Rope:
     ) -> None:
         """`axes` gives, for each frequency, the axis of the positions that it follows."""
         parameters = config.rope_parameters
-        kind = parameters["rope_type"]
-        self._switch = (
-            parameters["original_max_position_embeddings"] if kind == "longrope" else None
-        )
-        if kind == "default":
+        rope_type = parameters["rope_type"]
+        self._switch: int | None = None  # the longest sequence of the first regime
+        if rope_type == "longrope":
+            self._switch = parameters["original_max_position_embeddings"]
+        if rope_type == "default":
             width = int(head_size * parameters.get("partial_rotary_factor", 1.0))
             exponents = torch.arange(0, width, 2, dtype=torch.float32) / width
             regimes = [(1.0 / parameters["rope_theta"] ** exponents, 1.0)]
-        elif kind in ROPE_INIT_FUNCTIONS:
+        elif rope_type in ROPE_INIT_FUNCTIONS:
             lengths = [None, self._switch + 1] if self._switch else [None]
-            regimes = [ROPE_INIT_FUNCTIONS[kind](config, seq_len=length) for length in lengths]
+            regimes = [ROPE_INIT_FUNCTIONS[rope_type](config, seq_len=length) for length in lengths]
         else:
-            raise JobError(f"The model's RoPE type {kind} is not supported.")
+            raise JobError(f"The model's RoPE type {rope_type} is not supported.")
         self._frequencies = torch.stack([regime[0] for regime in regimes]).to(placement.device)
         self._scale: float = regimes[0][1]
         self._axes = torch.tensor(axes or [0] * self._frequencies.shape[1]).to(placement.device)
@@ -43,5 +43,6 @@ class Rope:
     def __call__(self, positions: Tensor, regimes: Tensor) -> Rotation:
         """From positions of [tokens, 3], and each token's regime."""
         angles = positions[:, self._axes].float() * self._frequencies[regimes]
-        cos, sin = angles.cos() * self._scale, angles.sin() * self._scale
+        cos = angles.cos() * self._scale
+        sin = angles.sin() * self._scale
         return Rotation(cos.to(self._dtype), sin.to(self._dtype))

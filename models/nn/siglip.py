@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 
 from mmbatch.models.errors import JobError
-from mmbatch.models.kernels.attention import make_attention
+from mmbatch.models.kernels.selection import make_encoder_attention
 from mmbatch.models.nn.encoder_layer import EncoderLayer, LayerForm, LayerNorm
 from mmbatch.models.nn.weights import Weights
 
@@ -21,8 +21,10 @@ class Siglip:
         table = weights["embeddings.position_embedding.weight"]
         self._positions = table[_position_ids(math.isqrt(len(table))).to(table.device)]
         heads = config.num_attention_heads
-        attention = make_attention(weights.placement, config.hidden_size // heads)
-        form = LayerForm("layer_norm1", "layer_norm2", "mlp.", heads, config.layer_norm_eps, False)
+        attention = make_encoder_attention(weights.placement, config.hidden_size // heads)
+        form = LayerForm(
+            "layer_norm1", "layer_norm2", "mlp.", heads, config.layer_norm_eps, exact_gelu=False
+        )
         self._layers = [
             EncoderLayer(form, weights.under(f"encoder.layers.{index}"), attention)
             for index in range(config.num_hidden_layers)
@@ -31,7 +33,8 @@ class Siglip:
 
     def __call__(self, pixels: Tensor) -> Tensor:
         """Normalised, unpadded tiles of [tiles, 3, side, side] to [tiles, patches, features]."""
-        tiles, size = len(pixels), self._patch_size
+        tiles = len(pixels)
+        size = self._patch_size
         patches = pixels.unfold(2, size, size).unfold(3, size, size).permute(0, 2, 3, 1, 4, 5)
         hidden = self._patches(patches.flatten(3).flatten(0, 2))
         hidden.unflatten(0, (tiles, -1)).add_(self._positions)

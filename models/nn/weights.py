@@ -14,7 +14,8 @@ from transformers.initialization import no_init_weights
 
 from mmbatch.models.errors import JobError
 from mmbatch.models.hardware import Placement
-from mmbatch.models.kernels.linear import Linear, make_int8_linear, make_linear
+from mmbatch.models.kernels.linear import Linear
+from mmbatch.models.kernels.selection import make_int8_linear, make_linear
 
 _IN_A_BLOCK = re.compile(r"\b(blocks|layers|encoders)\.\d+\.")
 
@@ -55,13 +56,13 @@ class Weights:
         tensor: torch.Tensor = file.get_tensor(stored_name)
         return tensor.to(self.placement.device, self.placement.dtype)
 
-    def head(self, tied: bool, name: str = "lm_head") -> torch.Tensor | None:
+    def head(self, name: str = "lm_head", *, tied: bool) -> torch.Tensor | None:
         """The output layer's weight, or None where the token embeddings serve as it."""
         return None if tied and f"{name}.weight" not in self else self[f"{name}.weight"]
 
     def linear(self, *names: str, many_rows: bool = False) -> Linear:
         """The named layers as one, with their outputs side by side."""
-        return make_linear(*self._joined(names), many_rows)
+        return make_linear(*self._joined(names), many_rows=many_rows)
 
     def bulk_linear(self, *names: str) -> Linear:
         """Like `linear`, for the layers that hold an encoder's work. They may compute in int8."""
@@ -79,7 +80,9 @@ class Weights:
     def encoder_module(self, build: Callable[[Any], torch.nn.Module], config: Any) -> Any:
         """Like `module`. In int8, the linear layers of its transformer blocks are replaced."""
         module = self.module(build, config)
-        for name, layer in module.named_modules() if self.placement.int8 else ():
+        if not self.placement.int8:
+            return module
+        for name, layer in module.named_modules():
             if type(layer) is torch.nn.Linear and _IN_A_BLOCK.search(name):
                 quantised = make_int8_linear(layer.weight, layer.bias)
                 layer.forward = partial(_on_any_shape, quantised)  # type: ignore[method-assign]
@@ -105,7 +108,8 @@ def _on_any_shape(layer: Linear, x: torch.Tensor) -> torch.Tensor:
 def _weight_files(source: Path) -> list[Path]:
     if not source.is_dir():
         return [source]
-    whole, index = source / "model.safetensors", source / "model.safetensors.index.json"
+    whole = source / "model.safetensors"
+    index = source / "model.safetensors.index.json"
     if whole.exists() or not index.exists():
         return [whole]
     shards = set(json.loads(index.read_bytes())["weight_map"].values())

@@ -7,7 +7,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from mmbatch.models.kernels.linear import make_linear
+from mmbatch.models.kernels.selection import make_linear
 from mmbatch.models.nn.encoder_layer import LayerNorm
 from mmbatch.models.nn.weights import Weights
 from mmbatch.models.nn.whisper_encoder import EPSILON
@@ -19,10 +19,10 @@ class _CrossAttention:
     """
 
     def __init__(self, weights: Weights, heads: int) -> None:
-        self._query, self.out = weights.linear("q_proj"), weights.linear("out_proj")
-        self._key, self._value = (
-            weights[f"{x}_proj.weight"].unflatten(0, (heads, -1)) for x in "kv"
-        )
+        self._query = weights.linear("q_proj")
+        self.out = weights.linear("out_proj")
+        self._key = weights["k_proj.weight"].unflatten(0, (heads, -1))
+        self._value = weights["v_proj.weight"].unflatten(0, (heads, -1))
         self._value_bias = weights["v_proj.bias"]
 
     def __call__(self, x: Tensor, windows: Tensor) -> Tensor:
@@ -37,44 +37,44 @@ class _CrossAttention:
 class _Layer:
     def __init__(self, weights: Weights, heads: int) -> None:
         self._heads = heads
-        self._norms = [
-            LayerNorm(weights.under(f"{name}_layer_norm"), EPSILON)
-            for name in ("self_attn", "encoder_attn", "final")
-        ]
+        self._attention_norm = LayerNorm(weights.under("self_attn_layer_norm"), EPSILON)
+        self._cross_norm = LayerNorm(weights.under("encoder_attn_layer_norm"), EPSILON)
+        self._mlp_norm = LayerNorm(weights.under("final_layer_norm"), EPSILON)
         self._qkv = weights.under("self_attn").linear("q_proj", "k_proj", "v_proj")
         self._out = weights.linear("self_attn.out_proj")
         self._cross_attention = _CrossAttention(weights.under("encoder_attn"), heads)
-        self._up, self._down = weights.linear("fc1"), weights.linear("fc2")
+        self._up = weights.linear("fc1")
+        self._down = weights.linear("fc2")
 
     def __call__(
         self, hidden: Tensor, past: Tensor | None, windows: Tensor
     ) -> tuple[Tensor, Tensor]:
         """`past`, and the second result, are KV as [2, windows, heads, tokens, size]."""
         count = len(hidden) // len(windows)
-        qkv = self._qkv(self._norms[0](hidden)).view(len(windows), count, 3, self._heads, -1)
+        qkv = self._qkv(self._attention_norm(hidden))
+        qkv = qkv.view(len(windows), count, 3, self._heads, -1)
         queries, kv = qkv.permute(2, 0, 3, 1, 4).split([1, 2])
-        kv = kv if past is None else torch.cat([past, kv], 3)
+        if past is not None:
+            kv = torch.cat([past, kv], 3)
         seen = hidden.new_ones((count, kv.shape[3]), dtype=torch.bool).tril(kv.shape[3] - count)
         attended = F.scaled_dot_product_attention(queries[0], kv[0], kv[1], seen)
         hidden = self._out.add_to(hidden, attended.transpose(1, 2).reshape(hidden.shape))
-        hidden = self._cross_attention.out.add_to(
-            hidden, self._cross_attention(self._norms[1](hidden), windows)
-        )
-        return self._down.add_to(hidden, self._up.gelu(self._norms[2](hidden), exact=True)), kv
+        heard = self._cross_attention(self._cross_norm(hidden), windows)
+        hidden = self._cross_attention.out.add_to(hidden, heard)
+        widened = self._up.gelu(self._mlp_norm(hidden), exact=True)
+        return self._down.add_to(hidden, widened), kv
 
 
 class SpeechDecoder:
     """`begin`, then `advance` until none is left."""
 
     def __init__(self, config: Any, generation: Any, weights: Weights) -> None:
-        self.placement, self.context_tokens = weights.placement, int(config.max_target_positions)
-        head, weights = (
-            weights.head(config.tie_word_embeddings, "proj_out"),
-            weights.under("model.decoder"),
-        )
-        self._tokens, self._positions = (
-            weights[f"embed_{x}.weight"] for x in ("tokens", "positions")
-        )
+        self.placement = weights.placement
+        self.context_tokens = int(config.max_target_positions)
+        head = weights.head("proj_out", tied=config.tie_word_embeddings)
+        weights = weights.under("model.decoder")
+        self._tokens = weights["embed_tokens.weight"]
+        self._positions = weights["embed_positions.weight"]
         self._layers = [
             _Layer(weights.under(f"layers.{index}"), config.decoder_attention_heads)
             for index in range(config.decoder_layers)
@@ -88,7 +88,8 @@ class SpeechDecoder:
 
     def begin(self, windows: Tensor, start_tokens: list[int]) -> tuple[Tensor, list[float]]:
         """The first logits, and for each window the model's belief that it holds no speech."""
-        self._windows, self._cache = windows.to(self.placement.device), []
+        self._windows = windows.to(self.placement.device)
+        self._cache = []
         token_ids = torch.tensor([start_tokens] * len(windows)).to(self.placement.device)
         opening = self._logits(token_ids[:, :1]).float()
         no_speech = opening.softmax(-1)[:, self._generation.no_timestamps_token_id - 1]
@@ -110,7 +111,9 @@ class SpeechDecoder:
     def _logits(self, token_ids: Tensor) -> Tensor:
         done = self._cache[0].shape[3] if self._cache else 0
         hidden = self._tokens[token_ids] + self._positions[done : done + token_ids.shape[1]]
-        hidden, earlier, self._cache = hidden.flatten(0, 1), self._cache, []
+        hidden = hidden.flatten(0, 1)
+        earlier = self._cache
+        self._cache = []
         for layer, past in zip_longest(self._layers, earlier):
             hidden, kv = layer(hidden, past, self._windows)
             self._cache.append(kv)

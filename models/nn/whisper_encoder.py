@@ -6,11 +6,12 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from mmbatch.models.errors import JobError
-from mmbatch.models.kernels.attention import make_attention
+from mmbatch.models.kernels.selection import make_encoder_attention
 from mmbatch.models.nn.encoder_layer import EncoderLayer, LayerForm, LayerNorm
 from mmbatch.models.nn.weights import Weights
 
 EPSILON = 1e-5
+STRIDES = (1, 2)  # of the two convolutions
 
 
 class SpeechEncoder:
@@ -20,9 +21,11 @@ class SpeechEncoder:
                 f"The encoder's activation {config.activation_function} is not supported."
             )
         heads = config.encoder_attention_heads
-        form = LayerForm("self_attn_layer_norm", "final_layer_norm", "", heads, EPSILON, True)
-        attention = make_attention(weights.placement, config.d_model // heads)
-        self._convolutions = [(weights.linear(f"conv{n}", many_rows=True), n) for n in (1, 2)]
+        form = LayerForm(
+            "self_attn_layer_norm", "final_layer_norm", "", heads, EPSILON, exact_gelu=True
+        )
+        attention = make_encoder_attention(weights.placement, config.d_model // heads)
+        self._convolutions = [weights.linear(name, many_rows=True) for name in ("conv1", "conv2")]
         self._positions = weights["embed_positions.weight"]
         self._layers = [
             EncoderLayer(form, weights.under(f"layers.{index}"), attention)
@@ -32,8 +35,9 @@ class SpeechEncoder:
 
     def __call__(self, features: Tensor) -> Tensor:
         """[windows, mel bands, frames] to [windows, positions, features]."""
-        windows, hidden = len(features), features.mT
-        for layer, stride in self._convolutions:
+        windows = len(features)
+        hidden = features.mT
+        for layer, stride in zip(self._convolutions, STRIDES, strict=True):
             # A convolution is a product with each three neighbouring frames.
             neighbours = F.pad(hidden, (0, 0, 1, 1)).unfold(1, 3, stride).flatten(2).flatten(0, 1)
             hidden = layer.gelu(neighbours, exact=True).unflatten(0, (windows, -1))

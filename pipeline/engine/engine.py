@@ -10,8 +10,8 @@ from mmbatch.models.errors import JobError, RowError
 from mmbatch.models.families.base import EMBEDDINGS, Embeddings
 from mmbatch.models.hardware import Placement
 from mmbatch.models.inputs.layout import ItemKey, Prompt, check_embedding_count, check_fits
+from mmbatch.models.kernels.candidates import FLASH
 from mmbatch.models.kernels.flash import PAGE_TOKENS
-from mmbatch.models.kernels.paged_choice import has_flash
 from mmbatch.models.nn.decoder import Decoder
 from mmbatch.pipeline.engine.active_embeddings import ActiveEmbeddings
 from mmbatch.pipeline.engine.block_keys import BlockChain, BlockKey
@@ -33,15 +33,18 @@ class StepSizes(NamedTuple):
 
     @classmethod
     def choose(cls, settings: EngineSettings, placement: Placement) -> "StepSizes":
-        tokens, sequences = (2048, 64) if placement.device.type == "cpu" else (8192, 256)
-        return cls(settings.batch_tokens or tokens, settings.max_sequences or sequences)
+        default = cls(2048, 64) if placement.device.type == "cpu" else cls(8192, 256)
+        return cls(
+            settings.batch_tokens or default.batch_tokens,
+            settings.max_sequences or default.max_sequences,
+        )
 
     def halved(self, times: int) -> "StepSizes":
         tokens = max(min(self.batch_tokens, SMALLEST_STEP), self.batch_tokens >> times)
         return StepSizes(tokens, max(1, self.max_sequences >> times))
 
     def useful_kv_tokens(self, context_tokens: int) -> int:
-        """The plan makes rows with one prefix neighbours, so more would hold only stale blocks."""
+        """Requests with one prefix are queued together, so more would hold only stale blocks."""
         return max(context_tokens, 256 * self.max_sequences)
 
 
@@ -51,11 +54,11 @@ class Engine:
         decoder: Decoder,
         settings: EngineSettings,
         sampler: Sampler,
-        weights: str,
+        fingerprint: str,
         listener: Listener | None = None,
         halvings: int = 0,
     ) -> None:
-        """`weights` is the model's fingerprint. Each of the `halvings` halves a step's size."""
+        """Each of the `halvings` halves a step's size."""
         sizes = StepSizes.choose(settings, decoder.placement)
         self._block_tokens = block_tokens(settings, decoder.placement)
         blocks = math.ceil(_kv_tokens(decoder, settings.kv_tokens, sizes) / self._block_tokens)
@@ -63,8 +66,11 @@ class Engine:
         self.is_smallest = max_sequences == 1 and batch_tokens <= SMALLEST_STEP
         self.prefill_tokens = 0
         self.embeddings = ActiveEmbeddings()
-        self._decoder, self._settings, self._sampler = decoder, settings, sampler
-        self._weights, self._choice_scorer = weights, ChoiceScorer()
+        self._decoder = decoder
+        self._settings = settings
+        self._sampler = sampler
+        self._fingerprint = fingerprint
+        self._choice_scorer = ChoiceScorer()
         self._runner = ModelRunner(decoder, blocks, self._block_tokens)
         self._scheduler = Scheduler(
             BlockPool(blocks, listener),
@@ -87,11 +93,13 @@ class Engine:
         embeddings: Mapping[ItemKey, Embeddings],
         rules: Rules | None = None,
     ) -> None:
-        rules, length = rules or Rules(self._sampler.settings), len(prompt.token_ids)
+        rules = rules or Rules(self._sampler.settings)
+        length = len(prompt.token_ids)
         if min(prompt.token_ids) < 0 or max(prompt.token_ids) >= self._decoder.vocabulary_size:
             raise RowError("the prompt has a token outside the model's vocabulary")
         context = self._decoder.context_tokens
-        check_fits(length + (rules.choices.depth - 1 if rules.choices else 0), context)
+        choice_tokens = rules.choices.depth - 1 if rules.choices else 0
+        check_fits(length + choice_tokens, context)
         for item in prompt.items:
             check_embedding_count(item.runs, len(embeddings[item.key][EMBEDDINGS]))
         self.embeddings.hold(prompt, embeddings)
@@ -106,18 +114,24 @@ class Engine:
     @torch.inference_mode()
     def step(self) -> list[Sequence]:
         """Compute one batch, and return a sequence for each request that ended."""
-        step, tokens, regime = self._scheduler.schedule(), [], self._decoder.rope.regime
+        step = self._scheduler.schedule()
+        tokens: list[int] = []
+        regime = self._decoder.rope.regime
         asking = [chunk.sequence for chunk in step.chunks if chunk.needs_logits]
         regimes = [regime(sequence.length) for sequence in asking]
         if step.chunks:
             logits = self._runner.run(step, self.embeddings)
-            tokens = self._sampler(logits[: len(asking)], asking) if asking else []
-            if scored := [chunk for chunk in step.chunks if chunk.scored]:
+            if asking:
+                tokens = self._sampler(logits[: len(asking)], asking)
+            scored = [chunk for chunk in step.chunks if chunk.scored]
+            if scored:
                 note_scores(scored, logits[len(asking) :])
         self.prefill_tokens += step.prefill_tokens
-        ended = list(
-            filter(None, map(self._choice_scorer.settle, self._scheduler.complete(step, tokens)))
-        )
+        ended = []
+        for sequence in self._scheduler.complete(step, tokens):
+            settled = self._choice_scorer.settle(sequence)
+            if settled:
+                ended.append(settled)
         for sequence, before in zip(asking, regimes, strict=True):
             if not sequence.finish_reason and regime(sequence.length) != before:
                 # Every position now rotates differently, so none of its KV is right any more.
@@ -132,14 +146,16 @@ class Engine:
     def _chain(self, prompt: Prompt, length: int) -> BlockChain | None:
         if not self._settings.prefix_cache:
             return None
-        precision, regime = self._decoder.placement.arithmetic, self._decoder.rope.regime(length)
-        root = BlockKey(hash_fields(self._weights, precision, prompt.adapter, str(regime)))
+        precision = self._decoder.placement.arithmetic
+        regime = self._decoder.rope.regime(length)
+        root = BlockKey(hash_fields(self._fingerprint, precision, prompt.adapter, str(regime)))
         return BlockChain(prompt, root, self._block_tokens)
 
 
 def block_tokens(settings: EngineSettings, placement: Placement) -> int:
-    is_chosen = "block_tokens" in settings.model_fields_set
-    return PAGE_TOKENS if has_flash(placement) and not is_chosen else settings.block_tokens
+    if FLASH.runs_on(placement) and "block_tokens" not in settings.model_fields_set:
+        return PAGE_TOKENS
+    return settings.block_tokens
 
 
 def _kv_tokens(decoder: Decoder, asked: int | None, sizes: StepSizes) -> int:

@@ -1,5 +1,6 @@
 """Decode steps as CUDA graphs, so that a step is one launch in place of hundreds."""
 
+import math
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
@@ -7,6 +8,7 @@ import torch
 from torch import Tensor
 
 from mmbatch.models.kernels.flash import FlashAttention
+from mmbatch.models.kernels.selection import note_in_use
 from mmbatch.models.kernels.self_check import agrees
 from mmbatch.models.nn.decoder import Batch, Decoder
 
@@ -23,19 +25,23 @@ class DecodeGraphs:
 
     def __init__(self, decoder: Decoder) -> None:
         self.enabled = True
-        self._decoder, self._pool = decoder, list[Any]()
+        self._decoder = decoder
+        self._pool: list[Any] = []
         self._graphs: dict[tuple[Any, ...], _Graph] = {}
 
     @staticmethod
     def padded_rows(rows: int) -> int:
         """Few sizes, so that few graphs serve all steps."""
-        return 1 << (rows - 1).bit_length() if rows <= 32 else -(-rows // 32) * 32
+        if rows <= 32:
+            return 1 << (rows - 1).bit_length()
+        return math.ceil(rows / 32) * 32
 
     def __call__(self, batch: Batch) -> Tensor:
         """The logits, which hold until the next call."""
         inputs = _inputs(batch)
-        shape = (*sorted(batch.adapters), *(one.shape for one in inputs))
-        if graph := self._graphs.get(shape):
+        shape = (*sorted(batch.adapters), *(tensor.shape for tensor in inputs))
+        graph = self._graphs.get(shape)
+        if graph:
             torch._foreach_copy_(_inputs(graph.batch), inputs)
             return graph.replay()
         # A step may run twice: it writes the same KV again.
@@ -46,12 +52,14 @@ class DecodeGraphs:
             self._graphs[shape] = _Graph(batch, replay)
             return replay()
 
-        if len(self._graphs) < MOST_GRAPHS and not agrees(
-            "A CUDA graph", capture_and_replay, lambda: logits
-        ):
-            self.enabled, self._graphs = False, {}
-            return self._decoder(batch)  # the graph may have written wrong KV
-        return logits
+        if len(self._graphs) >= MOST_GRAPHS:
+            return logits
+        if agrees("A CUDA graph", capture_and_replay, logits):
+            note_in_use("decode_step", "cuda_graphs")
+            return logits
+        self.enabled = False
+        self._graphs = {}
+        return self._decoder(batch)  # the graph may have written wrong KV
 
 
 def capture(
@@ -60,8 +68,9 @@ def capture(
     """All graphs share the memory of `pool`, which the first one fills in."""
     with torch.cuda.device(device):
         graph = torch.cuda.CUDAGraph()
+        shared_pool = pool[0] if pool else None
         # The worker's other threads may use CUDA meanwhile.
-        with torch.cuda.graph(graph, next(iter(pool), None), None, "thread_local"):
+        with torch.cuda.graph(graph, shared_pool, capture_error_mode="thread_local"):
             result = compute()
     pool[:] = [graph.pool()]
 

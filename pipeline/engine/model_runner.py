@@ -10,10 +10,10 @@ from torch import Tensor
 from mmbatch.models.families.base import EMBEDDINGS
 from mmbatch.models.hardware import to_device
 from mmbatch.models.inputs.layout import Ints, Prompt, embedding_places
+from mmbatch.models.kernels.candidates import PAGED_ATTENTION
 from mmbatch.models.kernels.flash import FlashAttention
-from mmbatch.models.kernels.gathered import GatheredAttention
 from mmbatch.models.kernels.paged import KVCache, PagedChunk, PagedIndex, PagedStep
-from mmbatch.models.kernels.paged_choice import choose_attention
+from mmbatch.models.kernels.selection import choose_paged_attention, note_in_use
 from mmbatch.models.nn.decoder import Batch, Decoder
 from mmbatch.pipeline.engine.active_embeddings import ActiveEmbeddings
 from mmbatch.pipeline.engine.graphs import DecodeGraphs
@@ -25,8 +25,9 @@ class ModelRunner:
     """It never waits for the device."""
 
     def __init__(self, decoder: Decoder, blocks: int, block_tokens: int) -> None:
-        self._decoder, placement = decoder, decoder.placement
-        self._attention = choose_attention(
+        self._decoder = decoder
+        placement = decoder.placement
+        self._attention = choose_paged_attention(
             placement, block_tokens, decoder.heads, *decoder.kv_shape[1:]
         )
         self._graphs = DecodeGraphs(decoder) if self._attention is FlashAttention else None
@@ -38,7 +39,8 @@ class ModelRunner:
 
     def run(self, step: Step, embeddings: ActiveEmbeddings) -> Tensor:
         """The logits of the chunks that need them, in order; then those of scored places."""
-        chunks, graphs = step.chunks, self._graphs
+        chunks = step.chunks
+        graphs = self._graphs
         if graphs and graphs.enabled and not step.copies and all(map(_decodes, chunks)):
             padding = [self._padding] * (graphs.padded_rows(len(chunks)) - len(chunks))
             return graphs(self._batch(chunks + padding, {}, embeddings))[: len(chunks)]
@@ -50,7 +52,9 @@ class ModelRunner:
         placement = self._decoder.placement
         token_ids: list[int] = []
         scored_rows: list[int] = []
-        logit_rows, media_rows, media = [], [np.empty(0, np.int64)], []
+        logit_rows: list[int] = []
+        media_rows = [np.empty(0, np.int64)]
+        media: list[Tensor] = []
         for chunk in chunks:
             for places, rows in _media_in(chunk, embeddings):
                 media_rows.append(places - chunk.start + len(token_ids))
@@ -63,7 +67,7 @@ class ModelRunner:
         regimes = [self._decoder.rope.regime(chunk.sequence.extent) for chunk in chunks]
         adapters = np.array([chunk.sequence.prompt.adapter for chunk in chunks])
         names = sorted(set(adapters.tolist()) - {""})
-        tokens, positions, by_token, with_media, with_logits, *masks = self._uploaded(
+        tokens, positions, token_regimes, media_places, logit_places, *masks = self._uploaded(
             token_ids,
             np.concatenate([chunk.sequence.positions(chunk.start, chunk.stop) for chunk in chunks]),
             np.repeat(regimes, lengths),
@@ -71,24 +75,29 @@ class ModelRunner:
             logit_rows + scored_rows,
             *(np.repeat(adapters == name, lengths) for name in names),
         )
+        adapter_masks = {
+            name: mask[:, None].to(placement.dtype) for name, mask in zip(names, masks, strict=True)
+        }
         return Batch(
             token_ids=tokens,
             positions=positions.view(-1, 3),
-            regimes=by_token,
-            adapters={n: m[:, None].to(placement.dtype) for n, m in zip(names, masks, strict=True)},
-            media_rows=with_media,
+            regimes=token_regimes,
+            adapters=adapter_masks,
+            media_rows=media_places,
             media=to_device(torch.cat(media), placement.device) if media else None,
-            logit_rows=with_logits,
+            logit_rows=logit_places,
             attention=self._step_attention(list(map(_paged, chunks)), copies),
         )
 
     def _step_attention(self, chunks: list[PagedChunk], copies: dict[int, int]) -> PagedStep:
-        # FlashAttention has no mask for a tree.
-        needs_mask = self._attention is FlashAttention and any(
-            c.horizons is not None for c in chunks
-        )
-        kind = GatheredAttention if needs_mask else self._attention
-        return kind(self._cache, PagedIndex(chunks, copies, self._cache.block_tokens))
+        index = PagedIndex(chunks, copies, self._cache.block_tokens)
+        is_flash = self._attention is FlashAttention
+        if is_flash and any(chunk.horizons is not None for chunk in chunks):
+            # FlashAttention has no mask for a tree.
+            portable = PAGED_ATTENTION.portable
+            note_in_use(PAGED_ATTENTION.name, portable.name)
+            return portable.kernel(self._cache, index)
+        return self._attention(self._cache, index)
 
     def _uploaded(self, *arrays: Any) -> tuple[Tensor, ...]:
         """Flat, and in one transfer."""
@@ -103,7 +112,8 @@ def _decodes(chunk: Chunk) -> bool:
 
 
 def _paged(chunk: Chunk) -> PagedChunk:
-    sequence, horizons = chunk.sequence, None
+    sequence = chunk.sequence
+    horizons = None
     if sequence.branch and sequence.output:
         skip = sequence.prompt_length
         horizons = np.concatenate([np.full(skip, sequence.length), skip + sequence.branch.horizons])
@@ -115,6 +125,7 @@ def _media_in(chunk: Chunk, embeddings: ActiveEmbeddings) -> Iterator[tuple[Ints
     prompt = chunk.sequence.prompt
     for item in prompt.items:
         if item.runs[0].start < chunk.stop and chunk.start < item.runs[-1].stop:
-            places, tensors = embedding_places(item.runs), embeddings[item.key]
+            places = embedding_places(item.runs)
+            tensors = embeddings[item.key]
             first, last = np.searchsorted(places, [chunk.start, chunk.stop])
             yield places[first:last], tensors.get(prompt.adapter, tensors[EMBEDDINGS])[first:last]

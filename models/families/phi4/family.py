@@ -57,25 +57,27 @@ class Phi4(Family):
         arrays = {name: value.numpy() for name, value in output.items()}
         return Processed(modality, self.lay_out(expansion, token), arrays)
 
-    def load_encoder(self, placement: Placement, kind: str) -> Encoder:
+    def load_encoder(self, placement: Placement, modality: str) -> Encoder:
         from transformers.models.phi4_multimodal import modeling_phi4_multimodal as modeling
 
-        build = getattr(modeling, f"Phi4Multimodal{kind.title()}Embedding")
-        weights = self._weights(placement).under(f"model.embed_tokens_extend.{kind}_embed")
-        encode = {"image": _encode_image, "audio": _encode_audio}[kind]
+        build = getattr(modeling, f"Phi4Multimodal{modality.title()}Embedding")
+        weights = self._weights(placement).under(f"model.embed_tokens_extend.{modality}_embed")
+        encode = {"image": _encode_image, "audio": _encode_audio}[modality]
         # One at a time: padding beside a longer clip would change a clip's embeddings.
         encode_one = partial(encode, weights.encoder_module(build, self.config), placement)
         return lambda items: list(map(encode_one, items))
 
     def load_decoder(self, placement: Placement) -> Decoder:
         weights = self._weights(placement)
-        head = weights.head(self.config.tie_word_embeddings)
-        return Decoder(self.config, weights.under("model"), head, None, self._adapters(placement))
+        head = weights.head(tied=self.config.tie_word_embeddings)
+        return Decoder(
+            self.config, weights.under("model"), head, adapters=self._adapters(placement)
+        )
 
     def reference(self, placement: Placement) -> Reference:
         weights = self._weights(placement)
         model = weights.under("model").module(transformers.Phi4MultimodalModel, self.config)
-        head = weights.head(self.config.tie_word_embeddings)
+        head = weights.head(tied=self.config.tie_word_embeddings)
         return Phi4Reference(self, model, head, self._adapters(placement))
 
     def _weights(self, placement: Placement) -> Weights:
@@ -120,11 +122,12 @@ class OfficialPhi4(Phi4):
 
     def _adapters(self, placement: Placement) -> dict[str, Adapter]:
         weights = self._weights(placement)
-        return {
-            name: _adapter(weights.under(f"{name}.model"), settings)
-            for name in ADAPTERS
-            if (settings := getattr(self.config, f"{name}_lora", None))
-        }
+        adapters = {}
+        for name in ADAPTERS:
+            settings = getattr(self.config, f"{name}_lora", None)
+            if settings:
+                adapters[name] = _adapter(weights.under(f"{name}.model"), settings)
+        return adapters
 
 
 def _adapter(weights: Weights, settings: dict[str, Any]) -> Adapter:
@@ -138,12 +141,13 @@ def _adapter(weights: Weights, settings: dict[str, Any]) -> Adapter:
 
 
 def _inputs(item: Processed, placement: Placement) -> dict[str, Tensor]:
-    return {name: to_device(one.copy(), placement.device) for name, one in item.arrays.items()}
+    return {name: to_device(array.copy(), placement.device) for name, array in item.arrays.items()}
 
 
 def _encode_image(module: Any, placement: Placement, item: Processed) -> Embeddings:
     """transformers' module writes into a prompt's embeddings, so it gets a prompt of this image."""
-    inputs, count = _inputs(item, placement), embedding_count(item.layout.runs)
+    inputs = _inputs(item, placement)
+    count = embedding_count(item.layout.runs)
     del inputs["num_img_tokens"]
     token_ids = torch.full(
         (1, count), module.config.vision_config.image_token_id, device=placement.device
@@ -156,9 +160,6 @@ def _encode_audio(module: Any, placement: Placement, item: Processed) -> Embeddi
     """Beside an image a clip is projected differently. Both come from one pass of the encoder."""
     features = _inputs(item, placement)["audio_input_features"].to(placement.dtype)
     hidden = module.encoder(features, None)[0, : embedding_count(item.layout.runs)]
-    return {
-        EMBEDDINGS: module.down_proj_for_speech(F.gelu(module.up_proj_for_speech(hidden))),
-        "vision": module.down_proj_for_vision_speech(
-            F.gelu(module.up_proj_for_vision_speech(hidden))
-        ),
-    }
+    alone = module.down_proj_for_speech(F.gelu(module.up_proj_for_speech(hidden)))
+    widened = F.gelu(module.up_proj_for_vision_speech(hidden))
+    return {EMBEDDINGS: alone, "vision": module.down_proj_for_vision_speech(widened)}

@@ -36,7 +36,8 @@ RENAMED_AUDIO_KEYS = {
 
 def native_name(name: str) -> str:
     """An adapter's tensors move under its name, as in `vision.model.layers.0...lora_A.weight`."""
-    if found := re.fullmatch(r"(.*\.lora_[AB])\.(\w+)\.weight", name):
+    found = re.fullmatch(r"(.*\.lora_[AB])\.(\w+)\.weight", name)
+    if found:
         return f"{found[2]}.{found[1]}.weight"
     for official, native in RENAMED_PARTS.items():
         name = name.replace(official, native)
@@ -51,7 +52,8 @@ def read_config(folder: Path, tokenizer: Any) -> Any:
     keys = json.loads((folder / "config.json").read_bytes())
     for name in ("model_type", "architectures", "auto_map", "_attn_implementation"):
         keys.pop(name, None)
-    embedding, encoder = keys.pop("embd_layer"), keys.pop("audio_processor")["config"]
+    embedding = keys.pop("embd_layer")
+    encoder = keys.pop("audio_processor")["config"]
     audio = {RENAMED_AUDIO_KEYS.get(name, name): value for name, value in encoder.items()}
     keys["audio_config"] = {
         **audio,
@@ -66,9 +68,9 @@ def read_config(folder: Path, tokenizer: Any) -> Any:
         "crop_size": embedding["image_embd_layer"]["crop_size"],
         "image_token_id": tokenizer.image_token_id,
     }
-    ends = (
-        keys["eos_token_id"] if isinstance(keys["eos_token_id"], list) else [keys["eos_token_id"]]
-    )
+    ends = keys["eos_token_id"]
+    if not isinstance(ends, list):
+        ends = [ends]
     keys["eos_token_id"] = [*ends, tokenizer.convert_tokens_to_ids(END_OF_TURN)]
     return transformers.Phi4MultimodalConfig(**keys)
 

@@ -8,12 +8,16 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from mmbatch.models.families.base import Family
-from mmbatch.models.families.reference import Reference, TransformersMessages
+from mmbatch.models.families.reference import Reference, TransformersMessages, parts_of
 from mmbatch.models.nn.lora import Adapter
 
 
 def adapter_for(modalities: set[str]) -> str:
-    return "vision" if "image" in modalities else "speech" if "audio" in modalities else ""
+    if "image" in modalities:
+        return "vision"
+    if "audio" in modalities:
+        return "speech"
+    return ""
 
 
 class Phi4Reference(Reference):
@@ -23,16 +27,18 @@ class Phi4Reference(Reference):
         self, family: Family, model: Any, head: Tensor | None, adapters: dict[str, Adapter]
     ) -> None:
         super().__init__(model, family.processor, family.settings["image"])
-        self._family, self._active = family, ""
+        self._family = family
+        self._active = ""
         self._head = model.embed_tokens.weight if head is None else head
         for name, adapter in adapters.items():
             for path, layer in model.named_modules():
                 if f"{path}.lora_A.weight" in adapter.weights:
-                    down, up = (adapter.weights[f"{path}.lora_{x}.weight"] for x in "AB")
+                    down = adapter.weights[f"{path}.lora_A.weight"]
+                    up = adapter.weights[f"{path}.lora_B.weight"]
                     layer.register_forward_hook(partial(self._add, name, down, up * adapter.scale))
 
     def text(self, chat: TransformersMessages) -> str:
-        self._active = adapter_for({part["type"] for turn in chat for part in turn["content"]})
+        self._active = adapter_for({part["type"] for part in parts_of(chat)})
         return self._family.chat.render(chat)
 
     @torch.inference_mode()
@@ -54,4 +60,6 @@ class Phi4Reference(Reference):
     def _add(
         self, name: str, down: Tensor, up: Tensor, _: Any, inputs: Any, output: Tensor
     ) -> Tensor:
-        return output + F.linear(F.linear(inputs[0], down), up) if name == self._active else output
+        if name != self._active:
+            return output
+        return output + F.linear(F.linear(inputs[0], down), up)

@@ -12,7 +12,8 @@ from torch import Tensor
 
 from mmbatch.models.errors import JobError, RowError, suggest
 from mmbatch.models.families.base import EMBEDDINGS, Embeddings, Encoder, Family
-from mmbatch.models.families.reference import Reference, TransformersMessages, media_of
+from mmbatch.models.families.reference import Reference
+from mmbatch.models.families.whisper.reference import WhisperReference
 from mmbatch.models.families.whisper.windows import is_steady, speech_windows
 from mmbatch.models.hardware import Placement, to_device
 from mmbatch.models.inputs.chat import LaidOutItem
@@ -44,12 +45,11 @@ class Whisper(Family):
         """Without a language, its place holds the first token again until it is detected."""
         from transformers.models.whisper.tokenization_whisper import TO_LANGUAGE_CODE
 
-        generation, start = self.generation, self.generation.decoder_start_token_id
+        generation = self.generation
+        start = generation.decoder_start_token_id
         language = self.audio_settings.get("language", "").lower()
-        code, task = (
-            TO_LANGUAGE_CODE.get(language, language),
-            self.audio_settings.get("task", "transcribe"),
-        )
+        code = TO_LANGUAGE_CODE.get(language, language)
+        task = self.audio_settings.get("task", "transcribe")
         if not getattr(generation, "is_multilingual", hasattr(generation, "lang_to_id")):
             if code not in ("", "en") or task != "transcribe":
                 raise JobError("This Whisper model only transcribes English. Remove `audio`.")
@@ -66,7 +66,8 @@ class Whisper(Family):
         ]
 
     def prompt(self, messages: Sequence[Message[LaidOutItem]]) -> Prompt:
-        if len(items := items_of(messages)) != 1:
+        items = items_of(messages)
+        if len(items) != 1:
             raise RowError(f"Whisper takes one recording in a row, not {len(items)}")
         return Prompt(self.start_tokens, attended=(items[0].key,))
 
@@ -81,7 +82,7 @@ class Whisper(Family):
         }
         return Processed(modality, ItemLayout((), ()), arrays, len(windows))
 
-    def load_encoder(self, placement: Placement, kind: str) -> Encoder:
+    def load_encoder(self, placement: Placement, modality: str) -> Encoder:
         weights = Weights(self.folder, placement).under("model.encoder")
         shape = self.config.max_source_positions, self.config.d_model
         return partial(_encode, SpeechEncoder(self.config, weights), placement, shape)
@@ -93,7 +94,7 @@ class Whisper(Family):
         model = transformers.WhisperForConditionalGeneration.from_pretrained(
             self.folder, dtype=placement.dtype
         )
-        return WhisperReference(model.to(placement.device), self)
+        return WhisperReference(model.to(placement.device), self, len(self.start_tokens))
 
 
 def _features(extractor: Any, window: Samples) -> NDArray[np.float32]:
@@ -113,31 +114,10 @@ def _encode(
         return encoder(to_device(group, placement.device).to(placement.dtype)).cpu()
 
     features = torch.cat([torch.tensor(item.arrays["features"]) for item in items])
-    groups = features.split(1 if placement.device.type == "cpu" else 16) if len(features) else []
+    group_size = 1 if placement.device.type == "cpu" else 16
+    groups = [features[start : start + group_size] for start in range(0, len(features), group_size)]
     nothing = torch.empty((0, *shape), dtype=placement.dtype)
-    encoded = torch.cat([nothing, *map_groups(encode, list(groups), placement)])
+    encoded = torch.cat([nothing, *map_groups(encode, groups, placement)])
     steady = [torch.tensor(item.arrays[STEADY]) for item in items]
     per_item = zip(encoded.split(list(map(len, steady))), steady, strict=True)
     return [{EMBEDDINGS: windows, STEADY: flags} for windows, flags in per_item]
-
-
-class WhisperReference(Reference):
-    """It hears the same windows as mmbatch, because the feature extractor would cut at 30 s."""
-
-    def __init__(self, model: Any, family: Whisper) -> None:
-        super().__init__(model, family.processor, {})
-        self._prompt_tokens = len(family.start_tokens)
-        if self._prompt_tokens > 2:
-            self.settings = {"task": "transcribe", **family.audio_settings}
-
-    def answer(self, chat: TransformersMessages, max_tokens: int) -> tuple[str, int]:
-        room = self.model.config.max_target_positions - self._prompt_tokens
-        texts = []
-        for window in speech_windows(
-            media_of(chat, "audio")[0], self.processor.feature_extractor.n_samples
-        ):
-            inputs = self.processor(window, sampling_rate=AUDIO_RATE, return_tensors="pt")
-            inputs = inputs.to(self.model.device, self.model.dtype)
-            tokens = self.generate({**inputs, **self.settings}, min(max_tokens, room))
-            texts.append(self.processor.decode(tokens[0], skip_special_tokens=True))
-        return "".join(texts).strip(), self._prompt_tokens * len(texts)

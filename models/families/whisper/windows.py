@@ -10,17 +10,20 @@ SILENT_LEVEL = 1e-4  # -80 dB: a few steps of 16-bit audio
 STEADY_RANGE = 3.0
 
 
-def speech_windows(samples: Samples, window: int) -> list[Samples]:
+def speech_windows(samples: Samples, window_length: int) -> list[Samples]:
     """Every cut lies at the quietest moment of a window's last third, so that words stay whole."""
     windows = []
-    while len(samples) > window:
-        earliest = window * 2 // 3
-        loudness = np.convolve(_levels(samples[earliest:window]), np.ones(PAUSE_FRAMES), "valid")
+    while len(samples) > window_length:
+        earliest = window_length * 2 // 3
+        loudness = np.convolve(
+            _levels(samples[earliest:window_length]), np.ones(PAUSE_FRAMES), "valid"
+        )
         latest_quietest = len(loudness) - 1 - int(loudness[::-1].argmin())
         cut = earliest + (latest_quietest + PAUSE_FRAMES // 2) * FRAME
         windows.append(samples[:cut])
         samples = samples[cut:]
-    return [one for one in [*windows, samples] if _levels(one).max() > SILENT_LEVEL]
+    windows.append(samples)
+    return [window for window in windows if _levels(window).max() > SILENT_LEVEL]
 
 
 def is_steady(window: Samples) -> bool:

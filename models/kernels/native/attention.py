@@ -1,17 +1,19 @@
 """The compiled attention, for an encoder's tiles and for a step over the paged KV cache."""
 
 from collections.abc import Iterator
-from itertools import groupby
+from itertools import groupby, pairwise
 from typing import NamedTuple
 
 import numpy as np
 import torch
 from torch import Tensor
 
-from mmbatch.models.kernels.native.calls import TYPES, call, is_available, word
+from mmbatch.models.kernels.attention import EncoderAttention
+from mmbatch.models.kernels.native.calls import TYPES, call, word
 from mmbatch.models.kernels.paged import KVCache, PagedChunk, PagedIndex, PagedStep
 
-MOST_QUERIES, MOST_SIZE = 384, 128  # as in attention.c
+MOST_QUERIES = 384  # as in attention.c
+MOST_SIZE = 128  # of a head, as in attention.c
 FEW_QUERIES = 48  # a chunk with more fills the lanes alone, and gains nothing by sharing
 LEAST_SHARED_TOKENS = 32
 
@@ -25,27 +27,31 @@ class _Segment(NamedTuple):
     resumes: bool = False
 
 
-def serves(dtype: torch.dtype, head_size: int) -> bool:
-    return dtype in TYPES and head_size % 2 == 0 and head_size <= MOST_SIZE and is_available()
+class _Sharers(NamedTuple):
+    """Chunks whose first `depth` blocks are the same."""
+
+    members: list[int]
+    depth: int
 
 
-def tile_attention(queries: Tensor, keys: Tensor, values: Tensor) -> Tensor:
-    """An `Attention`, for views of one projection's output."""
-    tiles, heads, tokens, _ = queries.shape
-    pieces = (
-        (tile * tokens, first) for tile in range(tiles) for first in range(0, tokens, MOST_QUERIES)
-    )
-    segments = [
-        _Segment(
-            range(start + first, start + min(first + MOST_QUERIES, tokens)),
-            0,
-            start,
-            start + tokens,
-        )
-        for start, first in pieces
-    ]
-    by_row = (x.transpose(1, 2).flatten(0, 1) for x in (queries, keys, values))
-    return _Schedule([segments]).run(*by_row).view(tiles, tokens, heads, -1).transpose(1, 2)
+def takes_head_size(head_size: int) -> bool:
+    return head_size % 2 == 0 and head_size <= MOST_SIZE
+
+
+class CompiledEncoderAttention(EncoderAttention):
+    """It copies nothing when it is given views of one projection's output."""
+
+    def __call__(self, queries: Tensor, keys: Tensor, values: Tensor) -> Tensor:
+        tiles, heads, tokens, _ = queries.shape
+        segments = []
+        for start in range(0, tiles * tokens, tokens):
+            stop = start + tokens
+            for first in range(start, stop, MOST_QUERIES):
+                rows = range(first, min(first + MOST_QUERIES, stop))
+                segments.append(_Segment(rows, 0, start, stop))
+        by_row = (x.transpose(1, 2).flatten(0, 1) for x in (queries, keys, values))
+        attended = _Schedule([segments]).run(*by_row)
+        return attended.view(tiles, tokens, heads, -1).transpose(1, 2)
 
 
 class CompiledAttention(PagedStep):
@@ -69,18 +75,30 @@ class _Schedule:
         segments = [segment for level in levels for segment in level]
         counts = [len(segment.rows) for segment in segments]
         firsts = np.cumsum([0, *counts])
-        table = [(firsts[n], counts[n], *segment[1:]) for n, segment in enumerate(segments)]
-        trees = [one.horizons for one in index.chunks if one.horizons is not None] if index else []
+        table = [
+            (first, count, *segment[1:])
+            for first, count, segment in zip(firsts, counts, segments, strict=False)
+        ]
+        positions = horizons = block_table = None
+        table_width = block_tokens = 0
+        if index is not None:
+            positions = index.positions
+            block_table = index.block_table
+            table_width = block_table.shape[1]
+            block_tokens = index.block_tokens
+            trees = [chunk.horizons for chunk in index.chunks if chunk.horizons is not None]
+            if trees:
+                horizons = np.concatenate(trees)
+        # Kept, because the kernel is given only their addresses.
         self._arrays = (
             np.array(table, np.int64),
             np.cumsum([0, *map(len, levels)]),
             np.concatenate([np.asarray(segment.rows, np.int64) for segment in segments]),
-            index and index.positions,
-            np.concatenate(trees) if trees else None,
-            index and index.block_table,
+            positions,
+            horizons,
+            block_table,
         )
-        sizes = (index.block_table.shape[1], index.block_tokens) if index else (0, 0)
-        self._words = [*map(word, self._arrays), len(levels), *sizes]
+        self._words = [*map(word, self._arrays), len(levels), table_width, block_tokens]
 
     def run(self, queries: Tensor, keys: Tensor, values: Tensor) -> Tensor:
         """All are [rows or slots, heads, size]."""
@@ -98,54 +116,79 @@ class _Schedule:
 
 def _levels(index: PagedIndex, group: int) -> list[list[_Segment]]:
     """Shared prefixes from the outermost in, then what each chunk alone sees."""
-    chunks, most_rows = index.chunks, MOST_QUERIES // group
-    rows = [range(*index.first_rows[n : n + 2]) for n in range(len(chunks))]
-    short = [n for n in range(len(chunks)) if len(rows[n]) * group < FEW_QUERIES]
-    # A tree's chunk may begin among its branches, which not all of its tokens see.
-    families = [
-        (
-            sorted(
-                (n for n in short if chunks[n].horizons is None), key=lambda n: chunks[n].blocks
-            ),
-            0,
-        )
-    ]
-    levels, covered = list[list[_Segment]](), [0] * len(chunks)
-    while families := [
-        one for family in families for one in _split(chunks, *family, index.block_tokens)
-    ]:
-        levels.append([])
-        for members, depth in families:
-            start, stop = covered[members[0]], depth * index.block_tokens
-            if stop - start >= LEAST_SHARED_TOKENS:
-                asking = [row for n in members for row in rows[n]]
-                levels[-1] += [
-                    _Segment(
-                        asking[first : first + most_rows], members[0], start, stop, -1, start > 0
-                    )
-                    for first in range(0, len(asking), most_rows)
-                ]
-                for n in members:
-                    covered[n] = stop
-    own, horizons = [], 0
-    for n, chunk in enumerate(chunks):
-        first_horizon = -1 if chunk.horizons is None else horizons
-        horizons += 0 if chunk.horizons is None else len(chunk.horizons)
-        for first in range(0, len(rows[n]), most_rows):
-            some = rows[n][first : first + most_rows]
-            stop = chunk.start + first + len(some)
-            own.append(_Segment(some, n, covered[n], stop, first_horizon, covered[n] > 0))
-    own.sort(key=lambda one: len(one.rows) * (one.start - one.stop))  # the longest work first
-    return [*filter(None, levels), own]
+    chunks = index.chunks
+    most_rows = MOST_QUERIES // group
+    bounds = index.first_rows.tolist()
+    rows = [range(start, stop) for start, stop in pairwise(bounds)]
+    covered = [0] * len(chunks)  # for each chunk, the tokens that earlier levels attend to
+    levels = []
+    for sharers_of_level in _shared_prefixes(index, group):
+        level = []
+        for members, depth in sharers_of_level:
+            start = covered[members[0]]
+            stop = depth * index.block_tokens
+            if stop - start < LEAST_SHARED_TOKENS:
+                continue
+            asking: list[int] = []
+            for member in members:
+                asking += rows[member]
+                covered[member] = stop
+            for first in range(0, len(asking), most_rows):
+                piece = asking[first : first + most_rows]
+                level.append(_Segment(piece, members[0], start, stop, resumes=start > 0))
+        if level:
+            levels.append(level)
+
+    unshared = []
+    horizon_count = 0
+    for number, chunk in enumerate(chunks):
+        first_horizon = -1
+        if chunk.horizons is not None:
+            first_horizon = horizon_count
+            horizon_count += len(chunk.horizons)
+        start = covered[number]
+        for first in range(0, len(rows[number]), most_rows):
+            span = rows[number][first : first + most_rows]
+            stop = chunk.start + first + len(span)
+            unshared.append(_Segment(span, number, start, stop, first_horizon, resumes=start > 0))
+    unshared.sort(key=_work, reverse=True)
+    return [*levels, unshared]
 
 
-def _split(
-    chunks: list[PagedChunk], members: list[int], depth: int, block_tokens: int
-) -> Iterator[tuple[list[int], int]]:
-    """The groups among `members` that go on together after `depth` blocks, and how far."""
-    going_on = (n for n in members if chunks[n].start // block_tokens > depth)
-    for _, alike in groupby(going_on, lambda n: chunks[n].blocks[depth]):
-        if len(family := list(alike)) > 1:
-            first, last = chunks[family[0]].blocks, chunks[family[-1]].blocks
-            most = min(chunks[n].start for n in family) // block_tokens
-            yield family, next((d for d in range(depth, most) if first[d] != last[d]), most)
+def _work(segment: _Segment) -> int:
+    return len(segment.rows) * (segment.stop - segment.start)
+
+
+def _shared_prefixes(index: PagedIndex, group: int) -> Iterator[list[_Sharers]]:
+    """Level by level, the sets of short chunks that share ever longer prefixes."""
+    chunks = index.chunks
+    short = []
+    for number, chunk in enumerate(chunks):
+        # A tree's chunk may begin among its branches, which not all of its tokens see.
+        if (chunk.stop - chunk.start) * group < FEW_QUERIES and chunk.horizons is None:
+            short.append(number)
+    short.sort(key=lambda number: chunks[number].blocks)
+    level = [_Sharers(short, 0)]
+    while level:
+        deeper: list[_Sharers] = []
+        for sharers in level:
+            deeper += _split(chunks, sharers, index.block_tokens)
+        yield deeper
+        level = deeper
+
+
+def _split(chunks: list[PagedChunk], sharers: _Sharers, block_tokens: int) -> Iterator[_Sharers]:
+    """The sets among `sharers` that go on together, and how far. Members are sorted by blocks."""
+    depth = sharers.depth
+    longer = (number for number in sharers.members if chunks[number].start // block_tokens > depth)
+    for _, alike in groupby(longer, lambda number: chunks[number].blocks[depth]):
+        members = list(alike)
+        if len(members) == 1:
+            continue
+        first = chunks[members[0]].blocks
+        last = chunks[members[-1]].blocks
+        whole_blocks = min(chunks[number].start for number in members) // block_tokens
+        shared = depth
+        while shared < whole_blocks and first[shared] == last[shared]:
+            shared += 1
+        yield _Sharers(members, shared)

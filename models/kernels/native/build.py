@@ -25,7 +25,8 @@ logger = logging.getLogger("mmbatch")
 def library(*flags: str) -> ctypes.CDLL | None:
     """None without a compiler, or where MMBATCH_KERNELS is `portable`."""
     try:
-        return ctypes.CDLL(str(file)) if (file := compiled(*flags)) else None
+        file = compiled(*flags)
+        return ctypes.CDLL(str(file)) if file else None
     except (OSError, subprocess.SubprocessError) as error:
         cause = getattr(error, "stderr", None) or error
         logger.warning("The compiled kernels can't be used, so runs are slower: %.300s", cause)
@@ -37,31 +38,33 @@ def wants_portable() -> bool:
 
 
 def compiled(*flags: str) -> Path | None:
-    compiler = shlex.split(os.environ.get("CC", "")) or [shutil.which("gcc") or "cc"]
+    """The library's file, built if need be. It raises if a compiler is present but fails."""
     if wants_portable():
         return None
+    compiler = shlex.split(os.environ.get("CC", "")) or [shutil.which("gcc") or "cc"]
     native = "-mcpu=native" if platform.machine() in ("aarch64", "arm64") else "-march=native"
-    command = [*compiler, native, *FLAGS, *flags]
-    recipe = [*map(Path.read_bytes, SOURCES), " ".join(command[len(compiler) :]).encode()]
-    name = f"kernels-{blake3(b''.join(recipe) + _processor()).hexdigest(12)}.so"
-    if (file := cache_folder() / "kernels" / name).exists():
+    options = [native, *FLAGS, *flags]
+    recipe = [*map(Path.read_bytes, SOURCES), " ".join(options).encode(), _processor()]
+    name = f"kernels-{blake3(b''.join(recipe)).hexdigest(12)}.so"
+    file = cache_folder() / "kernels" / name
+    if file.exists():
         return file
     if not shutil.which(compiler[0]):
         return None
     with suppress(OSError):
         file.parent.mkdir(parents=True, exist_ok=True)
     if not os.access(file.parent, os.W_OK):
-        file = Path(_own_folder().name) / name
+        file = Path(_temporary_folder().name) / name
     with tempfile.TemporaryDirectory(dir=file.parent) as scratch:
         sources = [str(source) for source in SOURCES if source.suffix == ".c"]
-        command += [*sources, "-lm", "-o", f"{scratch}/{name}"]
+        command = [*compiler, *options, *sources, "-lm", "-o", f"{scratch}/{name}"]
         subprocess.run(command, check=True, capture_output=True, text=True, timeout=300)
         os.replace(f"{scratch}/{name}", file)
     return file
 
 
 @functools.cache
-def _own_folder() -> "tempfile.TemporaryDirectory[str]":
+def _temporary_folder() -> "tempfile.TemporaryDirectory[str]":
     return tempfile.TemporaryDirectory(prefix="mmbatch-")
 
 

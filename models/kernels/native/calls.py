@@ -12,10 +12,6 @@ TYPES = {torch.float32: 0, torch.bfloat16: 1}
 PLAIN, GELU_TANH, GELU_ERF, ADDED = range(4)
 
 
-def is_available() -> bool:
-    return build.library() is not None
-
-
 def call(name: str, *arguments: Any) -> int:
     """Every argument is a word: a number, or a tensor's or an array's address. The last, which
     is added here, is the number of threads.
@@ -27,4 +23,6 @@ def call(name: str, *arguments: Any) -> int:
 def word(value: Any) -> int:
     if isinstance(value, torch.Tensor):
         return value.data_ptr()
-    return int(value.ctypes.data if isinstance(value, np.ndarray) else value or 0)
+    if isinstance(value, np.ndarray):
+        return int(value.ctypes.data)
+    return int(value or 0)  # None is the null pointer

@@ -4,8 +4,8 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
+from mmbatch.models.kernels.linear import Linear
 from mmbatch.models.kernels.native.calls import ADDED, GELU_ERF, GELU_TANH, PLAIN, TYPES, call
-from mmbatch.models.kernels.plain_linear import Linear
 
 
 class PanelLinear(Linear):
@@ -23,7 +23,7 @@ class PanelLinear(Linear):
     def __call__(self, x: Tensor) -> Tensor:
         return self._product(x, PLAIN)
 
-    def gelu(self, x: Tensor, exact: bool = False) -> Tensor:
+    def gelu(self, x: Tensor, *, exact: bool = False) -> Tensor:
         return self._product(x, GELU_ERF if exact else GELU_TANH)
 
     def add_to(self, residual: Tensor, x: Tensor) -> Tensor:
@@ -32,10 +32,12 @@ class PanelLinear(Linear):
         return residual.add_(self(x))
 
     def _product(self, x: Tensor, finish: int, out: Tensor | None = None) -> Tensor:
-        (outputs, inputs), x = self.weight.shape, x.contiguous()
+        outputs, inputs = self.weight.shape
+        x = x.contiguous()
         if x.shape[1:] != (inputs,) or x.dtype != torch.float32:
             raise RuntimeError(f"a layer of {inputs} float32 features got {x.shape}, {x.dtype}")
-        out = x.new_empty(len(x), outputs) if out is None else out
+        if out is None:
+            out = x.new_empty(len(x), outputs)
         stored = TYPES[self.weight.dtype]
         call("linear", x, self.weight, self.bias, out, len(x), inputs, outputs, stored, finish)
         return out if outputs == self._outputs else out[:, : self._outputs].contiguous()

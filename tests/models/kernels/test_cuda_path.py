@@ -10,10 +10,10 @@ from mmbatch.models.families.smolvlm import SmolVLM
 from mmbatch.models.hardware import Placement
 from mmbatch.models.inputs.chat import LaidOutItem
 from mmbatch.models.inputs.message import Message
-from mmbatch.models.kernels import paged_choice
+from mmbatch.models.kernels import candidates, selection
 from mmbatch.models.kernels.flash import FlashAttention
 from mmbatch.models.nn.weights import Weights
-from mmbatch.pipeline.engine import engine, graphs, model_runner
+from mmbatch.pipeline.engine import graphs, model_runner
 from mmbatch.pipeline.engine.block_keys import BlockChain
 from mmbatch.pipeline.engine.block_pool import BlockPool
 from mmbatch.pipeline.engine.sampler import Sampler
@@ -54,12 +54,18 @@ def replays(monkeypatch):
     def capture(compute, device, pool):
         return lambda: calls.append(compute) or compute()
 
-    for module in (paged_choice, engine):
-        monkeypatch.setattr(module, "has_flash", lambda placement: True)
-    monkeypatch.setattr(model_runner, "choose_attention", paged_choice.choose_attention.__wrapped__)
+    runs_on = candidates.Candidate.runs_on
+
+    def flash_runs_too(self, placement):
+        return self is candidates.FLASH or runs_on(self, placement)
+
+    monkeypatch.setattr(candidates.Candidate, "runs_on", flash_runs_too)
+    selection.passes_check.cache_clear()
+    selection.forget_kernels_in_use()
     monkeypatch.setattr(varlen, "varlen_attn", paged_varlen)
     monkeypatch.setattr(graphs, "capture", capture)
-    return calls
+    yield calls
+    selection.passes_check.cache_clear()  # the verdicts were on stand-ins
 
 
 @pytest.mark.parametrize("settings", [{}, {"block_tokens": 4, "batch_tokens": 50}])
@@ -69,6 +75,8 @@ def test_flash_indices_and_padded_graphs(jobs, checkpoint, replays, name, settin
     assert_matches(result, checkpoint(name), CHATS)
     assert len(replays) > 2 * len(set(replays)) > 0
     assert "failed its check" not in caplog.text
+    assert selection.kernels_in_use()["paged_attention"] == ["flash"]
+    assert selection.kernels_in_use()["decode_step"] == ["cuda_graphs"]
 
 
 def test_adapters_and_trees_on_that_path(jobs, checkpoint, replays, monkeypatch):
@@ -76,6 +84,7 @@ def test_adapters_and_trees_on_that_path(jobs, checkpoint, replays, monkeypatch)
     tasks = {"a": "{image}{question}", "b": {"prompt": "{image}", "choices": ["a cat", "a car"]}}
     fast = jobs.run(rows, model=checkpoint("phi4"), prompt=None, tasks=tasks, logprobs=True)
     assert replays
+    assert selection.kernels_in_use()["paged_attention"] == ["flash", "torch"]
     monkeypatch.undo()
     plain = jobs.run(rows, model=checkpoint("phi4"), prompt=None, tasks=tasks, logprobs=True)
     for column in ("a_logprobs", "b_scores"):
@@ -100,6 +109,7 @@ def test_a_faulty_fast_path_falls_back(jobs, replays, module, name, faulty, warn
     log = request.getfixturevalue("caplog")
     assert_matches(jobs.run(ROWS, system=SYSTEM), jobs.model, CHATS)
     assert log.text.count(warning) == 1
+    assert "decode_step" not in selection.kernels_in_use()
 
 
 @pytest.mark.skipif(not torch.backends.cuda.is_built(), reason="torch was built without CUDA")
@@ -121,7 +131,7 @@ def test_no_tensor_is_left_behind_and_no_step_waits(smolvlm, monkeypatch):
 
     monkeypatch.setattr(Weights, "__getitem__", fake_weight)
     monkeypatch.setattr(torch.Tensor, "pin_memory", lambda self: self)
-    monkeypatch.setattr(model_runner, "choose_attention", lambda *shape: FlashAttention)
+    monkeypatch.setattr(model_runner, "choose_paged_attention", lambda *shape: FlashAttention)
     monkeypatch.setattr(graphs, "capture", lambda compute, *_: compute)
     monkeypatch.setattr(graphs, "agrees", lambda name, fast, portable: fast() is not None)
     with FakeTensorMode(allow_non_fake_inputs=True):

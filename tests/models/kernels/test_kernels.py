@@ -5,26 +5,36 @@ import torch
 import torch.nn.functional as F
 
 from mmbatch.models import hardware
-from mmbatch.models.kernels import linear
+from mmbatch.models.kernels import tuned_linear
 from mmbatch.models.kernels.attention import CacheSizedAttention
+from mmbatch.models.kernels.linear import Linear
 from mmbatch.models.kernels.per_core import map_per_core
 
 
-@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])
 @pytest.mark.parametrize("avx512", [True, False])
-@pytest.mark.parametrize("kind", [linear.Linear, linear.PackedLinear, linear.HalfStoredLinear])
-def test_linear(kind, avx512, dtype, monkeypatch):
-    if not linear.works(kind, dtype):
-        pytest.skip("this machine lacks the kernel for this type")
-    monkeypatch.setattr(linear, "cpu_has", lambda *features: avx512)
+@pytest.mark.parametrize(
+    ("kernel", "dtype", "has_operator"),
+    [
+        (Linear, torch.float32, None),
+        (Linear, torch.bfloat16, None),
+        (tuned_linear.PackedLinear, torch.float32, tuned_linear.has_onednn),
+        (tuned_linear.PackedLinear, torch.bfloat16, tuned_linear.has_onednn),
+        (tuned_linear.HalfStoredLinear, torch.float32, tuned_linear.has_fbgemm),
+    ],
+)
+def test_linear(kernel, dtype, has_operator, avx512, monkeypatch):
+    if has_operator and not has_operator(dtype):
+        pytest.skip("torch lacks the operator for this type on this machine")
+    monkeypatch.setattr(tuned_linear, "cpu_has", lambda *features: avx512)
     torch.manual_seed(0)
     x, weight, bias, residual = (torch.randn(s) for s in [(9, 40), (24, 40), (24,), (9, 24)])
     weight = weight.bfloat16().float()
-    layer, plain = kind(weight.to(dtype) / 4, bias.to(dtype)), F.linear(x, weight / 4, bias)
+    layer, plain = kernel(weight.to(dtype) / 4, bias.to(dtype)), F.linear(x, weight / 4, bias)
     x, tolerance = x.to(dtype), 1e-5 if dtype == torch.float32 else 0.08
     for result, expected in [
         (layer(x), plain),
         (layer.gelu(x), F.gelu(plain, approximate="tanh")),
+        (layer.gelu(x, exact=True), F.gelu(plain)),
         (layer.add_to(residual.to(dtype, copy=True), x), residual + plain),
     ]:
         assert (result - expected).abs().max() < tolerance
@@ -48,7 +58,7 @@ def test_auto_precision_follows_the_hardware(feature, precision, monkeypatch):
 
 def test_only_weights_that_fit_are_stored_in_sixteen_bits():
     weight = torch.randn(64, 64, generator=torch.Generator().manual_seed(0))
-    fits = linear.HalfStoredLinear.loses_nothing
+    fits = tuned_linear.HalfStoredLinear.loses_nothing
     assert fits(weight.bfloat16().float())
     assert not any(
         fits(w)

@@ -10,7 +10,7 @@ import torch.nn.functional as F
 from mmbatch.models.families.smolvlm import TileEncoder
 from mmbatch.models.hardware import Placement
 from mmbatch.models.kernels.gathered import GatheredAttention
-from mmbatch.models.kernels.int8 import FusedInt8Linear, Int8Linear
+from mmbatch.models.kernels.int8 import FusedInt8Linear, Int8Linear, has_onednn_int8
 from mmbatch.models.kernels.linear import Linear
 from mmbatch.models.kernels.native import attention, build
 from mmbatch.models.kernels.native.linear import PanelLinear
@@ -24,7 +24,7 @@ LIBRARY = build.library
 
 @pytest.fixture(params=[4, 8, 16])
 def lanes(request, monkeypatch):
-    if not build.library():
+    if not build.compiled():  # which raises if a compiler is present and can't build them
         pytest.skip("needs a C compiler")
     own = LIBRARY().panel_width() == 2 * request.param
     library = LIBRARY() if own else LIBRARY(f"-DLANES={request.param}", "-O1")
@@ -34,7 +34,7 @@ def lanes(request, monkeypatch):
 
 
 def results_of(layer, x, residual):
-    return [layer(x), layer.gelu(x), layer.gelu(x, True), layer.add_to(residual.clone(), x)]
+    return [layer(x), layer.gelu(x), layer.gelu(x, exact=True), layer.add_to(residual.clone(), x)]
 
 
 def test_linear(lanes):
@@ -52,6 +52,8 @@ def test_linear(lanes):
 
 @pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])
 def test_int8(lanes, dtype):
+    if not has_onednn_int8(dtype):
+        pytest.skip("torch lacks oneDNN's int8 product")
     for rows, inputs, outputs in [(1, 8, 8), (33, 200, 296)]:
         x, residual = (torch.randn(rows, size).add_(1).to(dtype) for size in (inputs, outputs))
         x[rows // 2] = 2  # a row with no range
@@ -86,7 +88,9 @@ def test_tile_attention(lanes):
     for tiles, tokens, heads, size in [(1, 1, 1, 2), (2, 97, 3, 72), (1, 500, 2, 128)]:
         qkv = (2 * torch.randn(tiles, tokens, 3, heads, size)).permute(2, 0, 3, 1, 4)
         expected = F.scaled_dot_product_attention(*qkv)
-        torch.testing.assert_close(attention.tile_attention(*qkv), expected, atol=3e-5, rtol=0)
+        torch.testing.assert_close(
+            attention.CompiledEncoderAttention()(*qkv), expected, atol=3e-5, rtol=0
+        )
 
 
 def random_chunks(rng, block_tokens):
@@ -147,14 +151,13 @@ def test_runs_work_without_a_compiler(jobs, compiler, warns, monkeypatch, tmp_pa
     assert ("compiled kernels can't be used" in caplog.text) == warns
     monkeypatch.setattr(build, "library", lambda: None)
     rows = questions(2, 2)
-    # A block size of its own, because the choice of attention is remembered.
-    result = jobs.run(rows, engine={"block_tokens": 11})
+    result = jobs.run(rows)
     assert_matches(result, jobs.model, [chat_of(row["image"], row["question"]) for row in rows])
-    assert jobs.run(rows, precision="int8", engine={"block_tokens": 11}).report["rows_failed"] == 0
+    assert jobs.run(rows, precision="int8").report["rows_failed"] == 0
 
 
 @pytest.mark.parametrize("name", ["smolvlm", "qwen2_5_vl", "qwen3_vl", "phi4", "whisper"])
-def test_int8_stays_close_and_has_store_keys_of_its_own(jobs, checkpoint, name):
+def test_int8_stays_close_and_has_store_keys_of_its_own(jobs, checkpoint, name, no_fallback):
     rows = [{"a": wav(melody(0)) if name == "whisper" else photo(0)}]
     settings = {"model": checkpoint(name), "prompt": "{a}", "max_tokens": 1}
     exact, rough = (jobs.run(rows, precision=one, **settings) for one in ("auto", "int8"))

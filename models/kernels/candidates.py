@@ -1,0 +1,178 @@
+"""The kernels of each operation, fastest first. A new kernel is one more row."""
+
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import Any, Generic, TypeVar
+
+import torch
+from torch import Tensor
+
+from mmbatch.models.hardware import BFLOAT16_FEATURES, Placement, cpu_has
+from mmbatch.models.kernels import int8, trials, tuned_linear
+from mmbatch.models.kernels.attention import CacheSizedAttention, EncoderAttention
+from mmbatch.models.kernels.flash import FlashAttention, has_varlen
+from mmbatch.models.kernels.gathered import GatheredAttention
+from mmbatch.models.kernels.linear import Linear
+from mmbatch.models.kernels.native import attention as native
+from mmbatch.models.kernels.native import build
+from mmbatch.models.kernels.native.calls import TYPES
+from mmbatch.models.kernels.native.linear import PanelLinear
+from mmbatch.models.kernels.paged import PagedStep
+from mmbatch.models.kernels.rowwise import CompiledRowwise, Rowwise
+
+KernelT = TypeVar("KernelT", covariant=True)
+
+
+@dataclass(frozen=True)
+class Candidate(Generic[KernelT]):
+    """A kernel and what it needs. A need that is left out is met everywhere."""
+
+    name: str  # as the report gives it
+    kernel: type[KernelT]
+    device: str | None = None
+    dtypes: tuple[torch.dtype, ...] = ()
+    with_features: tuple[str, ...] = ()  # the CPU has one of these
+    without_features: tuple[str, ...] = ()  # and none of these
+    needs_compiler: bool = False
+    has_operator: Callable[[torch.dtype], bool] | None = None  # in this build of torch
+    fits: Callable[[Any], bool] | None = None  # is given a layer's weight, or a head's size
+    is_portable: bool = False
+
+    def runs_on(self, placement: Placement) -> bool:
+        if build.wants_portable() and not self.is_portable:
+            return False
+        if self.device and placement.device.type != self.device:
+            return False
+        if self.dtypes and placement.dtype not in self.dtypes:
+            return False
+        if self.with_features and not cpu_has(*self.with_features):
+            return False
+        if cpu_has(*self.without_features):
+            return False
+        if self.has_operator and not self.has_operator(placement.dtype):
+            return False
+        return not self.needs_compiler or build.library() is not None
+
+
+@dataclass(frozen=True)
+class Operation(Generic[KernelT]):
+    name: str  # as the report gives it
+    trial: Callable[..., Tensor]  # runs a kernel on a small case
+    candidates: tuple[Candidate[KernelT], ...]
+    portable: Candidate[KernelT]  # what the candidates are checked against, and the last resort
+
+
+FLOAT32 = (torch.float32,)
+COMPILED_TYPES = tuple(TYPES)
+AVX2 = ("avx2",)
+AVX512 = ("avx512_f",)
+
+TORCH_LINEAR = Candidate("torch", Linear, is_portable=True)
+ONEDNN = Candidate("onednn", tuned_linear.PackedLinear, "cpu", has_operator=tuned_linear.has_onednn)
+
+LINEAR_FEW_ROWS: Operation[Linear] = Operation(
+    "linear_few_rows",
+    trials.linear,
+    (
+        # On a few rows it is twice as fast as oneDNN, even with AVX-512.
+        Candidate("compiled", PanelLinear, "cpu", FLOAT32, AVX2, needs_compiler=True),
+        Candidate(
+            "fbgemm",
+            tuned_linear.HalfStoredLinear,
+            "cpu",
+            FLOAT32,
+            with_features=AVX2,
+            without_features=AVX512,
+            has_operator=tuned_linear.has_fbgemm,
+            fits=tuned_linear.HalfStoredLinear.loses_nothing,
+        ),
+        ONEDNN,
+    ),
+    TORCH_LINEAR,
+)
+
+# On AVX2, neither Strassen's method nor MKL's packed or transposed products gained anything.
+LINEAR_MANY_ROWS: Operation[Linear] = Operation(
+    "linear_many_rows",
+    trials.linear,
+    (
+        # With AVX-512, oneDNN is a tenth faster on an encoder's shapes.
+        Candidate(
+            "compiled",
+            PanelLinear,
+            "cpu",
+            FLOAT32,
+            with_features=AVX2,
+            without_features=AVX512,
+            needs_compiler=True,
+        ),
+        # With AVX2 alone, torch's MKL is a tenth faster than oneDNN.
+        Candidate("torch", Linear, "cpu", FLOAT32, with_features=AVX2, without_features=AVX512),
+        ONEDNN,
+    ),
+    TORCH_LINEAR,
+)
+
+LINEAR_INT8: Operation[Linear] = Operation(
+    "linear_int8",
+    trials.linear,
+    (
+        Candidate(
+            "compiled_int8",
+            int8.FusedInt8Linear,
+            "cpu",
+            COMPILED_TYPES,
+            needs_compiler=True,
+            has_operator=int8.has_onednn_int8,
+        ),
+        Candidate("torch_int8", int8.Int8Linear, fits=int8.has_aligned_sides, is_portable=True),
+        *LINEAR_MANY_ROWS.candidates,  # a layer that no int8 kernel takes stays in floats
+    ),
+    TORCH_LINEAR,
+)
+
+# On AVX2, attention by blocks or by embedding bags gained nothing when written in torch.
+ENCODER_ATTENTION: Operation[EncoderAttention] = Operation(
+    "encoder_attention",
+    trials.encoder_attention,
+    (
+        # With bfloat16 instructions it takes half the time of torch's fused attention.
+        Candidate("cache_sized", CacheSizedAttention, "cpu", (torch.bfloat16,), BFLOAT16_FEATURES),
+        Candidate(
+            "compiled",
+            native.CompiledEncoderAttention,
+            "cpu",
+            COMPILED_TYPES,
+            needs_compiler=True,
+            fits=native.takes_head_size,
+        ),
+    ),
+    Candidate("torch", EncoderAttention, is_portable=True),
+)
+
+FLASH = Candidate(
+    "flash", FlashAttention, "cuda", (torch.bfloat16, torch.float16), has_operator=has_varlen
+)
+PAGED_ATTENTION: Operation[PagedStep] = Operation(
+    "paged_attention",
+    trials.paged_attention,
+    (
+        FLASH,
+        Candidate(
+            "compiled",
+            native.CompiledAttention,
+            "cpu",
+            COMPILED_TYPES,
+            needs_compiler=True,
+            fits=native.takes_head_size,
+        ),
+    ),
+    Candidate("torch", GatheredAttention, is_portable=True),
+)
+
+ROWWISE: Operation[Rowwise] = Operation(
+    "rowwise",
+    trials.rowwise,
+    (Candidate("compiled", CompiledRowwise, "cpu", COMPILED_TYPES, needs_compiler=True),),
+    Candidate("torch", Rowwise, is_portable=True),
+)
