@@ -7,6 +7,8 @@ import pytest
 from huggingface_hub import constants
 
 from mmbatch.jobs import cli
+from mmbatch.models.kernels import selection
+from mmbatch.models.kernels.native import build
 from mmbatch.pipeline.engine.sampler import Sampler
 from tests.support import tiny
 from tests.support.jobs import Jobs
@@ -51,6 +53,26 @@ def jobs(tmp_path, smolvlm, monkeypatch):
 
     monkeypatch.setattr(Sampler, "__call__", recording)
     return jobs
+
+
+@pytest.fixture
+def no_fallback(caplog):
+    """Fails a test whose answers are right only because a broken kernel was passed over."""
+    build.compiled()  # raises if a compiler is present and can't build them
+    selection.passes_check.cache_clear()
+    yield
+    messages = [record.getMessage() for record in caplog.get_records("call")]
+    assert not [message for message in messages if "failed its check" in message]
+
+
+@pytest.fixture(params=["fast", "portable"])
+def kernel_set(request, monkeypatch, no_fallback):
+    """Runs a test on this machine's kernels, and again on the portable ones."""
+    if request.param == "portable":
+        monkeypatch.setenv("MMBATCH_KERNELS", "portable")
+    else:
+        monkeypatch.delenv("MMBATCH_KERNELS", raising=False)
+    return request.param
 
 
 @pytest.fixture

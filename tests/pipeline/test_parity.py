@@ -3,12 +3,22 @@
 import pytest
 import torch
 
-from mmbatch.models.kernels import linear
 from mmbatch.models.nn import rope
 from mmbatch.pipeline.engine.scheduler import Scheduler
-from tests.support.jobs import SYSTEM, assert_matches, chat_of, logit_error, questions, reference
+from tests.support.jobs import (
+    SYSTEM,
+    assert_matches,
+    chat_of,
+    error_ratio,
+    logit_error,
+    questions,
+    reference,
+)
 from tests.support.media import photo
 
+pytestmark = pytest.mark.usefixtures("no_fallback")
+# Our error in 16 bits, over transformers' own. It is about 1, and over 10 with a wrong position.
+MOST_ERROR_RATIO = 1.5
 ROWS = [
     {"images": [photo(seed) for seed in seeds], "question": question}
     for question in ("Is there a cat?", "Is there a car?", "Compare them.")
@@ -58,17 +68,34 @@ def test_store_that_evicts(jobs, store_size):
     assert again.report["media_encoded"] >= 3
 
 
+def shift_later_positions(monkeypatch):
+    rotate = rope.Rope.__call__
+
+    def shifted(self, positions, regimes):
+        return rotate(self, positions + (positions > 20), regimes)
+
+    monkeypatch.setattr(rope.Rope, "__call__", shifted)
+
+
 def test_portable_kernels(jobs, monkeypatch):
-    monkeypatch.setattr(linear, "works", lambda kind, dtype: False)
+    monkeypatch.setenv("MMBATCH_KERNELS", "portable")
     assert_matches(jobs.run(ROWS, **JOB), jobs.model, CHATS)
 
 
-@pytest.mark.parametrize(("precision", "tolerance"), [("bfloat16", 1.5), ("float16", 0.2)])
-def test_half_precision_is_close(jobs, precision, tolerance):
-    """The tolerances are twice transformers' own error in these types, on this checkpoint."""
+@pytest.mark.parametrize("precision", ["bfloat16", "float16"])
+def test_half_precision_is_as_close_as_transformers(jobs, precision, kernel_set):
     result = jobs.run(ROWS, **JOB, precision=precision)
     assert result.report["precision"] == precision
-    assert_matches(result, jobs.model, CHATS, tolerance)
+    ratio = error_ratio(result, jobs.model, CHATS)
+    assert ratio.median < MOST_ERROR_RATIO
+    assert ratio.largest < 2 * MOST_ERROR_RATIO  # one step's rounding varies more
+
+
+@pytest.mark.parametrize("precision", ["bfloat16", "float16"])
+def test_a_position_off_by_one_is_noticed_in_half_precision(jobs, precision, monkeypatch):
+    shift_later_positions(monkeypatch)
+    result = jobs.run(ROWS[:6], **JOB, precision=precision)
+    assert error_ratio(result, jobs.model, CHATS[:6]).median > 2 * MOST_ERROR_RATIO
 
 
 @pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a GPU")
@@ -90,8 +117,5 @@ def test_the_checkpoint_notices_a_wrong_image_and_wrong_positions(jobs, monkeypa
     assert (
         logit_error(jobs.run([row]).trace(0), jobs.model, chat_of(photo(9), row["question"])) > 0.1
     )
-    rotate = rope.Rope.__call__
-    monkeypatch.setattr(
-        rope.Rope, "__call__", lambda self, at, *rest: rotate(self, at + (at > 20), *rest)
-    )
+    shift_later_positions(monkeypatch)
     assert logit_error(jobs.run([row]).trace(0), jobs.model, chat) > 0.01

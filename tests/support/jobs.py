@@ -46,6 +46,12 @@ class Result:
         return self.trace(index).logits[0]
 
 
+@dataclass
+class ErrorRatio:
+    median: float
+    largest: float
+
+
 class Jobs:
     """Runs in this process, each time to a new output, on one store."""
 
@@ -112,9 +118,9 @@ def chat_of(*parts, system=None):
 
 
 @functools.cache
-def reference(folder):
+def reference(folder, precision="float32"):
     family = find_checkpoint(str(folder)).family.family_class()(folder, {})
-    return family.reference(choose_placement("cpu", "float32"))
+    return family.reference(choose_placement("cpu", precision))
 
 
 @torch.inference_mode()
@@ -147,3 +153,23 @@ def assert_matches(result, folder, chats, tolerance=TOLERANCE):
     for index, chat in enumerate(chats):
         error = logit_error(result.trace(index), folder, chat)
         assert error < tolerance, f"row {index} is off by {error}"
+
+
+def error_ratio(result, folder, chats):
+    """Our logits' error over that of transformers in the run's precision, on the same tokens.
+
+    Both are measured from transformers in float32, step by step.
+    """
+    exact = reference(folder)
+    rounded = reference(folder, result.report["precision"])
+    ours = []
+    theirs = []
+    for index, chat in enumerate(chats):
+        trace = result.trace(index)
+        expected = full_forward(exact.model, exact.inputs(chat), trace.output[:-1])
+        plain = full_forward(rounded.model, rounded.inputs(chat), trace.output[:-1])
+        ours.append((torch.stack(trace.logits) - expected).norm(dim=1))
+        theirs.append((plain.float() - expected).norm(dim=1))
+    ours = torch.cat(ours)
+    theirs = torch.cat(theirs)
+    return ErrorRatio(float(ours.median() / theirs.median()), float(ours.max() / theirs.max()))

@@ -16,6 +16,7 @@ from tests.support.jobs import TOLERANCE, chat_of, full_forward, reference
 from tests.support.media import melody, photo, picture, wav
 from tests.support.tiny import PHI4_LORA, PHI4_SHORT_CONTEXT
 
+pytestmark = pytest.mark.usefixtures("no_fallback")
 JOB = {
     "prompt": "Look: {images}{sounds}{question}",
     "media": {"images": "image", "sounds": "audio"},
@@ -95,9 +96,16 @@ def error(trace, folder, case):
 
 
 @pytest.mark.parametrize(
-    "engine", [{}, {"batch_tokens": 100}, {"prefix_cache": False, "batch_tokens": 8192}]
+    ("kernel_set", "engine"),
+    [
+        ("fast", {}),
+        ("fast", {"batch_tokens": 100}),
+        ("fast", {"prefix_cache": False, "batch_tokens": 8192}),
+        ("portable", {"batch_tokens": 100}),
+    ],
+    indirect=["kernel_set"],
 )
-def test_logits(jobs, model, engine):
+def test_logits(jobs, model, engine, kernel_set):
     result = run(jobs, model, CASES, engine=engine, max_tokens=3)
     assert result.column("error") == [None] * len(CASES)
     assert result.report["media_encoded"] == 5

@@ -6,13 +6,14 @@ import pytest
 from mmbatch import JobError
 from tests.support.jobs import SYSTEM, assert_matches, chat_of, questions
 
+pytestmark = pytest.mark.usefixtures("no_fallback")
 TEXTS = ["Is there a cat?", "Is there a car?", "Describe this. " * 30]
 ROWS = [{"text": text} for text in TEXTS]
 
 
 @pytest.mark.parametrize("engine", [{}, {"prefix_cache": False, "batch_tokens": 16}])
 @pytest.mark.parametrize("family", ["llama", "qwen2", "qwen3"])
-def test_logits(jobs, checkpoint, family, engine):
+def test_logits(jobs, checkpoint, family, engine, kernel_set):
     result = jobs.run(ROWS, model=checkpoint(family), prompt="{text}", system=SYSTEM, engine=engine)
     assert_matches(result, checkpoint(family), [chat_of(text, system=SYSTEM) for text in TEXTS])
 

@@ -13,6 +13,7 @@ from mmbatch.pipeline.engine.model_runner import ModelRunner
 from tests.support.jobs import SYSTEM, assert_matches, chat_of, logit_error, reference
 from tests.support.media import movie, photo, picture
 
+pytestmark = pytest.mark.usefixtures("no_fallback")
 FAMILIES = ["smolvlm", "qwen2_vl", "qwen2_5_vl", "qwen3_vl"]
 JOB = {"prompt": "{before}{images}{videos}{question}", "system": SYSTEM, "video": {"frames": 6}}
 JOB["media"] = {"images": "image", "videos": "video"}
@@ -53,10 +54,17 @@ def run(jobs, model, rows=ROWS, **settings):
 
 
 @pytest.mark.parametrize(
-    "engine", [{}, {"batch_tokens": 7}, {"prefix_cache": False, "batch_tokens": 50}]
+    ("kernel_set", "engine"),
+    [
+        ("fast", {}),
+        ("fast", {"batch_tokens": 7}),
+        ("fast", {"prefix_cache": False, "batch_tokens": 50}),
+        ("portable", {"batch_tokens": 50}),
+    ],
+    indirect=["kernel_set"],
 )
 @pytest.mark.parametrize("family", FAMILIES)
-def test_logits(jobs, checkpoint, family, engine):
+def test_logits(jobs, checkpoint, family, engine, kernel_set):
     assert_matches(run(jobs, checkpoint(family), engine=engine), checkpoint(family), CHATS)
 
 

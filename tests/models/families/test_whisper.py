@@ -9,6 +9,7 @@ from mmbatch.models.families.whisper.windows import speech_windows
 from tests.support.jobs import TOLERANCE, chat_of, reference
 from tests.support.media import clip, melody, picture, wav
 
+pytestmark = pytest.mark.usefixtures("no_fallback")
 SOUNDS = [melody(seed, 0.4 * seed) for seed in range(1, 7)]
 
 
@@ -22,8 +23,12 @@ def run(jobs, checkpoint):
 
 
 @pytest.mark.parametrize("audio", [{}, {"language": "german", "task": "translate"}])
-@pytest.mark.parametrize("max_sequences", [1, 4])
-def test_logits(run, checkpoint, audio, max_sequences):
+@pytest.mark.parametrize(
+    ("kernel_set", "max_sequences"),
+    [("fast", 1), ("fast", 4), ("portable", 4)],
+    indirect=["kernel_set"],
+)
+def test_logits(run, checkpoint, audio, max_sequences, kernel_set):
     plain = reference(checkpoint("whisper"))
     result = run(SOUNDS, audio=audio, engine={"max_sequences": max_sequences})
     for index, samples in enumerate(SOUNDS):
