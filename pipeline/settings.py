@@ -31,7 +31,7 @@ class Sampling(Settings):
 
 
 class AnswerSettings(Sampling):
-    """How one question is answered."""
+    """How one task is answered."""
 
     model_config = ConfigDict(validate_by_name=True, serialize_by_alias=True)
 
@@ -44,7 +44,10 @@ class AnswerSettings(Sampling):
     @field_validator("stop", mode="before")
     @classmethod
     def _one_stop_as_list(cls, stop: Any) -> Any:
-        stop = [stop] if isinstance(stop, str) else [] if stop is None else stop
+        if stop is None:
+            return []
+        if isinstance(stop, str):
+            stop = [stop]
         if isinstance(stop, list | tuple) and "" in stop:
             raise ValueError("one of them is empty")
         return stop
@@ -54,11 +57,17 @@ class AnswerSettings(Sampling):
     def _distinct_words(cls, choices: Any) -> Any:
         if not isinstance(choices, list | tuple):
             return choices
-        words = [str(one).strip() if isinstance(one, str | int | float) else one for one in choices]
+        words = []
+        for choice in choices:
+            if isinstance(choice, str | int | float):
+                words.append(str(choice).strip())
+            else:
+                words.append(choice)  # for pydantic to refuse
         if len(words) < 2 or "" in words:
             raise ValueError("give two or more, none of them empty")
-        if repeated := [word for word, n in Counter(map(str, words)).items() if n > 1]:
-            raise ValueError(f"'{repeated[0]}' is there twice")
+        for word, count in Counter(map(str, words)).items():
+            if count > 1:
+                raise ValueError(f"'{word}' is there twice")
         return words
 
     @field_validator("schema_", mode="before")
@@ -66,20 +75,29 @@ class AnswerSettings(Sampling):
     def _from_model_or_file(cls, schema: Any) -> Any:
         if isinstance(schema, type) and issubclass(schema, BaseModel):
             return schema.model_json_schema()
-        return _read_schema(schema) if isinstance(schema, str | Path) else schema
+        if isinstance(schema, str | Path):
+            return _read_schema(schema)
+        return schema
 
     @model_validator(mode="after")
-    def _one_kind_of_answer(self) -> Self:
-        if bool(self.choices) + (self.schema_ is not None) + bool(self.stop) > 1:
+    def _one_form_of_answer(self) -> Self:
+        given = [bool(self.choices), self.schema_ is not None, bool(self.stop)]
+        if given.count(True) > 1:
             raise ValueError("give only one of `choices`, `schema` and `stop`")
         return self
 
 
 def _read_schema(source: str | Path) -> Any:
-    is_inline = isinstance(source, str) and source.lstrip().startswith("{")
+    """`source` is JSON text, or the path of a JSON or YAML file."""
     try:
-        text = str(source).encode() if is_inline else Path(source).read_bytes()
-        return yaml.safe_load(text) if str(source).endswith((".yaml", ".yml")) else json.loads(text)
+        if isinstance(source, str) and source.lstrip().startswith("{"):
+            content = source.encode()
+        else:
+            content = Path(source).read_bytes()
+        if str(source).endswith((".yaml", ".yml")):
+            # Not the job file's reader: it takes `enum: [yes, no]` for words, which changes hashes.
+            return yaml.safe_load(content)
+        return json.loads(content)
     except OSError as error:
         raise ValueError(f"the file can't be read: {error.strerror}") from None
     except (ValueError, yaml.YAMLError) as error:
@@ -125,7 +143,9 @@ class AudioSettings(Settings):
     @field_validator("language", mode="before")
     @classmethod
     def _norwegian(cls, language: object) -> object:
-        return "no" if language is False else language  # as YAML reads that code
+        if language is False:  # as YAML reads that code
+            return "no"
+        return language
 
 
 class Limits(Settings):

@@ -16,16 +16,20 @@ class CsvSettings(Settings):
     @field_validator("delimiter", mode="before")
     @classmethod
     def _tab_by_name(cls, delimiter: object) -> object:
-        return "\t" if delimiter in ("tab", r"\t") else delimiter
+        if delimiter in ("tab", r"\t"):
+            return "\t"
+        return delimiter
 
     @field_validator("encoding")
     @classmethod
-    def _is_known(cls, encoding: str | None) -> str | None:
+    def _standard_name(cls, encoding: str | None) -> str | None:
+        if not encoding:
+            return encoding
         try:
-            "".encode(encoding or "utf-8")
+            "".encode(encoding)
         except LookupError:
             raise ValueError("no text encoding has that name") from None
-        return encoding and codecs.lookup(encoding).name
+        return codecs.lookup(encoding).name
 
 
 class DatasetSettings(Settings):

@@ -11,7 +11,7 @@ from pydantic_core import ErrorDetails
 
 from mmbatch.jobs.spec.hub_names import is_hub_name
 from mmbatch.jobs.spec.job import Job
-from mmbatch.jobs.spec.locations import is_url
+from mmbatch.jobs.spec.locations import LONGEST_PATH, is_url
 from mmbatch.jobs.spec.task import Task
 from mmbatch.jobs.spec.yaml_reader import parse_yaml
 from mmbatch.models.errors import JobError, suggest
@@ -29,8 +29,9 @@ def load_job(
         keys = _with_full_paths(_read_file(Path(job)), Path(job).absolute().parent)
     else:
         keys = _with_full_paths(_as_dict(job or {}), Path.cwd())
+    keys = _merged(keys, _with_full_paths(overrides, Path.cwd()))
     try:
-        return Job.model_validate(_merged(keys, _with_full_paths(overrides, Path.cwd())))
+        return Job.model_validate(keys)
     except ValidationError as error:
         raise JobError("\n".join(map(_explain, error.errors()))) from None
 
@@ -42,9 +43,9 @@ def parse_assignments(assignments: Iterable[str]) -> dict[str, Any]:
         key, equals, text = assignment.partition("=")
         if not (key and equals):
             raise JobError(f"--set takes key=value, not '{assignment}'.")
-        value: Any = (
-            text if _takes_text(key) else parse_yaml(text, f"The value of --set {key}", key)
-        )
+        value: Any = text
+        if not _takes_text(key):
+            value = parse_yaml(text, f"The value of --set {key}", key)
         for name in reversed(key.split(".")):
             value = {name: value}
         overrides = _merged(overrides, value)
@@ -64,6 +65,7 @@ def _read_file(path: Path) -> dict[str, Any]:
         raise JobError(
             f"The job file {path} must hold keys and values, such as 'input: a.parquet'."
         )
+    # A job key that is left empty takes its default.
     return {
         key: value
         for key, value in keys.items()
@@ -81,9 +83,12 @@ def _as_dict(keys: Mapping[str, Any] | BaseModel) -> dict[str, Any]:
 def _merged(base: Mapping[str, Any], overrides: Mapping[str, Any]) -> dict[str, Any]:
     merged = dict(base)
     for key, value in overrides.items():
-        nested = isinstance(value, Mapping) and isinstance(base.get(key), Mapping | BaseModel)
-        nested = nested and not (key == "schema" and "type" in value)  # a whole one replaces
-        merged[key] = _merged(_as_dict(base[key]), value) if nested else value
+        is_nested = isinstance(value, Mapping) and isinstance(base.get(key), Mapping | BaseModel)
+        is_whole_schema = is_nested and key == "schema" and "type" in value
+        if is_nested and not is_whole_schema:
+            merged[key] = _merged(_as_dict(base[key]), value)
+        else:
+            merged[key] = value
     return merged
 
 
@@ -92,31 +97,37 @@ def _with_full_paths(keys: Mapping[str, Any], base: Path) -> dict[str, Any]:
     engine = keys.get("engine")
     if isinstance(engine, Mapping) and isinstance(engine.get("events"), str | os.PathLike):
         resolved["engine"] = {**engine, "events": base / os.path.expanduser(engine["events"])}
-    if isinstance(tasks := keys.get("tasks"), Mapping):
+    tasks = keys.get("tasks")
+    if isinstance(tasks, Mapping):
         resolved["tasks"] = {name: _with_schema_path(task, base) for name, task in tasks.items()}
     for key in (*PATH_KEYS, "model"):
         if isinstance(keys.get(key), str | os.PathLike):
             resolved[key] = _full_path(key, keys[key], base)
-    if isinstance(source := keys.get("input"), str) and is_hub_name(
-        source, base, "dataset" in keys
-    ):
+    source = keys.get("input")
+    if isinstance(source, str) and is_hub_name(source, base, has_settings="dataset" in keys):
         resolved["input"] = source
     return dict(_with_schema_path(resolved, base))
 
 
 def _full_path(key: str, given: str | os.PathLike[str], base: Path) -> str:
+    """A URL, or a model's name on the hub, stays as it is."""
     text = os.fspath(given).removeprefix("file://")
-    if not text.strip() or "\0" in text or len(text) > 4096:
+    if not text.strip() or "\0" in text or len(text) > LONGEST_PATH:
         raise JobError(f"`{key}` is empty, or no path.")
-    if is_url(text) and key not in URL_KEYS:
-        raise JobError(f"`{key}` is a URL. Only `input`, `output` and `media_root` can be.")
+    if is_url(text):
+        if key not in URL_KEYS:
+            raise JobError(f"`{key}` is a URL. Only `input`, `output` and `media_root` can be.")
+        return text
     path = base / os.path.expanduser(text)
-    is_name = key == "model" and not (os.path.isdir(path) or text.startswith((".", "~")))
-    return text if is_url(text) or is_name else str(path)
+    if key == "model" and not os.path.isdir(path) and not text.startswith((".", "~")):
+        return text
+    return str(path)
 
 
 def _with_schema_path(task: Any, base: Path) -> Any:
-    schema = task.get("schema") if isinstance(task, Mapping) else None
+    if not isinstance(task, Mapping):
+        return task
+    schema = task.get("schema")
     if isinstance(schema, str | os.PathLike) and not os.fspath(schema).lstrip().startswith("{"):
         return {**task, "schema": str(base / os.path.expanduser(schema))}
     return task
@@ -128,14 +139,21 @@ def _explain(error: ErrorDetails) -> str:
     if error["type"] == "missing":
         return f"The job has no `{key}`. Set it in the job file, or pass --{key}."
     if error["type"] == "extra_forbidden":
-        model: Any = Task if place[0] == "tasks" and len(place) > 1 else Job
-        for name in place[:-1] if model is Job else ():
-            model = model.model_fields[name].annotation
-        known = (field.alias or name for name, field in model.model_fields.items())
-        return f"The key '{key}' is unknown. {suggest(place[-1], known)}"
+        return f"The key '{key}' is unknown. {suggest(place[-1], _keys_under(place[:-1]))}"
     if error["type"] == "string_type":
         return f"`{key}` must be text, but reads as {error['input']!r:.80}. Put it in quotes."
     reason = error["msg"].removeprefix("Value error, ")
     if not key:
         return f"The job's keys don't go together: {reason}."
     return f"`{key}` can't be {error['input']!r:.80}: {reason[0].lower()}{reason[1:]}."
+
+
+def _keys_under(parents: list[str]) -> list[str]:
+    """The keys that a job may have at this place, such as under ["engine"]."""
+    model: Any = Job
+    if parents[:1] == ["tasks"]:
+        model = Task
+    else:
+        for name in parents:
+            model = model.model_fields[name].annotation
+    return [field.alias or name for name, field in model.model_fields.items()]

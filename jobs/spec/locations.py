@@ -8,6 +8,7 @@ from mmbatch.models.errors import JobError, cause_of
 
 PART_NAME = re.compile(r"part-[0-9a-f]{32}\.parquet")
 """The name of an output's part."""
+LONGEST_PATH = 4096
 Location = Path | str
 Outputs = Location | list[Location] | None
 """Folders that are no part of the input, even where they lie inside it."""
@@ -21,6 +22,16 @@ def without_secrets(text: str) -> str:
     """Drops the user, the password and the query of every URL in `text`."""
     text = re.sub(r"(?<=://)[^\s/]*@", "", text)
     return re.sub(r"(://[^\s?]*)\?\S*=\S*", r"\1", text)
+
+
+def open_location(location: Location) -> tuple[Any, str]:
+    """The fsspec filesystem of a path or a URL, and the path in it."""
+    from fsspec.implementations.local import LocalFileSystem
+
+    if is_url(location):
+        return open_url(str(location))
+    # Not as a file: URL, in which fsspec would take the "::" of a folder's name for a chain.
+    return LocalFileSystem(), str(Path(location).absolute())
 
 
 def open_url(url: str) -> tuple[Any, str]:

@@ -16,14 +16,17 @@ Template = list[str | Column]
 def parse_template(text: str) -> Template:
     """Everything between braces is a column's name, dots and colons included."""
     pieces: Template = []
-    for found in _PIECE.finditer(text):
-        if found[0] in ("{", "}", "{}"):
+    for match in _PIECE.finditer(text):
+        piece, column_name = match[0], match[1]
+        if piece in ("{", "}", "{}"):
             raise ValueError(
-                f"the '{found[0]}' at character {found.start() + 1} names no column. "
+                f"the '{piece}' at character {match.start() + 1} names no column. "
                 "Write {{ and }} for literal braces"
             )
-        if found[1]:
-            pieces.append(Column(found[1]))
+        if column_name:
+            pieces.append(Column(column_name))
+        elif piece in ("{{", "}}"):
+            pieces.append(piece[0])
         else:
-            pieces.append(found[0][0] if found[0] in ("{{", "}}") else found[0])
+            pieces.append(piece)
     return pieces

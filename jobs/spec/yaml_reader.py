@@ -2,20 +2,26 @@
 
 from typing import Any
 
+# Not ruamel.yaml: in both of its YAML versions, it reads `1e3` and others to different values.
 import yaml
 
 from mmbatch.models.errors import JobError
 
-_TEXT, _BOOL, _NULL = (f"tag:yaml.org,2002:{name}" for name in ("str", "bool", "null"))
+_TEXT = "tag:yaml.org,2002:str"
+_BOOL = "tag:yaml.org,2002:bool"
+_NULL = "tag:yaml.org,2002:null"
+_TIMESTAMP = "tag:yaml.org,2002:timestamp"
+_MERGE_KEY = "<<"
 WORD_KEYS = ("choices", "stop", "label", "messages", "keep", "revision", "split", "config")
 """Their values are text as it was typed, also where it looks like 007, 1.10 or true."""
 
 
 def parse_yaml(text: str | bytes, what: str, key: str = "") -> Any:
-    """`key` is the one whose value the text is."""
+    """`what` names the text in an error. `key` is the job key whose value the text is."""
     try:
         loader = yaml.SafeLoader(text)
-        if (root := loader.get_single_node()) is None:
+        root = loader.get_single_node()
+        if root is None:
             return None
         _keep_words(root, tuple(key.split(".")), set())
         return loader.construct_document(root)
@@ -27,31 +33,39 @@ def parse_yaml(text: str | bytes, what: str, key: str = "") -> Any:
 
 
 def _keep_words(node: yaml.Node, path: tuple[str, ...], seen: set[int]) -> None:
+    """Tags keys and words as text, before PyYAML makes booleans, numbers or dates of them."""
     if id(node) in seen:  # through an alias
         return
     seen.add(id(node))
     if isinstance(node, yaml.MappingNode):
-        names = set()
+        _refuse_repeated_keys(node)
         for key, value in node.value:
-            if (name := str(key.value)) in names:
-                raise yaml.YAMLError(f"the key '{name}' repeats on line {key.start_mark.line + 1}")
-            names.add(name)
-            if isinstance(key, yaml.ScalarNode) and name != "<<":
+            if isinstance(key, yaml.ScalarNode) and key.value != _MERGE_KEY:
                 key.tag = _TEXT
-            _keep_words(value, (*path, name), seen)
+            _keep_words(value, (*path, str(key.value)), seen)
     elif isinstance(node, yaml.SequenceNode):
         for element in node.value:
-            if element.tag == _NULL and (path[-1] in ("choices", "type")):
+            if element.tag == _NULL and path[-1] in ("choices", "type"):
                 element.tag = _TEXT
             _keep_words(element, path, seen)
     elif _is_word(node, path):
         node.tag = _TEXT
 
 
+def _refuse_repeated_keys(mapping: yaml.MappingNode) -> None:
+    names = set()
+    for key, _ in mapping.value:
+        name = str(key.value)
+        if name in names:
+            raise yaml.YAMLError(f"the key '{name}' repeats on line {key.start_mark.line + 1}")
+        names.add(name)
+
+
 def _is_word(node: yaml.Node, path: tuple[str, ...]) -> bool:
+    key = path[-1]
     if "schema" not in path:
-        return path[-1] in WORD_KEYS and "processor" not in path and node.tag != _NULL
-    if path[-1] in ("enum", "const", "required"):
+        return key in WORD_KEYS and "processor" not in path and node.tag != _NULL
+    if key in ("enum", "const", "required"):
         is_yes_or_no = node.tag == _BOOL and node.value.lower() not in ("true", "false")
-        return is_yes_or_no or node.tag.endswith("timestamp")
-    return path[-1] == "type" and node.tag == _NULL
+        return is_yes_or_no or node.tag == _TIMESTAMP
+    return key == "type" and node.tag == _NULL

@@ -78,3 +78,46 @@ def test_words_stay_as_they_were_typed(tmp_path):
     assert job.tasks["b"].schema_ == {"type": ["string", "null"], "enum": ["yes", "no", None]}
     assert (job.revision, job.progress, job.processor) == ("1234567", False, {"do_resize": False})
     assert parse_assignments(["choices=[yes, no]"]) == {"choices": ["yes", "no"]}
+
+
+def load_text(tmp_path, text):
+    (tmp_path / "job.yaml").write_text(f"input: a\nmodel: m\n{text}")
+    return load_job(tmp_path / "job.yaml", {})
+
+
+@pytest.mark.parametrize(
+    ("spelling", "value"),
+    [
+        ("no", False),
+        ("On", True),
+        ("y", "y"),
+        ("n", "n"),
+        ("010", 8),
+        ("089", "089"),
+        ("0o7", "0o7"),
+        ("1:30", 90),
+        ("1e3", "1e3"),
+        ("1.0e-3", 0.001),
+        ("-.5", "-.5"),
+    ],
+)
+def test_values_that_go_into_hashes_read_as_released(tmp_path, spelling, value):
+    """YAML readers disagree on these."""
+    job = load_text(tmp_path, f"prompt: a\nprocessor:\n  option: {spelling}")
+    assert repr(job.processor["option"]) == repr(value)
+
+
+def test_merge_keys_and_norwegian(tmp_path):
+    job = load_text(
+        tmp_path,
+        "audio: {language: no}\ntasks:\n"
+        "  a: &first {prompt: a, choices: [yes, no]}\n"
+        "  b: {<<: *first, prompt: b}\n",
+    )
+    assert (job.tasks["b"].prompt, job.tasks["b"].choices) == ("b", ["yes", "no"])
+    assert job.audio.language == "no"
+
+
+def test_a_schema_file_reads_as_released(tmp_path):
+    (tmp_path / "schema.yaml").write_text("enum: [yes, no]")
+    assert load_text(tmp_path, "prompt: a\nschema: schema.yaml").schema_ == {"enum": [True, False]}
