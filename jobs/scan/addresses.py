@@ -5,7 +5,7 @@ import socket
 
 from mmbatch.models.errors import RowError
 
-ALLOW = "set fetch.allow_private to true"
+HOW_TO_ALLOW = "set fetch.allow_private to true"
 _WRAPS_IPV4 = [ipaddress.ip_network(net) for net in ("::/96", "::ffff:0:0/96", "64:ff9b::/96")]
 
 
@@ -19,15 +19,15 @@ def is_public(address: str) -> bool:
             return is_public(str(parsed.sixtofour))
         if parsed.is_site_local:
             return False
-    return parsed.is_global and not (parsed.is_multicast or parsed.is_reserved)
+    return parsed.is_global and not parsed.is_multicast and not parsed.is_reserved
 
 
 def public_addresses(host: str) -> list[str]:
     """All of the host's addresses. One that is not public refuses it."""
-    found = socket.getaddrinfo(host.strip("[]"), None, type=socket.SOCK_STREAM)
-    addresses = list(dict.fromkeys(str(entry[4][0]) for entry in found))
+    records = socket.getaddrinfo(host.strip("[]"), None, type=socket.SOCK_STREAM)
+    addresses = list(dict.fromkeys(str(sockaddr[0]) for *_, sockaddr in records))
     if not all(map(is_public, addresses)):
         raise RowError(
-            f"{host} is a loopback, private or link-local address; to fetch from it, {ALLOW}"
+            f"{host} is a loopback, private or link-local address; to fetch from it, {HOW_TO_ALLOW}"
         )
     return addresses

@@ -5,7 +5,6 @@ import socket
 import threading
 import time
 from collections.abc import Iterable, Iterator
-from contextlib import suppress
 from functools import partial
 from multiprocessing import TimeoutError as StillRunning
 from multiprocessing.pool import AsyncResult, ThreadPool
@@ -14,8 +13,8 @@ from urllib.parse import urlsplit
 
 from blake3 import blake3
 
-from mmbatch.jobs.scan.addresses import ALLOW, public_addresses
-from mmbatch.jobs.scan.http import PIECE_BYTES, Web, too_slow
+from mmbatch.jobs.scan.addresses import HOW_TO_ALLOW, public_addresses
+from mmbatch.jobs.scan.http import PIECE_BYTES, HttpClient, too_slow
 from mmbatch.jobs.spec.input_settings import FetchSettings
 from mmbatch.models.errors import RowError
 from mmbatch.pipeline.keys import Digest
@@ -31,8 +30,10 @@ class Downloads:
     """Content waits on disk until it is released. Digests and failures are kept for the run."""
 
     def __init__(self, settings: FetchSettings, limits: Limits) -> None:
-        self._settings, self._web = settings, Web(settings)
-        self._cap = min((int(limits.bytes), "limits.bytes"), (int(settings.bytes), "fetch.bytes"))
+        self._settings = settings
+        self._http = HttpClient(settings)
+        self._max_bytes = int(min(limits.bytes, settings.bytes))
+        self._max_bytes_key = "limits.bytes" if limits.bytes < settings.bytes else "fetch.bytes"
         # Unlike an executor's, these threads don't hold up the exit after Ctrl-C.
         self._pool = ThreadPool(settings.connections)
         self._running: dict[str, AsyncResult[Digest]] = {}
@@ -50,15 +51,8 @@ class Downloads:
 
     def digest(self, url: str) -> Digest:
         self.start(url)
-        if running := self._running.pop(url, None):
-            outcome: tuple[Digest | None, str | None]
-            try:
-                outcome = running.get(self._settings.total_seconds + 1), None
-            except RowError as error:
-                outcome = None, str(error)
-            except StillRunning:
-                outcome = None, too_slow(self._settings)
-            self._execute("INSERT INTO outcomes VALUES (?, ?, ?)", url, *outcome)
+        if url in self._running:
+            self._wait_for(url)
         digest, cause = self._outcome(url)[0]
         if cause:
             raise RowError(cause)
@@ -66,39 +60,54 @@ class Downloads:
 
     def content(self, url: str) -> bytes:
         """What was released is fetched again. Empty if that fails."""
-        query = "SELECT piece FROM pieces WHERE url = ? ORDER BY rowid"
-        with suppress(RowError):
-            if not (pieces := self._execute(query, url)):
+        pieces = self._stored_pieces(url)
+        if not pieces:
+            try:
                 self._download(url)
-            return b"".join(piece for (piece,) in pieces or self._execute(query, url))
-        return b""
+            except RowError:
+                return b""
+            pieces = self._stored_pieces(url)
+        return b"".join(pieces)
 
     def release(self, urls: Iterable[str]) -> None:
         for url in urls:
             self._execute("DELETE FROM pieces WHERE url = ?", url)
 
     def close(self) -> None:
-        self._web.close()
+        self._http.close()
         self._pool.terminate()
         with self._lock:
             self._database.close()
 
+    def _wait_for(self, url: str) -> None:
+        """Records how a running download ends."""
+        digest = None
+        cause = None
+        try:
+            digest = self._running.pop(url).get(self._settings.total_seconds + 1)
+        except RowError as error:
+            cause = str(error)
+        except StillRunning:
+            cause = too_slow(self._settings)
+        self._execute("INSERT INTO outcomes VALUES (?, ?, ?)", url, digest, cause)
+
     def _download(self, url: str) -> Digest:
         try:
             if url.lower().startswith(("http://", "https://")):
-                return Digest(self._web.fetch(url, partial(self._receive, url)))
-            return self._receive(url, self._from_filesystem(url), None)
+                return self._http.fetch(url, partial(self._receive, url))
+            return self._receive(url, self._from_filesystem(url), stated_size=None)
         except RowError:
             self.release([url])
             raise
 
-    def _receive(self, url: str, pieces: Iterator[bytes], stated: int | None) -> Digest:
-        self.release([url])
-        hasher, size = blake3(), 0
+    def _receive(self, url: str, pieces: Iterator[bytes], stated_size: int | None) -> Digest:
+        self.release([url])  # what an earlier try left
+        hasher = blake3()
+        size = 0
         for piece in pieces:
             size += len(piece)
-            if max(size, stated or 0) > self._cap[0]:
-                raise RowError(f"the download is over {self._cap[1]} ({self._cap[0]})")
+            if max(size, stated_size or 0) > self._max_bytes:
+                raise RowError(f"the download is over {self._max_bytes_key} ({self._max_bytes})")
             hasher.update(piece)
             self._execute("INSERT INTO pieces VALUES (?, ?)", url, piece)
         if not size:
@@ -108,10 +117,12 @@ class Downloads:
     def _from_filesystem(self, url: str) -> Iterator[bytes]:
         import fsspec
 
-        protocol, deadline = url.partition(":")[0], time.monotonic() + self._settings.total_seconds
+        protocol = url.partition(":")[0]
+        deadline = time.monotonic() + self._settings.total_seconds
         try:
-            for link in () if self._settings.allow_private else url.split("::"):
-                _check_link(link)
+            if not self._settings.allow_private:
+                for link in url.split("::"):
+                    _check_link(link)
             filesystem, path = fsspec.core.url_to_fs(url)
             with filesystem.open(path, "rb") as stream:
                 while piece := stream.read(8 * PIECE_BYTES):
@@ -128,7 +139,12 @@ class Downloads:
     def _outcome(self, url: str) -> list[tuple[bytes, str]]:
         return self._execute("SELECT digest, error FROM outcomes WHERE url = ?", url)
 
+    def _stored_pieces(self, url: str) -> list[bytes]:
+        rows = self._execute("SELECT piece FROM pieces WHERE url = ? ORDER BY rowid", url)
+        return [piece for (piece,) in rows]
+
     def _execute(self, query: str, url: str, *values: object) -> list[Any]:
+        """The query's first parameter is the URL's hash."""
         key = blake3(url.encode(errors="surrogatepass")).digest(16)
         with self._lock:
             return self._database.execute(query, (key, *values)).fetchall()
@@ -145,5 +161,5 @@ def _check_link(link: str) -> None:
     elif not (WITHOUT_HOST.fullmatch(protocol) or link.startswith("/")):
         raise RowError(
             f"where this {protocol.partition(':')[0]:.20} URL leads can't be checked; "
-            f"to fetch it all the same, {ALLOW}"
+            f"to fetch it all the same, {HOW_TO_ALLOW}"
         )

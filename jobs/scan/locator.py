@@ -7,19 +7,23 @@ import re
 from pathlib import Path
 from urllib.parse import unquote, unquote_to_bytes
 
-from mmbatch.jobs.spec.locations import Location
+from mmbatch.jobs.spec.locations import LONGEST_PATH, Location
 from mmbatch.models.errors import RowError
 from mmbatch.pipeline.media.content import Content
 
-LONGEST_PATH = 4096
 _URL = re.compile(r"([a-z][a-z0-9+.-]*::)*[a-z][a-z0-9+.-]*://", re.IGNORECASE)
+_PARENT_OR_CHAIN = re.compile(r"\.\.(/|\\|$)|::")
 
 
 class Locator:
     def __init__(self, root: Location, confined: bool = False, or_here: bool = False) -> None:
         """With `or_here`, a file in the working directory beats one under a remote `root`."""
-        self._root, self._confined, self._or_here = root, confined, or_here and not confined
-        self._real_root = Path(os.path.realpath(root)) if isinstance(root, Path) else None
+        self._root = root
+        self._confined = confined
+        self._tries_working_directory = or_here and not confined
+        self._real_root: Path | None = None
+        if isinstance(root, Path):
+            self._real_root = Path(os.path.realpath(root))
 
     def __call__(self, value: object) -> Content | str:
         """Text is a URL that is still to be fetched."""
@@ -30,7 +34,7 @@ class Locator:
         text = value.strip()
         if text[:5].lower() == "data:" and "," in text:
             return _data_of(text)
-        if not text or "\0" in text or not _is_text(text):
+        if not text or "\0" in text or not _is_valid_unicode(text):
             raise RowError("the cell holds no usable path")
         if text[:5].lower() == "file:":
             return self._file(_path_of(text))
@@ -40,7 +44,7 @@ class Locator:
             raise RowError("the cell holds no usable path; base64 needs a data: URL around it")
         if isinstance(self._root, Path) or os.path.isabs(text):
             return self._file(value)
-        if self._or_here and os.path.isfile(value):
+        if self._tries_working_directory and os.path.isfile(value):
             return Path(value).absolute()
         return self._url(f"{self._root}/{text.removeprefix('./')}")
 
@@ -59,8 +63,10 @@ class Locator:
         return real
 
     def _url(self, url: str) -> str:
-        inside = isinstance(self._root, str) and url.startswith(f"{self._root}/")
-        if self._confined and not (inside and not re.search(r"\.\.(/|\\|$)|::", unquote(url))):
+        if not self._confined:
+            return url
+        starts_at_root = isinstance(self._root, str) and url.startswith(f"{self._root}/")
+        if not starts_at_root or _PARENT_OR_CHAIN.search(unquote(url)):
             raise RowError("the URL leads outside media_root, which confine_media forbids")
         return url
 
@@ -82,7 +88,9 @@ def decode_base64(text: str | bytes) -> bytes:
 def _data_of(url: str) -> bytes:
     header, _, payload = url.partition(",")
     data = unquote_to_bytes(payload.encode(errors="replace"))
-    return decode_base64(data) if header.lower().endswith(";base64") else data
+    if header.lower().endswith(";base64"):
+        return decode_base64(data)
+    return data
 
 
 def _path_of(url: str) -> str:
@@ -91,8 +99,10 @@ def _path_of(url: str) -> str:
     if "\0" in unquoted:
         raise RowError("the cell holds no usable path")
     # Many write "file://" + path, and escape nothing.
-    return path if os.path.lexists(path) and not os.path.lexists(unquoted) else unquoted
+    if os.path.lexists(path) and not os.path.lexists(unquoted):
+        return path
+    return unquoted
 
 
-def _is_text(text: str) -> bool:
+def _is_valid_unicode(text: str) -> bool:
     return text.isascii() or text.encode(errors="replace").decode() == text

@@ -27,6 +27,10 @@ class Handler(BaseHTTPRequestHandler):
         self.end_headers()
         self.wfile.write(body)
 
+    def drip(self):
+        while not self.server.closing.wait(0.05):
+            self.wfile.write(b"x")
+
     def ok(self):
         self.reply(200, self.image)
 
@@ -34,7 +38,10 @@ class Handler(BaseHTTPRequestHandler):
         self.reply(404, b"the page's own words")
 
     def busy_once(self):
-        self.reply(429, Retry_After=1) if self.is_first else self.ok()
+        if self.is_first:
+            self.reply(429, Retry_After=1)
+        else:
+            self.ok()
 
     def busy(self):
         self.reply(429)
@@ -43,7 +50,10 @@ class Handler(BaseHTTPRequestHandler):
         self.reply(503, Retry_After=86_400)
 
     def cut_once(self):
-        self.reply(200, self.image[: 50 if self.is_first else None], Content_Length=len(self.image))
+        if self.is_first:
+            self.reply(200, self.image[:50], Content_Length=len(self.image))
+        else:
+            self.ok()
 
     def stalled(self):
         self.reply(200, self.image[:50], Content_Length=len(self.image))
@@ -56,11 +66,20 @@ class Handler(BaseHTTPRequestHandler):
 
     def dripping(self):
         self.reply(200, Content_Length=None)
-        while not self.server.closing.wait(0.05):
-            self.wfile.write(b"x")
+        self.drip()
 
     def moved(self):
         self.reply(302, Location=self.path.replace("moved", "ok"))
+
+    def moved_with_an_open_body(self):
+        self.reply(
+            302, Location=self.path.replace("moved_with_an_open_body", "ok"), Content_Length=None
+        )
+        self.drip()
+
+    def busy_with_an_open_body(self):
+        self.reply(429, Content_Length=None)
+        self.drip()
 
     def circling(self):
         self.reply(302, Location=self.path)
@@ -84,8 +103,10 @@ class Server(ThreadingHTTPServer):
 
     def __init__(self):
         super().__init__(("127.0.0.1", 0), Handler)
-        self.requests, self.connections = [], 0
-        self.closing, self.meeting = threading.Event(), threading.Barrier(4)
+        self.requests = []
+        self.connections = 0
+        self.closing = threading.Event()
+        self.meeting = threading.Barrier(4)
 
     def verify_request(self, request, address):
         self.connections += 1

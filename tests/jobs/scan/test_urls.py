@@ -4,12 +4,17 @@ import shutil
 import socket
 import ssl
 import subprocess
+from contextlib import closing
 
 import fsspec
 import pytest
 
 from mmbatch.jobs.scan import addresses, http
 from mmbatch.jobs.scan.addresses import is_public
+from mmbatch.jobs.scan.downloads import Downloads
+from mmbatch.jobs.spec.input_settings import FetchSettings
+from mmbatch.models.errors import RowError
+from mmbatch.pipeline.settings import Limits
 from tests.support.media import photo
 from tests.support.web import serving
 
@@ -48,18 +53,40 @@ def test_each_fault_fails_or_retries_alone(jobs, server):
         "to_a_file": (1, "not a valid HTTP"),
     }
     fetch = {**ALLOWED, "retries": 1, "timeout_seconds": 1, "total_seconds": 5, "bytes": "1MB"}
-    result, good = ask(jobs, map(server.url, expected), fetch=fetch), hash_of_photo(jobs)
+    result = ask(jobs, map(server.url, expected), fetch=fetch)
+    good = hash_of_photo(jobs)
     for (behaviour, (tries, cause)), row in zip(expected.items(), result.rows, strict=True):
         assert len(server.times(behaviour)) == tries, behaviour
-        assert cause in row["error"] if cause else row["request_hash"] == good
+        if cause:
+            assert cause in row["error"]
+        else:
+            assert row["request_hash"] == good
     first, second = server.times("busy_once")
     assert second - first >= 1
+
+
+def test_the_body_of_a_redirect_or_a_refusal_is_not_read(server):
+    with closing(Downloads(FetchSettings(**ALLOWED, retries=1, total_seconds=5), Limits())) as urls:
+        moved = server.url("moved_with_an_open_body")
+        assert urls.digest(moved) == urls.digest(server.url("ok"))
+        with pytest.raises(RowError, match="status 429; tries: 2"):
+            urls.digest(server.url("busy_with_an_open_body"))
+
+
+def test_pauses_start_at_half_a_second_and_double(server, monkeypatch):
+    pauses = []
+    with closing(http.HttpClient(FetchSettings(**ALLOWED, retries=8))) as client:
+        monkeypatch.setattr(client._closed, "wait", pauses.append)
+        with pytest.raises(RowError, match="tries: 9"):
+            client.fetch(server.url("busy"), receive=None)
+    assert pauses == [0.5, 1, 2, 4, 8, 16, 32, 32]
 
 
 @pytest.mark.skipif(not shutil.which("openssl"), reason="needs openssl")
 @pytest.mark.parametrize("allow_private", [False, True])
 def test_https_checks_the_certificate_and_its_name(jobs, tmp_path, monkeypatch, allow_private):
-    pem, tls = tmp_path / "own.pem", ssl.SSLContext(ssl.PROTOCOL_TLS_SERVER)
+    pem = tmp_path / "own.pem"
+    tls = ssl.SSLContext(ssl.PROTOCOL_TLS_SERVER)
     request = "req -x509 -newkey rsa:2048 -nodes -subj /CN=own -addext subjectAltName=DNS:localhost"
     subprocess.run(["openssl", *request.split(), "-keyout", pem, "-out", pem], check=True)
     tls.load_cert_chain(pem)
@@ -103,7 +130,8 @@ def test_without_the_setting_a_private_address_is_never_contacted(jobs, server):
 
 
 def test_a_redirect_is_checked_and_the_checked_address_is_used(jobs, server, monkeypatch):
-    resolve, verdicts = socket.getaddrinfo, iter([True, False])
+    resolve = socket.getaddrinfo
+    verdicts = iter([True, False])
     looked_up = []
 
     def to_loopback(host, *arguments, **options):
@@ -125,6 +153,20 @@ def test_a_proxy_is_used_but_opens_no_private_address(jobs, server, monkeypatch)
     assert "fetch.allow_private" in ask(jobs, [server.url("ok")]).rows[0]["error"]
     assert ask(jobs, ["http://photos.test/ok/0.png"], fetch=ALLOWED).rows[0]["error"] is None
     assert [headers["Host"] for *_, headers in server.requests] == ["photos.test"]
+
+
+def test_a_redirect_behind_a_proxy_is_checked(server, monkeypatch):
+    monkeypatch.setenv("http_proxy", f"127.0.0.1:{server.server_port}")
+    for name in ("no_proxy", "NO_PROXY"):
+        monkeypatch.delenv(name, raising=False)
+    verdicts = iter([True, False])
+    monkeypatch.setattr(addresses, "is_public", lambda address: next(verdicts))
+    with (
+        closing(http.HttpClient(FetchSettings())) as client,
+        pytest.raises(RowError, match=r"fetch\.allow_private"),
+    ):
+        client.fetch(server.url("to_another_host"), receive=None)
+    assert [name for name, *_ in server.requests] == ["to_another_host"]
 
 
 @pytest.mark.parametrize(
@@ -183,14 +225,16 @@ def test_every_kind_of_cell_is_the_same_item(jobs, tmp_path):
 
 
 def test_urls_are_detected_and_a_sentence_with_one_stays_text(jobs, server):
-    bare, question = server.url("ok").removesuffix(".png"), f"Is it {server.url('missing')}?"
+    bare = server.url("ok").removesuffix(".png")
+    question = f"Is it {server.url('missing')}?"
     rows = [{"a": server.url("ok") + "?size=2", "image_url": bare, "q": question}]
     report = jobs.run(rows, prompt="{a}{image_url}{q}", fetch=ALLOWED).report
     assert report["columns"] == {"a": "image", "image_url": "image", "q": "text"}
 
 
 def test_confined_cells_stay_under_the_root(jobs, server, tmp_path):
-    root, outside = tmp_path / "root", tmp_path / "root-2" / "b.png"
+    root = tmp_path / "root"
+    outside = tmp_path / "root-2" / "b.png"
     for file in (root / "a.png", outside):
         file.parent.mkdir()
         file.write_bytes(photo(0))
