@@ -11,15 +11,23 @@ from mmbatch.models.errors import JobError
 LARGEST_INTEGER = 2**53 - 1
 # One fixed spacing: given a choice, small models pad their answer until max_tokens.
 _SPACING: Any = {"whitespace_flexible": False, "item_separator": ", ", "key_separator": ": "}
-_HOLDS_ONE = ("items", "additionalProperties")
-_HOLDS_A_LIST = ("anyOf", "oneOf", "prefixItems")
-_HOLDS_NAMED = ("properties", "$defs", "definitions")
+_KEYWORDS_WITH_A_SCHEMA = ("items", "additionalProperties")
+_KEYWORDS_WITH_SCHEMAS = (
+    "anyOf",
+    "oneOf",
+    "allOf",
+    "prefixItems",
+    "properties",
+    "$defs",
+    "definitions",
+)
 
 
 def grammar_of(schema: dict[str, Any]) -> str:
     """Refuses a schema that no answer could meet, or that llguidance can't enforce."""
     narrowed = copy.deepcopy(schema)
-    _narrow(narrowed, closes="allOf" not in json.dumps(schema))
+    # The parts of an allOf each name some of the fields, so none of them may forbid the rest.
+    _narrow(narrowed, forbid_other_fields="allOf" not in json.dumps(schema))
     try:
         grammar = LLMatcher.grammar_from_json_schema(narrowed, overrides=_SPACING)
         complaint = LLMatcher.validate_grammar(grammar)
@@ -30,22 +38,33 @@ def grammar_of(schema: dict[str, Any]) -> str:
     return grammar
 
 
-def _narrow(schema: Any, closes: bool) -> None:
+def _narrow(schema: Any, *, forbid_other_fields: bool) -> None:
     """Rule out what a typed column could not hold: fields it doesn't name, and huge integers."""
     if not isinstance(schema, dict):
         return
-    kinds = schema.get("type")
-    if "integer" in (kinds if isinstance(kinds, list) else [kinds]):
-        for bound, sign in (("minimum", -1), ("maximum", 1)):
-            if not {bound, f"exclusive{bound.title()}"} & schema.keys():
-                schema[bound] = sign * LARGEST_INTEGER
+    type_names = schema.get("type")
+    if not isinstance(type_names, list):
+        type_names = [type_names]
+    if "integer" in type_names:
+        if "exclusiveMinimum" not in schema:
+            schema.setdefault("minimum", -LARGEST_INTEGER)
+        if "exclusiveMaximum" not in schema:
+            schema.setdefault("maximum", LARGEST_INTEGER)
     if "properties" in schema:
         schema.setdefault("type", "object")
-        if closes and not {"anyOf", "oneOf", "$ref"} & schema.keys():
+        if forbid_other_fields and schema.keys().isdisjoint({"anyOf", "oneOf", "$ref"}):
             schema["additionalProperties"] = False
-    for key, value in schema.items():
-        if key in _HOLDS_ONE:
-            _narrow(value, closes)
-        elif key in (*_HOLDS_A_LIST, "allOf", *_HOLDS_NAMED) and isinstance(value, list | dict):
-            for inner in value.values() if isinstance(value, dict) else value:
-                _narrow(inner, closes)
+    for subschema in _subschemas(schema):
+        _narrow(subschema, forbid_other_fields=forbid_other_fields)
+
+
+def _subschemas(schema: dict[str, Any]) -> list[Any]:
+    subschemas = []
+    for keyword, value in schema.items():
+        if keyword in _KEYWORDS_WITH_A_SCHEMA:
+            subschemas.append(value)
+        elif keyword in _KEYWORDS_WITH_SCHEMAS and isinstance(value, dict):
+            subschemas.extend(value.values())
+        elif keyword in _KEYWORDS_WITH_SCHEMAS and isinstance(value, list):
+            subschemas.extend(value)
+    return subschemas

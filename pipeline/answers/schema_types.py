@@ -1,9 +1,7 @@
 """The Arrow type that holds every answer to a JSON Schema, and fits an answer to it."""
 
 import math
-from functools import reduce
 from typing import Any
-from urllib.parse import unquote
 
 import pyarrow as pa
 
@@ -16,6 +14,7 @@ _SCALARS = {
     "boolean": pa.bool_(),
     "null": pa.null(),
 }
+_TYPE_KEYWORDS = {"type", "properties", "items", "enum", "const", "$ref", "anyOf", "oneOf", "allOf"}
 
 
 def arrow_type(schema: dict[str, Any]) -> pa.DataType:
@@ -26,82 +25,123 @@ def arrow_type(schema: dict[str, Any]) -> pa.DataType:
         raise JobError(f"it is not a valid JSON Schema ({error!r:.100})") from error
 
 
-def fitted(value: Any, kind: pa.DataType) -> Any:
+def fitted(value: Any, column_type: pa.DataType) -> Any:
     """`value` as a column of this type holds it. A part that would be lost fails the row."""
     if value is None:
         return None
-    if isinstance(value, dict) and pa.types.is_struct(kind) and value.keys() <= set(kind.names):
-        return {name: fitted(one, kind.field(name).type) for name, one in value.items()}
-    if isinstance(value, list) and pa.types.is_list(kind):
-        return [fitted(one, kind.value_type) for one in value]
-    if type(value) in (int, float) and abs(value) < 1e308:
-        if kind == pa.float64():
+    if isinstance(value, dict):
+        if pa.types.is_struct(column_type) and value.keys() <= set(column_type.names):
+            return {name: fitted(value[name], column_type.field(name).type) for name in value}
+    elif isinstance(value, list):
+        if pa.types.is_list(column_type):
+            return [fitted(element, column_type.value_type) for element in value]
+    elif isinstance(value, str):
+        if column_type == pa.string():
+            return value
+    elif isinstance(value, bool):
+        if column_type == pa.bool_():
+            return value
+    elif isinstance(value, int | float) and abs(value) < 1e308:
+        if column_type == pa.float64():
             return float(value)
-        if kind == pa.int64() and abs(value) < 2**63 and value == math.floor(value):
+        if column_type == pa.int64() and abs(value) < 2**63 and value == math.floor(value):
             return int(value)
-    if (type(value), kind) in ((str, pa.string()), (bool, pa.bool_())):
-        return value
-    raise RowError(f"the answer has a value that a column of type {kind!s:.60} can't hold")
+    raise RowError(f"the answer has a value that a column of type {column_type!s:.60} can't hold")
 
 
 def _type_of(schema: Any, root: Any, place: str, followed: tuple[str, ...]) -> pa.DataType:
+    """`place` names the schema in errors, and `followed` are the references that led to it."""
     if not isinstance(schema, dict):
         raise JobError(f"{place} needs a schema that gives its `type`")
-    found = []
-    if reference := schema.get("$ref"):
+    types = []
+    reference = schema.get("$ref")
+    if reference:
         if reference in followed:
             raise JobError(f"{place} is recursive, and no column's type is")
-        found.append(_type_of(_resolve(reference, root), root, place, (*followed, reference)))
-    if values := schema.get("enum", [schema["const"]] if "const" in schema else None):
-        return _common([pa.infer_type([value]) for value in values], place)
-    implied = "object" if "properties" in schema else "array" if "items" in schema else []
-    kinds = schema.get("type", implied)
-    options = [one for key in ("anyOf", "oneOf", "allOf") for one in schema.get(key, [])]
-    # An option with only constraints, such as `required`, adds no type.
-    typed = {"type", "properties", "items", "enum", "const", "$ref", "anyOf", "oneOf", "allOf"}
-    found += [_type_of(one, root, place, followed) for one in options if typed & one.keys()]
-    for kind in kinds if isinstance(kinds, list) else [kinds]:
-        if kind == "object" and (schema.get("properties") or not found):
-            found.append(_struct_of(schema, root, place, followed))
-        elif kind == "array" and ("items" in schema or not found):
-            items = [*schema.get("prefixItems", []), schema.get("items")]
-            if len(items) > 1 and not items[-1]:
-                items.pop()
-            inner = [_type_of(one, root, f"each item of {place}", followed) for one in items]
-            found.append(pa.list_(_common(inner, f"each item of {place}")))
-        elif kind in _SCALARS:
-            found.append(_SCALARS[kind])
-        elif kind not in ("object", "array"):
-            known = suggest(str(kind), [*_SCALARS, "object", "array"]).rstrip(".")
-            raise JobError(f"{place} has the unknown type '{kind}'. {known}")
-    if not found:
+        types.append(_type_of(_resolve(reference, root), root, place, (*followed, reference)))
+    values = _listed_values(schema)
+    if values:
+        return _common_type([pa.infer_type([value]) for value in values], place)
+    for keyword in ("anyOf", "oneOf", "allOf"):
+        for option in schema.get(keyword, []):
+            # An option with only constraints, such as `required`, adds no type.
+            if _TYPE_KEYWORDS & option.keys():
+                types.append(_type_of(option, root, place, followed))
+    for name in _type_names(schema):
+        if name == "object":
+            if schema.get("properties") or not types:
+                types.append(_struct_of(schema, root, place, followed))
+        elif name == "array":
+            if "items" in schema or not types:
+                types.append(_list_of(schema, root, place, followed))
+        elif name in _SCALARS:
+            types.append(_SCALARS[name])
+        else:
+            advice = suggest(str(name), [*_SCALARS, "object", "array"]).rstrip(".")
+            raise JobError(f"{place} has the unknown type '{name}'. {advice}")
+    if not types:
         raise JobError(f"{place} needs a schema that gives its `type`")
-    return _common(found, place)
+    return _common_type(types, place)
+
+
+def _listed_values(schema: dict[str, Any]) -> Any:
+    if "enum" in schema:
+        return schema["enum"]
+    if "const" in schema:
+        return [schema["const"]]
+    return []
+
+
+def _type_names(schema: dict[str, Any]) -> list[Any]:
+    """Those under `type`, or else the one that other keywords imply."""
+    if isinstance(schema.get("type"), list):
+        return list(schema["type"])
+    if "type" in schema:
+        return [schema["type"]]
+    if "properties" in schema:
+        return ["object"]
+    if "items" in schema:
+        return ["array"]
+    return []
 
 
 def _struct_of(schema: Any, root: Any, place: str, followed: tuple[str, ...]) -> pa.DataType:
     if not schema.get("properties"):
         raise JobError(f"{place} needs `properties`, because a struct has fixed fields")
-    return pa.struct(
-        {
-            name: _type_of(inner, root, f"'{name}'", followed)
-            for name, inner in schema["properties"].items()
-        }
-    )
+    fields = {}
+    for name, field_schema in schema["properties"].items():
+        fields[name] = _type_of(field_schema, root, f"'{name}'", followed)
+    return pa.struct(fields)
 
 
-def _common(kinds: list[pa.DataType], place: str) -> pa.DataType:
-    schemas = [pa.schema({"value": kind}) for kind in kinds]
+def _list_of(schema: Any, root: Any, place: str, followed: tuple[str, ...]) -> pa.DataType:
+    item_schemas = list(schema.get("prefixItems", []))
+    if schema.get("items") or not item_schemas:
+        item_schemas.append(schema.get("items"))
+    item_place = f"each item of {place}"
+    types = [_type_of(item_schema, root, item_place, followed) for item_schema in item_schemas]
+    return pa.list_(_common_type(types, item_place))
+
+
+def _common_type(types: list[pa.DataType], place: str) -> pa.DataType:
+    schemas = [pa.schema({"value": value_type}) for value_type in types]
     try:
         return pa.unify_schemas(schemas, promote_options="permissive").field(0).type
     except pa.ArrowException:
-        listed = " or ".join(dict.fromkeys(map(str, kinds)))
+        listed = " or ".join(dict.fromkeys(map(str, types)))
         raise JobError(f"{place} may be {listed:.120}, and a column has one type") from None
 
 
 def _resolve(reference: str, root: Any) -> Any:
-    start, *steps = unquote(reference).split("/")
-    if start != "#":
-        raise JobError(f"'{reference}' lies outside the schema; put it under $defs")
-    names = (step.replace("~1", "/").replace("~0", "~") for step in steps)
-    return reduce(lambda node, key: node[int(key) if isinstance(node, list) else key], names, root)
+    """The registry has no way to retrieve a document, so nothing is ever fetched."""
+    # Imported here, so that a job without references starts sooner.
+    from referencing import Registry, Resource
+    from referencing.exceptions import PointerToNowhere, Unresolvable
+
+    resolver = Registry[Any]().resolver_with_root(Resource.opaque(root))
+    try:
+        return resolver.lookup(reference).contents
+    except (PointerToNowhere, ValueError):
+        raise JobError(f"it is not a valid JSON Schema ('{reference}' leads nowhere)") from None
+    except Unresolvable:
+        raise JobError(f"'{reference}' lies outside the schema; put it under $defs") from None

@@ -9,7 +9,9 @@ import pydantic
 import pytest
 
 from mmbatch import JobError
+from mmbatch.pipeline.answers.schema_types import arrow_type
 from tests.support.jobs import questions
+from tests.support.web import serving
 
 LEAVES = [
     {"type": "boolean"},
@@ -117,6 +119,7 @@ def test_a_schema_from_a_file_and_from_a_batch_line(jobs, tmp_path):
         ({"$ref": "#"}, "recursive"),
         ({"$ref": "other.json#/a"}, "outside the schema"),
         ({"$ref": "#/none"}, "not a valid JSON Schema"),
+        ({"$ref": "#/required/first"}, "leads nowhere"),
         ({"type": ["string", "integer"]}, "one type"),
         ({"type": "object"}, "needs `properties`"),
         ({}, "`type`"),
@@ -130,3 +133,19 @@ def test_refusals(jobs, tmp_path, inner, message):
     with pytest.raises(JobError, match=message):
         jobs.run(questions(1, 1), schema=schema, output=tmp_path / "out")
     assert not (tmp_path / "out").exists()
+
+
+@pytest.mark.parametrize("reference", ["#/$defs/a~1b", "#/$defs/c%20d", "#/$defs/e/anyOf/1"])
+def test_a_reference_is_a_json_pointer(reference):
+    flag = {"type": "boolean"}
+    definitions = {"a/b": flag, "c d": flag, "e": {"anyOf": [{"type": "string"}, flag]}}
+    assert arrow_type({"$ref": reference, "$defs": definitions}) == pa.bool_()
+
+
+def test_a_reference_is_never_fetched(tmp_path):
+    (tmp_path / "point.json").write_text(json.dumps(POINT))
+    with serving() as server:
+        for reference in (server.url("ok"), (tmp_path / "point.json").as_uri()):
+            with pytest.raises(JobError, match="outside the schema"):
+                arrow_type({"$ref": reference})
+        assert server.connections == 0
