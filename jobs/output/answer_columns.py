@@ -3,13 +3,16 @@
 import json
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field
-from typing import Any
+from typing import Any, Literal
 
 import pyarrow as pa
 
 from mmbatch.jobs.spec.task import Task
 from mmbatch.pipeline.answers.schema_types import arrow_type
 from mmbatch.pipeline.request import Answer, RequestHash, packed_details
+
+Form = Literal["text", "typed", "embedding", "packed"]
+"""A typed answer follows a schema. Packed ones are set aside, with their details in one cell."""
 
 OUTCOME_TYPES = {
     "finish_reason": pa.string(),
@@ -25,7 +28,7 @@ class AnswerColumns:
     """All but the types is noted in a part's footer, and is enough to read the part."""
 
     task: str = ""
-    form: str = "text"  # or "typed", "embedding", or "packed" for answers that are set aside
+    form: Form = "text"
     scores: bool = False
     logprobs: bool = False
     value_type: Any = field(default=pa.string(), compare=False)
@@ -34,13 +37,16 @@ class AnswerColumns:
     @classmethod
     def of_task(cls, name: str, task: Task) -> "AnswerColumns":
         if task.schema_ is not None:
-            return cls(name, "typed", False, task.logprobs, arrow_type(task.schema_))
+            return cls(name, "typed", logprobs=task.logprobs, value_type=arrow_type(task.schema_))
         choices = tuple(task.choices or ())
-        return cls(name, "text", bool(choices), task.logprobs, choices=choices)
+        return cls(name, "text", scores=bool(choices), logprobs=task.logprobs, choices=choices)
 
     @property
     def value(self) -> str:
-        return "embedding" if self.form == "embedding" else self.task or "response"
+        """The name of the column that holds the answer itself."""
+        if self.form == "embedding":
+            return "embedding"
+        return self.task or "response"
 
     @property
     def names(self) -> list[str]:
@@ -54,51 +60,69 @@ class AnswerColumns:
 
     def arrays(self, requests: Sequence[RequestHash], answers: Sequence[Answer]) -> dict[str, Any]:
         details = [answer.unpacked_details() for answer in answers]
-        values: list[Any] = [answer.response for answer in answers]
-        if self.form == "typed":
-            values = [None if text is None else json.loads(text) for text in values]
-        elif self.form == "embedding":
-            values = [one.get("embedding") for one in details]
-        kind = pa.list_(pa.float32()) if self.form == "embedding" else self.value_type
-        arrays = {self.value: pa.array(values, kind)}
+        arrays = {self.value: self._value_array(answers, details)}
         for name, column in self._detail_columns().items():
-            if name == "details":
+            if name == "scores":
+                arrays[column] = self._scores_array(details)
+            elif name == "logprobs":
+                logprobs = [detail.get("logprobs") for detail in details]
+                arrays[column] = pa.array(logprobs, pa.list_(pa.float64()))
+            else:
                 arrays[column] = pa.array([answer.details for answer in answers], pa.binary())
-                continue
-            cells: list[Any] = [one.get(name) for one in details]
-            kind = pa.list_(pa.float64())
-            if name == "scores":  # a struct, because `datasets` reads no maps
-                kind = pa.struct(dict.fromkeys(self.choices, pa.float64()))
-                cells = [scores and tuple(scores) for scores in cells]
-            arrays[column] = pa.array(cells, kind)
         return arrays | outcome_arrays(requests, answers, self.outcome(""))
 
     def read(self, batch: pa.RecordBatch) -> Iterator[tuple[RequestHash, Answer]]:
         detail_names = list(self._detail_columns())
-        for value, *cells in zip(*(batch[name].to_pylist() for name in self.names), strict=True):
-            *outcome, request = cells[len(detail_names) :]
-            details = dict(zip(detail_names, cells, strict=False))
+        columns = [batch[name].to_pylist() for name in self.names]
+        for value, *cells in zip(*columns, strict=True):
+            *detail_cells, finish_reason, prompt_tokens, output_tokens, error, request = cells
+            details = dict(zip(detail_names, detail_cells, strict=True))
             if details.get("scores"):
                 details["scores"] = list(details["scores"].values())
+            response = value
             if self.form == "embedding":
-                details["embedding"], value = value, None
-            elif self.form == "typed" and outcome[-1] is None:
-                value = json.dumps(value)
+                details["embedding"] = value
+                response = None
+            elif self.form == "typed" and error is None:
+                response = json.dumps(value)
             packed = details["details"] if self.form == "packed" else packed_details(**details)
-            yield RequestHash(bytes.fromhex(request)), Answer._make([value, *outcome, packed])
+            answer = Answer(response, finish_reason, prompt_tokens, output_tokens, error, packed)
+            yield RequestHash(bytes.fromhex(request)), answer
+
+    def _value_array(self, answers: Sequence[Answer], details: list[dict[str, Any]]) -> pa.Array:
+        if self.form == "embedding":
+            embeddings = [detail.get("embedding") for detail in details]
+            return pa.array(embeddings, pa.list_(pa.float32()))
+        values: list[Any] = [answer.response for answer in answers]
+        if self.form == "typed":
+            values = [None if text is None else json.loads(text) for text in values]
+        return pa.array(values, self.value_type)
+
+    def _scores_array(self, details: list[dict[str, Any]]) -> pa.Array:
+        """Structs, because `datasets` reads no maps."""
+        cells = [tuple(detail["scores"]) if "scores" in detail else None for detail in details]
+        return pa.array(cells, pa.struct(dict.fromkeys(self.choices, pa.float64())))
 
     def _detail_columns(self) -> dict[str, str]:
-        held = {"scores": self.scores, "logprobs": self.logprobs, "details": self.form == "packed"}
-        return {name: f"{self.value}_{name}" for name, is_held in held.items() if is_held}
+        """The column's name for each detail that these answers have."""
+        columns = {}
+        if self.scores:
+            columns["scores"] = f"{self.value}_scores"
+        if self.logprobs:
+            columns["logprobs"] = f"{self.value}_logprobs"
+        if self.form == "packed":
+            columns["details"] = f"{self.value}_details"
+        return columns
 
 
 def outcome_arrays(
     requests: Sequence[bytes], answers: Sequence[Answer], prefix: str = ""
 ) -> dict[str, Any]:
-    hashes = [request.hex() for request in requests]
-    return {
-        prefix + name: pa.array(
-            hashes if name == "request_hash" else [getattr(one, name) for one in answers], kind
-        )
-        for name, kind in OUTCOME_TYPES.items()
-    }
+    arrays = {}
+    for name, column_type in OUTCOME_TYPES.items():
+        if name == "request_hash":
+            cells = [request.hex() for request in requests]
+        else:
+            cells = [getattr(answer, name) for answer in answers]
+        arrays[prefix + name] = pa.array(cells, column_type)
+    return arrays

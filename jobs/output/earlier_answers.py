@@ -1,12 +1,14 @@
 """Reads what earlier runs answered, and refuses answers that come from other settings."""
 
+from collections.abc import Iterable, Iterator
 from typing import Any
 
 from mmbatch.jobs.output.folder import OutputFiles
-from mmbatch.jobs.output.ledger import Ledger
+from mmbatch.jobs.output.ledger import AnsweredRow, Ledger
 from mmbatch.jobs.output.parts import open_part
 from mmbatch.jobs.spec.job import settings_by_task, shared_settings
 from mmbatch.models.errors import JobError
+from mmbatch.pipeline.request import Answer, RequestHash
 
 
 def load_answers(folder: OutputFiles, ledger: Ledger, settings: dict[str, Any]) -> None:
@@ -14,41 +16,58 @@ def load_answers(folder: OutputFiles, ledger: Ledger, settings: dict[str, Any]) 
         with open_part(folder, path) as (footer, rows):
             if footer.answers:
                 _refuse_changes(folder.shown, footer.settings, settings)
-                pairs = (one for row in rows for one in zip(*row[1:], strict=True))
-                ledger.learn(pair for pair in pairs if not pair[1].error)
+                ledger.learn(_successful_answers(rows))
 
 
-def _refuse_changes(shown: str, earlier: dict[str, Any], now: dict[str, Any]) -> None:
+def _successful_answers(rows: Iterable[AnsweredRow]) -> Iterator[tuple[RequestHash, Answer]]:
+    for row in rows:
+        for request, answer in zip(row.requests, row.answers, strict=True):
+            if not answer.error:
+                yield request, answer
+
+
+def _refuse_changes(output: str, earlier: dict[str, Any], now: dict[str, Any]) -> None:
     """Tasks may come and go. One that keeps its name must keep its settings."""
     if ("pooled" in earlier) != ("pooled" in now):
-        held = "embeddings" if "pooled" in earlier else "answers"
-        raise JobError(f"{shown} holds {held}. Choose another folder.")
-    changes, cure = _changes(shared_settings(earlier), shared_settings(now), ""), ""
-    before, after = settings_by_task(earlier), settings_by_task(now)
-    for name in (name for name in after if name in before):
-        own = [
-            {key: value for key, value in one.items() if key not in shared_settings(one)}
-            for one in (before[name], after[name])
-        ]
-        if lines := _changes(own[0], own[1], name and f"tasks.{name}."):
-            changes, cure = changes + lines, name and " A task under a new name is simply added."
+        contents = "embeddings" if "pooled" in earlier else "answers"
+        raise JobError(f"{output} holds {contents}. Choose another folder.")
+    changes = _changes(shared_settings(earlier), shared_settings(now), prefix="")
+    advice = "Choose another output, or pass --overwrite to discard them."
+    named_task_changed = False
+    earlier_tasks = settings_by_task(earlier)
+    for name, settings in settings_by_task(now).items():
+        if name not in earlier_tasks:
+            continue
+        prefix = f"tasks.{name}." if name else ""
+        task_changes = _changes(_unshared(earlier_tasks[name]), _unshared(settings), prefix)
+        changes += task_changes
+        if name and task_changes:
+            named_task_changed = True
+    if named_task_changed:
+        advice += " A task under a new name is simply added."
     if changes:
         listed = "\n".join(changes)
-        raise JobError(
-            f"The answers in {shown} come from other settings:\n{listed}\n"
-            f"Choose another output, or pass --overwrite to discard them.{cure}"
-        )
+        raise JobError(f"The answers in {output} come from other settings:\n{listed}\n{advice}")
+
+
+def _unshared(settings: dict[str, Any]) -> dict[str, Any]:
+    shared = shared_settings(settings)
+    return {key: value for key, value in settings.items() if key not in shared}
 
 
 def _changes(earlier: dict[str, Any], now: dict[str, Any], prefix: str) -> list[str]:
-    return [
-        "  model: its weights, configuration or tokenizer differ"
-        if name == "model"
-        else f"  {prefix}{name}: was {_shown(earlier, name)}, is now {_shown(now, name)}"
-        for name in sorted(earlier.keys() | now.keys())
-        if earlier.get(name) != now.get(name)
-    ]
+    lines = []
+    for key in sorted(earlier.keys() | now.keys()):
+        if earlier.get(key) == now.get(key):
+            continue
+        if key == "model":
+            lines.append("  model: its weights, configuration or tokenizer differ")
+        else:
+            lines.append(f"  {prefix}{key}: was {_shown(earlier, key)}, is now {_shown(now, key)}")
+    return lines
 
 
-def _shown(settings: dict[str, Any], name: str) -> str:
-    return f"{settings[name]!r:.200}" if name in settings else "the default"
+def _shown(settings: dict[str, Any], key: str) -> str:
+    if key not in settings:
+        return "the default"
+    return f"{settings[key]!r:.200}"

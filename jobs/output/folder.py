@@ -7,27 +7,34 @@ from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from pathlib import Path
-from typing import Any, BinaryIO
+from typing import BinaryIO
 
 from filelock import FileLock, Timeout
 
 from mmbatch.jobs.output.object_lock import ObjectLock
-from mmbatch.jobs.spec.locations import PART_NAME, Location, is_url, open_url, without_secrets
+from mmbatch.jobs.spec.locations import PART_NAME, Location, is_url, open_location, without_secrets
 from mmbatch.models.errors import JobError, RunError, cause_of
 
 OWN = "_mmbatch"
+"""The subfolder for all that is not the table. Readers of Parquet skip such a name."""
 Writer = Callable[[BinaryIO], object]
 
 
 def open_output(location: Location) -> "OutputFolder":
     """Locked until it is closed."""
     try:
-        return ObjectStoreOutput(str(location)) if is_url(location) else DiskOutput(Path(location))
+        if is_url(location):
+            return ObjectStoreOutput(str(location))
+        return DiskOutput(Path(location))
     except JobError:
         raise
     except Exception as error:  # each filesystem has errors of its own
-        cause = getattr(error, "strerror", None) or cause_of(error)
-        raise JobError(without_secrets(f"The output {location} can't be used: {cause}.")) from error
+        message = f"The output {location} can't be used: {_cause(error)}."
+        raise JobError(without_secrets(message)) from error
+
+
+def _cause(error: Exception) -> str:
+    return getattr(error, "strerror", None) or cause_of(error)
 
 
 class OutputFiles:
@@ -35,29 +42,23 @@ class OutputFiles:
 
     def __init__(self, location: Location) -> None:
         self.shown = without_secrets(str(location))
-        self._filesystem: Any
-        self._filesystem, self._root = (
-            open_url(str(location)) if is_url(location) else (None, str(location))
-        )
+        self._filesystem, self._root = open_location(location)
 
     def parts(self) -> list[str]:
         with self._failing_clearly("read"):
-            return sorted(filter(PART_NAME.fullmatch, self._names("")))
+            return sorted(filter(PART_NAME.fullmatch, self._names(self._root)))
 
     def parts_set_aside(self) -> list[str]:
         with self._failing_clearly("read"):
-            return sorted(f"{OWN}/{name}" for name in self._names(OWN) if name.endswith(".aside"))
+            names = self._names(f"{self._root}/{OWN}")
+        return sorted(f"{OWN}/{name}" for name in names if name.endswith(".aside"))
 
     def open(self, name: str) -> BinaryIO:
-        opener = self._filesystem.open if self._filesystem else open
-        stream: BinaryIO = opener(f"{self._root}/{name}", "rb")
+        stream: BinaryIO = self._filesystem.open(f"{self._root}/{name}", "rb")
         return stream
 
-    def _names(self, subfolder: str) -> list[str]:
-        folder = f"{self._root}/{subfolder}".rstrip("/")
+    def _names(self, folder: str) -> list[str]:
         try:
-            if not self._filesystem:
-                return os.listdir(folder or "/")
             paths = [path.rstrip("/") for path in self._filesystem.ls(folder, detail=False)]
         except FileNotFoundError:
             return []
@@ -70,8 +71,8 @@ class OutputFiles:
         except RunError:
             raise
         except Exception as error:
-            cause = getattr(error, "strerror", None) or cause_of(error)
-            raise RunError(without_secrets(f"Can't {verb} {self.shown}: {cause}.")) from error
+            message = f"Can't {verb} {self.shown}: {_cause(error)}."
+            raise RunError(without_secrets(message)) from error
 
 
 class OutputFolder(OutputFiles, ABC):
@@ -79,7 +80,7 @@ class OutputFolder(OutputFiles, ABC):
 
     def __init__(self, location: Location) -> None:
         super().__init__(location)
-        for name in self._names(""):
+        for name in self._names(self._root):
             if not (name.startswith(("_", ".")) or PART_NAME.fullmatch(name)):
                 raise JobError(
                     f"The output {self.shown} holds '{name}', which mmbatch did not write, so it "
@@ -108,6 +109,9 @@ class OutputFolder(OutputFiles, ABC):
         with self._failing_clearly():
             self._commit(name, write)
 
+    def _remove(self, name: str) -> None:
+        self._filesystem.rm_file(f"{self._root}/{name}")
+
     @abstractmethod
     def close(self) -> None: ...
 
@@ -116,9 +120,6 @@ class OutputFolder(OutputFiles, ABC):
 
     @abstractmethod
     def _move(self, name: str, target: str) -> None: ...
-
-    @abstractmethod
-    def _remove(self, name: str) -> None: ...
 
 
 class DiskOutput(OutputFolder):
@@ -140,6 +141,7 @@ class DiskOutput(OutputFolder):
         self._lock.release()
 
     def _commit(self, name: str, write: Writer) -> None:
+        # Not through fsspec, which syncs nothing, and whose commit copies from the temp folder.
         unfinished = f"{OWN}/{uuid.uuid4().hex}.partial"
         try:
             with (self._path / unfinished).open("wb") as stream:
@@ -158,30 +160,28 @@ class DiskOutput(OutputFolder):
         finally:
             os.close(folder)
 
-    def _remove(self, name: str) -> None:
-        os.unlink(self._path / name)
-
 
 class ObjectStoreOutput(OutputFolder):
     """An upload is atomic. A move is a copy and a delete, and a kill between them is harmless."""
 
     def __init__(self, url: str) -> None:
         super().__init__(url)
-        self._lease = ObjectLock(self._filesystem, f"{self._root}/{OWN}/lease", self.shown)
+        self._lock = ObjectLock(self._filesystem, f"{self._root}/{OWN}/lease", self.shown)
 
     def close(self) -> None:
-        self._lease.release()
+        self._lock.release()
 
     def _commit(self, name: str, write: Writer) -> None:
-        write(buffer := io.BytesIO())
-        self._lease.confirm()
+        buffer = io.BytesIO()
+        write(buffer)
+        self._lock.confirm()
         self._filesystem.pipe_file(f"{self._root}/{name}", buffer.getvalue())
 
     def _move(self, name: str, target: str) -> None:
-        self._lease.confirm()
+        self._lock.confirm()
         self._filesystem.cp_file(f"{self._root}/{name}", f"{self._root}/{target}")
         self._remove(name)
 
     def _remove(self, name: str) -> None:
-        self._lease.confirm()
-        self._filesystem.rm_file(f"{self._root}/{name}")
+        self._lock.confirm()
+        super()._remove(name)

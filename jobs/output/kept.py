@@ -1,4 +1,4 @@
-"""Holds the kept input columns on disk, until their rows' answers come in the plan's order."""
+"""Holds the kept input columns on disk, until their rows' answers come in the queue's order."""
 
 import mmap
 import tempfile
@@ -20,7 +20,9 @@ class KeptColumns:
             schema.metadata,
         )
         self._file = tempfile.TemporaryFile()  # noqa: SIM115
-        self._first_rows, self._offsets = [0], [0]
+        # Where each batch starts, in the input and in the file. The last entries are the ends.
+        self._first_rows = [0]
+        self._offsets = [0]
         self._mapped: pa.Buffer | None = None
 
     @property
@@ -28,26 +30,22 @@ class KeptColumns:
         return self._offsets[-1] / max(self._first_rows[-1], 1)
 
     def append(self, batch: pa.RecordBatch) -> None:
-        if self.schema.names and len(batch):
-            self._file.write(
-                _serialised(
-                    batch.select(self.schema.names).cast(self.schema).replace_schema_metadata()
-                )
-            )
-            self._first_rows.append(self._first_rows[-1] + len(batch))
-            self._offsets.append(self._file.tell())
+        if not self.schema.names or not len(batch):
+            return
+        kept = batch.select(self.schema.names).cast(self.schema).replace_schema_metadata()
+        self._file.write(_serialise(kept))
+        self._first_rows.append(self._first_rows[-1] + len(batch))
+        self._offsets.append(self._file.tell())
 
     def take(self, row_indices: Sequence[int]) -> pa.Table:
         """The rows at these indices, which ascend. No more can be appended afterwards."""
-        if not (self.schema.names and row_indices):
+        if not self.schema.names or not row_indices:
             return self.schema.empty_table()
         if self._mapped is None:
             self._file.flush()
             self._mapped = pa.py_buffer(mmap.mmap(self._file.fileno(), 0, access=mmap.ACCESS_READ))
         pieces = []
-        for number, rows in groupby(
-            row_indices, lambda row: bisect_right(self._first_rows, row) - 1
-        ):
+        for number, rows in groupby(row_indices, self._batch_number):
             batch = pa.ipc.open_stream(self._mapped[self._offsets[number] :]).read_next_batch()
             pieces.append(batch.take([row - self._first_rows[number] for row in rows]))
         return pa.Table.from_batches(pieces, self.schema).combine_chunks()
@@ -56,13 +54,16 @@ class KeptColumns:
         self._mapped = None
         self._file.close()
 
+    def _batch_number(self, row_index: int) -> int:
+        return bisect_right(self._first_rows, row_index) - 1
+
 
 def digest_table(table: pa.Table) -> str:
     """Equal digests mean equal columns. The reverse may fail, which costs only a rewrite."""
-    return blake3(memoryview(_serialised(table)).cast("B")).hexdigest()
+    return blake3(memoryview(_serialise(table)).cast("B")).hexdigest()
 
 
-def _serialised(data: pa.Table | pa.RecordBatch) -> pa.Buffer:
+def _serialise(data: pa.Table | pa.RecordBatch) -> pa.Buffer:
     sink = pa.BufferOutputStream()
     with pa.ipc.new_stream(sink, data.schema) as writer:
         writer.write(data)

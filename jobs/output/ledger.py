@@ -2,6 +2,7 @@
 
 from collections.abc import Iterable, Iterator
 from itertools import groupby
+from operator import itemgetter
 from typing import NamedTuple
 
 from mmbatch.pipeline.request import Answer, RequestHash
@@ -17,7 +18,10 @@ class AnsweredRow(NamedTuple):
 
     @property
     def failure(self) -> Answer | None:
-        return next((answer for answer in self.answers if answer.error), None)
+        for answer in self.answers:
+            if answer.error:
+                return answer
+        return None
 
 
 class Ledger:
@@ -27,7 +31,9 @@ class Ledger:
     """
 
     def __init__(self, tasks: int = 1) -> None:
-        self._tasks, self._slot_count, self._label_count = tasks, 0, 0
+        self._task_count = tasks
+        self._slot_count = 0
+        self._label_count = 0
         self._knows_answers = False
         self._database = scratch_database(
             """
@@ -44,7 +50,7 @@ class Ledger:
 
     @property
     def row_count(self) -> int:
-        return self._slot_count // self._tasks
+        return self._slot_count // self._task_count
 
     def learn(self, answers: Iterable[tuple[RequestHash, Answer]]) -> None:
         self._knows_answers = True
@@ -54,8 +60,10 @@ class Ledger:
         )
 
     def has_answer(self, request: RequestHash) -> bool:
+        if not self._knows_answers:
+            return False
         query = "SELECT 1 FROM answers WHERE request = ? AND error IS NULL"
-        return self._knows_answers and bool(self._database.execute(query, (request,)).fetchone())
+        return self._database.execute(query, (request,)).fetchone() is not None
 
     def add(self, request: RequestHash) -> None:
         """Fills the next slot."""
@@ -65,9 +73,8 @@ class Ledger:
     def add_labels(self, labels: list[str | None]) -> None:
         """Those of the next slots."""
         numbered = enumerate(labels, self._label_count)
-        self._database.executemany(
-            "INSERT INTO labels VALUES (?, ?)", (one for one in numbered if one[1] is not None)
-        )
+        labelled = ((slot, label) for slot, label in numbered if label is not None)
+        self._database.executemany("INSERT INTO labels VALUES (?, ?)", labelled)
         self._label_count += len(labels)
 
     def end_scan(self) -> None:
@@ -82,9 +89,9 @@ class Ledger:
         """Those that make this request, and have an answer for every task."""
         return self._whole_rows(
             f"""
-            (SELECT DISTINCT slot / {self._tasks} * {self._tasks} AS first FROM slots
+            (SELECT DISTINCT slot / {self._task_count} * {self._task_count} AS first FROM slots
                 WHERE request = ?)
-            CROSS JOIN slots ON slot >= first AND slot < first + {self._tasks}
+            CROSS JOIN slots ON slot >= first AND slot < first + {self._task_count}
             CROSS JOIN answers USING (request)
             """,
             request,
@@ -93,18 +100,22 @@ class Ledger:
     def awaits(self, row: AnsweredRow) -> bool:
         """Whether the input makes these requests at this row, and no part holds the row yet."""
         query = f"""
-            SELECT request FROM slots WHERE slot >= ?1 * {self._tasks}
-            AND slot < (?1 + 1) * {self._tasks}
+            SELECT request FROM slots WHERE slot >= ?1 * {self._task_count}
+            AND slot < (?1 + 1) * {self._task_count}
             AND NOT EXISTS (SELECT 1 FROM placed WHERE row_index = ?1) ORDER BY slot
         """
-        return [one for (one,) in self._database.execute(query, (row.row_index,))] == row.requests
+        requests = [request for (request,) in self._database.execute(query, (row.row_index,))]
+        return requests == row.requests
 
     def place(self, row_indices: Iterable[int]) -> None:
         self._database.executemany("INSERT INTO placed VALUES (?)", ((row,) for row in row_indices))
 
     def answered_but_not_placed(self) -> Iterator[AnsweredRow]:
         return self._whole_rows(
-            f"slots CROSS JOIN answers USING (request) WHERE slot / {self._tasks} NOT IN placed"
+            f"""
+            slots CROSS JOIN answers USING (request)
+            WHERE slot / {self._task_count} NOT IN placed
+            """
         )
 
     def answers_without_a_row(self) -> Iterator[tuple[RequestHash, Answer]]:
@@ -114,8 +125,9 @@ class Ledger:
     def labelled(self, task: int) -> Iterator[tuple[int, str, str]]:
         """The index, label and response of each answered row that has a label."""
         query = f"""
-            SELECT slot / {self._tasks}, label, response FROM labels CROSS JOIN slots USING (slot)
-            CROSS JOIN answers USING (request) WHERE slot % {self._tasks} = ? AND error IS NULL
+            SELECT slot / {self._task_count}, label, response
+            FROM labels CROSS JOIN slots USING (slot) CROSS JOIN answers USING (request)
+            WHERE slot % {self._task_count} = ? AND error IS NULL
         """
         return self._database.execute(query, (task,))
 
@@ -123,8 +135,10 @@ class Ledger:
         self._database.close()
 
     def _whole_rows(self, joined: str, *values: object) -> Iterator[AnsweredRow]:
-        query = f"SELECT slot / {self._tasks}, answers.* FROM {joined} ORDER BY slot"
-        for row_index, group in groupby(self._database.execute(query, values), lambda one: one[0]):
-            if len(slots := list(group)) == self._tasks:
+        query = f"SELECT slot / {self._task_count}, answers.* FROM {joined} ORDER BY slot"
+        for row_index, group in groupby(self._database.execute(query, values), itemgetter(0)):
+            slots = list(group)  # each is the row's index, the request, and the answer's fields
+            if len(slots) == self._task_count:
                 requests = [slot[1] for slot in slots]
-                yield AnsweredRow(row_index, requests, [Answer(*slot[2:]) for slot in slots])
+                answers = [Answer(*slot[2:]) for slot in slots]
+                yield AnsweredRow(row_index, requests, answers)

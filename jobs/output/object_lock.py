@@ -11,27 +11,25 @@ from mmbatch.models.errors import JobError, RunError
 
 BEAT_SECONDS = 3.0
 SILENT_BEATS = 4
+POLLS_PER_BEAT = 4
 
 
 class ObjectLock:
-    """No clocks are compared: a lease that stays unchanged for a few beats is a dead run's.
+    """No clocks are compared: a lock file that stays unchanged for a few beats is a dead run's.
 
     A holder that was only slow, or lost a race for the file, finds out before its next write.
     """
 
     def __init__(self, filesystem: Any, path: str, output: str) -> None:
-        self._filesystem, self._path, self._output = filesystem, path, output
-        self._holder, self._released = uuid.uuid4().hex, threading.Event()
-        found = self._read()
-        for _ in range(4 * SILENT_BEATS if found else 0):
-            time.sleep(BEAT_SECONDS / 4)
-            if (now := self._read()) is None:
-                break
-            if now != found:
-                raise JobError(f"Another run is writing to {output}. Wait for it to end.")
-        self._write(0)
-        self._beating = threading.Thread(target=self._beat, daemon=True)
-        self._beating.start()
+        self._filesystem = filesystem
+        self._path = path
+        self._output = output
+        self._holder = uuid.uuid4().hex
+        self._released = threading.Event()
+        self._refuse_if_in_use()
+        self._write(beats=0)
+        self._heartbeat = threading.Thread(target=self._beat, daemon=True)
+        self._heartbeat.start()
 
     def confirm(self) -> None:
         if not self._is_ours():
@@ -39,10 +37,22 @@ class ObjectLock:
 
     def release(self) -> None:
         self._released.set()
-        self._beating.join()
+        self._heartbeat.join()
         with suppress(Exception):  # left behind, it costs the next run a short wait
             if self._is_ours():
                 self._filesystem.rm_file(self._path)
+
+    def _refuse_if_in_use(self) -> None:
+        first_seen = self._read()
+        if not first_seen:
+            return
+        for _ in range(SILENT_BEATS * POLLS_PER_BEAT):
+            time.sleep(BEAT_SECONDS / POLLS_PER_BEAT)
+            content = self._read()
+            if content is None:
+                return
+            if content != first_seen:
+                raise JobError(f"Another run is writing to {self._output}. Wait for it to end.")
 
     def _beat(self) -> None:
         beats = 0
@@ -50,7 +60,8 @@ class ObjectLock:
             with suppress(Exception):  # a store that stays away fails the next commit
                 if not self._is_ours():
                     return
-                self._write(beats := beats + 1)
+                beats += 1
+                self._write(beats)
 
     def _is_ours(self) -> bool:
         return self._holder.encode() in (self._read() or b"")
@@ -62,6 +73,5 @@ class ObjectLock:
             return None
 
     def _write(self, beats: int) -> None:
-        self._filesystem.pipe_file(
-            self._path, json.dumps({"holder": self._holder, "beats": beats}).encode()
-        )
+        content = json.dumps({"holder": self._holder, "beats": beats})
+        self._filesystem.pipe_file(self._path, content.encode())

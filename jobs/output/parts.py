@@ -40,10 +40,12 @@ class Footer:
 
 def own_columns(tasks: Sequence[AnswerColumns]) -> list[str]:
     """Refuses tasks whose columns would collide."""
-    names = ["row_index", *(name for task in tasks for name in task.names)]
-    names += OUTCOME_TYPES if tasks[0].task else ()
-    if repeated := next((name for name in names if names.count(name) > 1), None):
-        raise JobError(f"The output would have two columns named '{repeated}'. Rename that task.")
+    names = _row_columns(tasks)
+    if tasks[0].task:  # named tasks also get the outcome of the whole row
+        names.extend(OUTCOME_TYPES)
+    for name in names:
+        if names.count(name) > 1:
+            raise JobError(f"The output would have two columns named '{name}'. Rename that task.")
     return names
 
 
@@ -51,20 +53,19 @@ def write_part(
     stream: BinaryIO, rows: Sequence[AnsweredRow], kept: pa.Table, footer: Footer
 ) -> None:
     columns = {"row_index": pa.array([row.row_index for row in rows], pa.int64())}
-    own, given = own_columns(footer.tasks), features_of(kept.schema)
-    features: dict[str, Any] = {}
-    for name in kept.column_names:
-        unique = name
-        while unique in own or (unique != name and unique in [*kept.column_names, *columns]):
-            unique = f"input_{unique}"
-        columns[unique] = kept[name]
-        features |= {unique: given[name]} if name in given else {}
-    for place, task in enumerate(footer.tasks):
-        requests = [row.requests[place] for row in rows]
-        columns |= task.arrays(requests, [row.answers[place] for row in rows])
+    input_features = features_of(kept.schema)
+    features = {}
+    for name, output_name in _kept_names(kept.column_names, own_columns(footer.tasks)).items():
+        columns[output_name] = kept[name]
+        if name in input_features:
+            features[output_name] = input_features[name]
+    for task_index, task in enumerate(footer.tasks):
+        requests = [row.requests[task_index] for row in rows]
+        answers = [row.answers[task_index] for row in rows]
+        columns |= task.arrays(requests, answers)
     if footer.tasks[0].task:
         hashes = [hash_fields(*row.requests) for row in rows]
-        columns |= outcome_arrays(hashes, [_summed(row, footer.tasks) for row in rows])
+        columns |= outcome_arrays(hashes, [_row_outcome(row, footer.tasks) for row in rows])
     table = pa.table(columns)
     table = table.replace_schema_metadata(with_features(table.schema, features).metadata)
     with pq.ParquetWriter(stream, table.schema, compression="zstd") as writer:
@@ -77,10 +78,11 @@ def open_part(folder: OutputFiles, name: str) -> Iterator[tuple[Footer, Iterator
     try:
         with folder.open(name) as stream, pq.ParquetFile(stream) as file:
             record = json.loads((file.metadata.metadata or {})[FOOTER_KEY])
-            if (version := record.pop("version")) > OUTPUT_VERSION:
+            version = record.pop("version")
+            if version > OUTPUT_VERSION:
                 raise JobError(f"A newer mmbatch wrote {folder.shown} (format {version}). Upgrade.")
             tasks = tuple(AnswerColumns(**task) for task in record.pop("tasks", [{}]))
-            yield Footer(**record, tasks=tasks), _rows(file, tasks)
+            yield Footer(**record, tasks=tasks), _read_rows(file, tasks)
     except JobError:
         raise
     except (OSError, ValueError, KeyError) as error:
@@ -90,27 +92,58 @@ def open_part(folder: OutputFiles, name: str) -> Iterator[tuple[Footer, Iterator
         ) from error
 
 
-def _summed(row: AnsweredRow, tasks: Sequence[AnswerColumns]) -> Answer:
-    """How a row of several tasks went as a whole."""
-    reasons = {answer.finish_reason for answer in row.answers}
-    named = zip(tasks, row.answers, strict=True)
-    return Answer(
-        None,
-        next((reason for reason in ("error", "length") if reason in reasons), "stop"),
-        sum(answer.prompt_tokens for answer in row.answers),
-        sum(answer.output_tokens for answer in row.answers),
-        next((f"task '{task.task}', {one.error}" for task, one in named if one.error), None),
-    )
-
-
 def batches_of_part(file: pq.ParquetFile, names: list[str]) -> Iterator[pa.RecordBatch]:
     # By their leaves: to pyarrow, a dot in a task's name would mean a nested field.
-    leaves = [n for n, path in enumerate(file.reader.column_paths) if path[0] in names]
+    leaves = [index for index, path in enumerate(file.reader.column_paths) if path[0] in names]
     yield from file.reader.iter_batches(4096, range(file.num_row_groups), leaves, use_threads=False)
 
 
-def _rows(file: pq.ParquetFile, tasks: Sequence[AnswerColumns]) -> Iterator[AnsweredRow]:
-    for batch in batches_of_part(file, ["row_index", *(n for task in tasks for n in task.names)]):
-        indices = batch["row_index"].to_pylist()
-        for index, *pairs in zip(indices, *(task.read(batch) for task in tasks), strict=True):
-            yield AnsweredRow(index, [pair[0] for pair in pairs], [pair[1] for pair in pairs])
+def _row_columns(tasks: Sequence[AnswerColumns]) -> list[str]:
+    """The columns that hold an `AnsweredRow`."""
+    names = ["row_index"]
+    for task in tasks:
+        names.extend(task.names)
+    return names
+
+
+def _kept_names(names: list[str], reserved: list[str]) -> dict[str, str]:
+    """Each kept column's name in the output. A reserved one gets `input_` until it is free."""
+    taken = {*names, *reserved}
+    output_names = {}
+    for name in names:
+        output_name = name
+        if name in reserved:
+            while output_name in taken:
+                output_name = f"input_{output_name}"
+            taken.add(output_name)
+        output_names[name] = output_name
+    return output_names
+
+
+def _row_outcome(row: AnsweredRow, tasks: Sequence[AnswerColumns]) -> Answer:
+    """How a row of several tasks went as a whole."""
+    reasons = {answer.finish_reason for answer in row.answers}
+    if "error" in reasons:
+        finish_reason = "error"
+    elif "length" in reasons:
+        finish_reason = "length"
+    else:
+        finish_reason = "stop"
+    first_error = None
+    for task, answer in zip(tasks, row.answers, strict=True):
+        if answer.error:
+            first_error = f"task '{task.task}', {answer.error}"
+            break
+    prompt_tokens = sum(answer.prompt_tokens for answer in row.answers)
+    output_tokens = sum(answer.output_tokens for answer in row.answers)
+    return Answer(None, finish_reason, prompt_tokens, output_tokens, first_error)
+
+
+def _read_rows(file: pq.ParquetFile, tasks: Sequence[AnswerColumns]) -> Iterator[AnsweredRow]:
+    for batch in batches_of_part(file, _row_columns(tasks)):
+        row_indices = batch["row_index"].to_pylist()
+        readers = [task.read(batch) for task in tasks]
+        for row_index, *pairs in zip(row_indices, *readers, strict=True):
+            requests = [request for request, _ in pairs]
+            answers = [answer for _, answer in pairs]
+            yield AnsweredRow(row_index, requests, answers)

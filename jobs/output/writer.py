@@ -17,6 +17,8 @@ from mmbatch.pipeline.request import Answer, RequestHash
 
 PART_ROWS = 25_000
 PART_BYTES = 128 << 20
+NO_ROW = -1
+"""The row index of an answer that is set aside by itself."""
 
 
 class Output:
@@ -30,7 +32,10 @@ class Output:
         settings: dict[str, Any],
         tasks: tuple[AnswerColumns, ...] = PLAIN,
     ) -> None:
-        self._folder, self._ledger, self._kept, self._settings = folder, ledger, kept, settings
+        self._folder = folder
+        self._ledger = ledger
+        self._kept = kept
+        self._settings = settings
         self._tasks = tasks
         self._pending: list[AnsweredRow] = []
         self._pending_bytes = 0.0
@@ -42,8 +47,9 @@ class Output:
 
     def reconcile(self, overwrite: bool) -> None:
         """After the scan: leave the parts that are still right, and rewrite other known rows."""
-        for path in self._folder.parts() + self._folder.parts_set_aside() if overwrite else ():
-            self._folder.remove(path)
+        if overwrite:
+            for path in self._folder.parts() + self._folder.parts_set_aside():
+                self._folder.remove(path)
         for part in self._folder.parts():
             with open_part(self._folder, part) as (footer, stored):
                 rows = list(stored)
@@ -55,7 +61,8 @@ class Output:
                 self._folder.set_aside(part)
                 self._aside_is_stale = True
         for row in self._ledger.answered_but_not_placed():
-            self._aside_is_stale |= row.failure is None
+            if row.failure is None:
+                self._aside_is_stale = True
             self.add(row)
         self.commit()
 
@@ -76,12 +83,19 @@ class Output:
     def commit(self) -> bool:
         """Write the pending rows. False if there were none."""
         # Taken first: if this is interrupted, rows are answered again, but never written twice.
-        rows, self._pending = sorted(self._pending, key=lambda row: row.row_index), []
-        early, self._early, self._pending_bytes = self._early, {}, 0
-        for failed in (False, True):
-            if group := [row for row in rows if (row.failure is not None) == failed]:
-                self._add_part(group)
-        self._aside_is_stale |= bool(early)
+        rows = sorted(self._pending, key=lambda row: row.row_index)
+        early = self._early
+        self._pending = []
+        self._pending_bytes = 0.0
+        self._early = {}
+        succeeded = [row for row in rows if row.failure is None]
+        failed = [row for row in rows if row.failure is not None]
+        if succeeded:
+            self._add_part(succeeded)
+        if failed:
+            self._add_part(failed)
+        if early:
+            self._aside_is_stale = True
         self._write_aside(early.items())
         return bool(rows or early)
 
@@ -97,21 +111,27 @@ class Output:
 
     def _add_part(self, rows: list[AnsweredRow]) -> None:
         kept = self._kept.take([row.row_index for row in rows])
-        has_answers = any(not answer.error for row in rows for answer in row.answers)
-        footer = Footer(self._settings, digest_table(kept), has_answers, self._tasks)
+        has_answers = any(_has_answer(row) for row in rows)
+        footer = Footer(self._settings, digest_table(kept), answers=has_answers, tasks=self._tasks)
         self._folder.add_part(partial(write_part, rows=rows, kept=kept, footer=footer))
 
     def _write_aside(self, answers: Iterable[tuple[RequestHash, Answer]]) -> None:
-        singles = (AnsweredRow(-1, [request], [answer]) for request, answer in answers)
-        while rows := list(islice(singles, PART_ROWS)):
+        rowless = (AnsweredRow(NO_ROW, [request], [answer]) for request, answer in answers)
+        while rows := list(islice(rowless, PART_ROWS)):
             has_details = any(row.answers[0].details for row in rows)
             tasks = (AnswerColumns(form="packed"),) if has_details else PLAIN
-            footer = Footer(self._settings, "", True, tasks)
+            footer = Footer(self._settings, kept="", answers=True, tasks=tasks)
             self._folder.add_aside(partial(write_part, rows=rows, kept=pa.table({}), footer=footer))
 
     def _is_current(self, footer: Footer, rows: list[AnsweredRow]) -> bool:
-        return (
-            footer.tasks == self._tasks
-            and all(not row.failure and self._ledger.awaits(row) for row in rows)
-            and footer.kept == digest_table(self._kept.take([row.row_index for row in rows]))
-        )
+        if footer.tasks != self._tasks:
+            return False
+        for row in rows:
+            if row.failure or not self._ledger.awaits(row):
+                return False
+        kept = self._kept.take([row.row_index for row in rows])
+        return footer.kept == digest_table(kept)
+
+
+def _has_answer(row: AnsweredRow) -> bool:
+    return any(not answer.error for answer in row.answers)

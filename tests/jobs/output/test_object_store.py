@@ -45,7 +45,8 @@ def s3(endpoint, monkeypatch):
 
 @pytest.fixture
 def bucket(s3):
-    s3.mkdir(name := uuid.uuid4().hex)
+    name = uuid.uuid4().hex
+    s3.mkdir(name)
     for day, rows in {1: ROWS[:5], 2: ROWS[5:]}.items():
         with s3.open(f"{name}/in/{day}.parquet", "wb") as stream:
             pq.write_table(pa.Table.from_pylist(rows), stream)
@@ -78,11 +79,11 @@ def test_round_trip_with_resume(jobs, s3, bucket, monkeypatch):
     assert json.loads(s3.cat_file(f"{bucket}/in/out/_mmbatch/report.json")) == report
 
 
-def test_a_live_lease_refuses_and_a_lost_one_stops_writes(s3, bucket):
+def test_a_live_lock_refuses_and_a_lost_one_stops_writes(s3, bucket):
     with closing(open_output(f"s3://{bucket}/out")) as first:
         with pytest.raises(mmbatch.JobError, match="Another run"):
             open_output(f"s3://{bucket}/out")
-        first._lease._released.set()
+        first._lock._released.set()
         with (
             closing(open_output(f"s3://{bucket}/out")),
             pytest.raises(mmbatch.RunError, match="taken over"),
