@@ -1,1 +1,1 @@
-"""Opens an input of any form as a stream of Arrow batches."""
+"""Opens an input from any source as a stream of Arrow batches."""

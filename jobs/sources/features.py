@@ -17,8 +17,9 @@ def features_of(schema: pa.Schema) -> dict[str, Any]:
 
 
 def with_features(schema: pa.Schema, features: dict[str, Any]) -> pa.Schema:
-    note = {KEY: json.dumps({"info": {"features": features}})}
-    return schema.with_metadata(note) if features else schema.remove_metadata()
+    if not features:
+        return schema.remove_metadata()
+    return schema.with_metadata({KEY: json.dumps({"info": {"features": features}})})
 
 
 def media_feature(modality: str) -> dict[str, str]:
@@ -28,6 +29,7 @@ def media_feature(modality: str) -> dict[str, str]:
 def declared_modality(schema: pa.Schema, name: str) -> str | None:
     try:
         feature = features_of(schema)[name]
+        # A list has its elements' modality. `datasets` has two ways to write one.
         while isinstance(feature, list) or "feature" in feature:
             feature = feature[0] if isinstance(feature, list) else feature["feature"]
         return {"Image": "image", "Video": "video", "Audio": "audio"}[feature["_type"]]
@@ -37,17 +39,22 @@ def declared_modality(schema: pa.Schema, name: str) -> str | None:
 
 def kept_schema(schema: pa.Schema, names: list[str], kinds: dict[str, str]) -> pa.Schema:
     """These columns, with each feature that says more than the column's Arrow type."""
-    features = {
-        name: media_feature(kinds[name])
-        for name in names
-        if kinds.get(name, "text") != "text" and schema.field(name).type == MEDIA_STRUCT
-    }
-    features |= {n: f for n, f in features_of(schema).items() if n in names and _says_more(f)}
+    features: dict[str, Any] = {}
+    for name in names:
+        modality = kinds.get(name, "text")
+        if modality != "text" and schema.field(name).type == MEDIA_STRUCT:
+            features[name] = media_feature(modality)
+    for name, feature in features_of(schema).items():
+        if name in names and _says_more(feature):
+            features[name] = feature
     return with_features(pa.schema(map(schema.field, names)), features)
 
 
 def _says_more(feature: Any) -> bool:
-    if isinstance(feature, dict):
-        plain = feature.get("_type") in (None, "Value", "List", "LargeList", "Sequence")
-        return not plain or _says_more(list(feature.values()))
-    return isinstance(feature, list) and any(map(_says_more, feature))
+    if isinstance(feature, list):
+        return any(map(_says_more, feature))
+    if not isinstance(feature, dict):
+        return False
+    if feature.get("_type") not in (None, "Value", "List", "LargeList", "Sequence"):
+        return True
+    return any(map(_says_more, feature.values()))

@@ -4,6 +4,7 @@ import logging
 import os
 from collections.abc import Iterator, Sequence
 from pathlib import Path
+from typing import NamedTuple
 
 import pyarrow as pa
 
@@ -13,47 +14,71 @@ from mmbatch.jobs.sources.rows import Record, Rows, batches_of
 from mmbatch.jobs.spec.locations import Location
 from mmbatch.pipeline.media.sniff import MODALITIES, modality_of_name, modality_of_start
 
-COLUMNS = ("path", *MODALITIES)
+FOLDER_COLUMNS = ("path", *MODALITIES)
+_TEXT_SUFFIXES = (".txt", ".csv", ".tsv", ".tab", ".json", ".jsonl", ".ndjson")
+
 logger = logging.getLogger("mmbatch")
 
 
-def media_files(files: list[InputFile]) -> list[tuple[InputFile, str]]:
-    """Each with its modality: by its extension, or else by its first bytes."""
-    known = ((file, modality_of_name(file.name.name) or _sniffed(file)) for file in files)
-    return [(file, modality) for file, modality in known if modality]
+class MediaFile(NamedTuple):
+    file: InputFile
+    modality: str
+
+
+def find_media(files: list[InputFile]) -> list[MediaFile]:
+    """A file's modality is told by its extension, or else by its first bytes."""
+    media = []
+    for file in files:
+        modality = modality_of_name(file.name.name)
+        if not modality and file.suffix not in _TEXT_SUFFIXES:  # UTF-16 begins like an MP3 frame
+            modality = modality_of_start(file.start(32))
+        if modality:
+            media.append(MediaFile(file, modality))
+    return media
 
 
 def open_folder(
-    media: list[tuple[InputFile, str]], listed: int, folder: Location, wanted: Sequence[str]
+    media: list[MediaFile], file_count: int, folder: Location, wanted: Sequence[str]
 ) -> Rows:
     """Only files that the job can use become rows: any other would be asked about unseen."""
-    if "audio" in wanted and "video" not in wanted:  # WebM and MP4 hold recordings too
-        media = [(file, "audio" if kind == "video" else kind) for file, kind in media]
-    present = {kind for _, kind in media}
-    named = [kind for kind in MODALITIES if kind in wanted]
-    kinds = named if present.intersection(named) or not present else sorted(present)
-    media = [(file, kind) for file, kind in media if kind in kinds]
-    if skipped := listed - len(media):
-        logger.warning("Left out %d files that hold no %s.", skipped, " or ".join(kinds))
-    schema = pa.schema({"path": pa.string()} | dict.fromkeys(kinds, MEDIA_STRUCT))
-    schema = with_features(schema, {kind: media_feature(kind) for kind in kinds})
+    if "audio" in wanted and "video" not in wanted:
+        media = [_video_as_audio(media_file) for media_file in media]
+    modalities = _choose_modalities(media, wanted)
+    usable = [media_file for media_file in media if media_file.modality in modalities]
+    left_out = file_count - len(usable)
+    if left_out:
+        logger.warning("Left out %d files that hold no %s.", left_out, " or ".join(modalities))
+
+    schema = pa.schema({"path": pa.string()} | dict.fromkeys(modalities, MEDIA_STRUCT))
+    schema = with_features(schema, {modality: media_feature(modality) for modality in modalities})
 
     def records() -> Iterator[Record]:
-        for file, kind in media:
-            name = os.fsencode(file.name).decode(errors="replace")
-            yield {"path": name, kind: {"path": _address(file, folder)}}, 0
+        for file, modality in usable:
+            yield {"path": file.shown, modality: {"path": _address(file, folder)}}, 0
 
     return Rows(schema, lambda names: batches_of(records(), schema, names), folder)
 
 
-def _sniffed(file: InputFile) -> str | None:
-    # UTF-16 text begins like an MP3 frame.
-    is_text = file.suffix in (".txt", ".csv", ".tsv", ".tab", ".json", ".jsonl", ".ndjson")
-    return None if is_text else modality_of_start(file.start(32))
+def _video_as_audio(media_file: MediaFile) -> MediaFile:
+    """WebM and MP4 hold recordings too."""
+    if media_file.modality == "video":
+        return MediaFile(media_file.file, "audio")
+    return media_file
+
+
+def _choose_modalities(media: list[MediaFile], wanted: Sequence[str]) -> list[str]:
+    """Those that the job names. If the folder has only others, these, for an error to list."""
+    named = [modality for modality in MODALITIES if modality in wanted]
+    present = {media_file.modality for media_file in media}
+    if present and present.isdisjoint(named):
+        return sorted(present)
+    return named
 
 
 def _address(file: InputFile, folder: Location) -> str:
     if file.filesystem:
         return f"{folder}/{file.name}"
-    is_text = os.fsencode(file.path).decode(errors="replace") == file.path
-    return file.path if is_text else Path(file.path).as_uri()
+    is_utf8 = os.fsencode(file.path).decode(errors="replace") == file.path
+    if is_utf8:
+        return file.path
+    return Path(file.path).as_uri()  # an Arrow string can't hold the path itself

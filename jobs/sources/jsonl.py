@@ -7,81 +7,81 @@ from typing import Any, TextIO
 
 import pyarrow as pa
 
+from mmbatch.jobs.sources.json_types import Shape, arrow_type, widen
 from mmbatch.jobs.sources.listing import InputFile
 from mmbatch.jobs.sources.openai_batch import batch_row, is_batch_line
-from mmbatch.jobs.sources.rows import OPTIONS, PROBLEM, batches_of
-from mmbatch.jobs.sources.text_files import NOT_TEXT, marked_encoding, open_text
+from mmbatch.jobs.sources.rows import OPTIONS, PROBLEM, Record, batches_of
+from mmbatch.jobs.sources.text_files import NOT_TEXT, find_encoding, open_text
 from mmbatch.models.errors import JobError
 
-MOST_DEPTH = 16
-MOST_FIELDS = 256
-_SCALARS = {bool: pa.bool_(), int: pa.int64(), float: pa.float64(), str: pa.string()}
 _ESCAPED_SURROGATE = re.compile(r"\\u[dD][89a-fA-F]")
-_ARRAY = re.compile(r"\[\s*([{\]]|$)")
-_MIXED, _WIDE = "mixed", "wide"
-
-Shape = Any
-"""None, a scalar's Python type, `_WIDE` for integers that a float can't hold, `[shape]`,
-`{name: shape}`, or `_MIXED` for values with no Arrow type in common."""
+_ARRAY_START = re.compile(r"\[\s*([{\]]|$)")
 
 
 class JsonFiles:
-    """One pass finds the columns' types. One of mixed types is text, with JSON for the rest."""
+    """A first pass finds the columns' types. One of mixed types is text, with JSON for the rest."""
 
     def __init__(self, files: list[InputFile], wanted: Sequence[str]) -> None:
-        self._files = [(file, marked_encoding(file) or "utf-8") for file in files]
-        shapes: dict[str, Shape] = {}
-        problem = None
-        for row, _ in self._parsed():
-            problem = problem or row.get(PROBLEM)
-            for name, value in row.items():
-                if name not in (PROBLEM, OPTIONS):
-                    shapes[name] = _widened(shapes.get(name), value)
-        if problem and not shapes:
-            raise JobError(f"The input is not JSON Lines: {problem}.")
-        types = {name: _arrow_type(shape) for name, shape in shapes.items()}
-        self._mixed = {name for name, kind in types.items() if kind is None}
-        self.schema = pa.schema(
-            {
-                name: pa.string() if types.get(name) is None else types[name]
-                for name in types or wanted
-            }
-        )
+        self._files = [(file, find_encoding(file, "utf-8")) for file in files]
+        self._mixed_columns = set()
+        types = {}
+        for name, shape in self._find_shapes().items():
+            types[name] = arrow_type(shape)
+            if types[name] is None:
+                self._mixed_columns.add(name)
+                types[name] = pa.string()
+        self.schema = pa.schema(types or dict.fromkeys(wanted, pa.string()))
 
     def read(self, names: list[str]) -> Iterator[pa.RecordBatch]:
-        mixed = self._mixed.intersection(names)
-        records = (
-            (row | {name: _as_text(row.get(name)) for name in mixed}, size)
-            for row, size in self._parsed()
-        )
-        return batches_of(records, self.schema, names)
+        return batches_of(self._records(names), self.schema, names)
 
-    def _parsed(self) -> Iterator[tuple[dict[str, Any], int]]:
+    def _find_shapes(self) -> dict[str, Shape]:
+        shapes: dict[str, Shape] = {}
+        first_problem = None
+        for row, _ in self._parse_files():
+            if first_problem is None:
+                first_problem = row.get(PROBLEM)
+            for name, value in row.items():
+                if name not in (PROBLEM, OPTIONS):
+                    shapes[name] = widen(shapes.get(name), value)
+        if first_problem and not shapes:
+            raise JobError(f"The input is not JSON Lines: {first_problem}.")
+        return shapes
+
+    def _records(self, names: list[str]) -> Iterator[Record]:
+        mixed_columns = self._mixed_columns.intersection(names)
+        for row, size in self._parse_files():
+            for name in mixed_columns:
+                row[name] = _as_text(row.get(name))
+            yield row, size
+
+    def _parse_files(self) -> Iterator[tuple[dict[str, Any], int]]:
         for file, encoding in self._files:
+            file_name = file.shown
             with open_text(file, encoding) as text:
-                for place, line in _lines(text, file):
-                    yield _parse(line, f"{place} of {file.shown}"), len(line)
+                for place, line in _lines(text):
+                    yield _parse_line(line, f"{place} of {file_name}"), len(line)
 
 
-def _lines(text: TextIO, file: InputFile) -> Iterator[tuple[str, str]]:
-    """The file may also be one array of rows."""
-    first = True
+def _lines(text: TextIO) -> Iterator[tuple[str, str]]:
+    """Each row's place and JSON text. The file may also be one array of rows."""
+    is_first = True
     for number, line in enumerate(text, 1):
-        # Files that were joined keep their byte order marks.
-        if not (line := line.lstrip("\ufeff").strip()):
+        line = line.lstrip("\ufeff").strip()  # files that were joined keep their byte order marks
+        if not line:
             continue
-        if first and _ARRAY.match(line):
+        if is_first and _ARRAY_START.match(line):
             for index, row in enumerate(json.loads(line + text.read()), 1):
                 yield f"element {index}", json.dumps(row)
             return
-        first = False
+        is_first = False
         yield f"line {number}", line
 
 
-def _parse(line: str, place: str) -> dict[str, Any]:
+def _parse_line(line: str, place: str) -> dict[str, Any]:
     try:
         row = json.loads(line)
-        if _ESCAPED_SURROGATE.search(line):
+        if _ESCAPED_SURROGATE.search(line):  # written out, half of a pair shows as NOT_TEXT
             line = json.dumps(row, ensure_ascii=False)
     except json.JSONDecodeError as error:
         return {PROBLEM: f"{place} is not valid JSON ({error.msg}, character {error.pos + 1})"}
@@ -91,44 +91,15 @@ def _parse(line: str, place: str) -> dict[str, Any]:
         return {PROBLEM: f"{place} is not a JSON object"}
     if NOT_TEXT.search(line):
         return {PROBLEM: f"{place} is not valid UTF-8 text"}
-    row = {name: value for name, value in row.items() if name not in (PROBLEM, OPTIONS)}
-    return batch_row(row) if is_batch_line(row) else row
-
-
-def _widened(shape: Shape, value: Any, depth: int = 0) -> Shape:
-    if value is None or shape is _MIXED:
-        return shape
-    if isinstance(value, list | dict):
-        if depth >= MOST_DEPTH or not isinstance(shape, type(value) | None):
-            return _MIXED
-        if isinstance(value, list):
-            shape = shape or [None]
-            for element in value:
-                shape[0] = _widened(shape[0], element, depth + 1)
-            return shape
-        shape = shape or {}
-        for name, element in value.items():
-            shape[name] = _widened(shape.get(name), element, depth + 1)
-        return shape if len(shape) <= MOST_FIELDS else _MIXED
-    own: Shape = type(value)
-    if own is int and abs(value) > 2**53:
-        own = _WIDE if abs(value) < 2**63 else _MIXED
-    if shape is None or shape is own:
-        return own
-    wider = own if shape is int else shape if own is int else None
-    return wider if wider in (float, _WIDE) else _MIXED
-
-
-def _arrow_type(shape: Shape) -> pa.DataType | None:
-    if isinstance(shape, list):
-        element = _arrow_type(shape[0])
-        return None if element is None else pa.list_(element)
-    if isinstance(shape, dict):
-        fields = {name: _arrow_type(one) for name, one in shape.items()}
-        whole = fields and all(kind is not None for kind in fields.values())
-        return pa.struct(fields) if whole else None  # Parquet has no struct without fields
-    return pa.null() if shape is None else _SCALARS.get(int if shape is _WIDE else shape)
+    # A file can't set the columns that are ours.
+    row.pop(PROBLEM, None)
+    row.pop(OPTIONS, None)
+    if is_batch_line(row):
+        return batch_row(row)
+    return row
 
 
 def _as_text(value: Any) -> str | None:
-    return value if isinstance(value, str | None) else json.dumps(value, ensure_ascii=False)
+    if value is None or isinstance(value, str):
+        return value
+    return json.dumps(value, ensure_ascii=False)

@@ -9,6 +9,7 @@ import os
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
 from dataclasses import dataclass
+from itertools import filterfalse
 from pathlib import Path, PurePosixPath
 from typing import Any, BinaryIO
 
@@ -30,18 +31,21 @@ class InputFile:
     path: str
     name: PurePosixPath  # from the input's folder
     filesystem: Any = None  # None on disk
-    named_alone: bool = False
+    named_alone: bool = False  # the input is this file
     matched: bool = False  # by a glob
 
     @property
     def shown(self) -> str:
+        """The name as valid text."""
         return os.fsencode(self.name).decode(errors="replace")
 
     @property
     def suffix(self) -> str:
         """In lower case, and without that of its compression."""
         name = PurePosixPath(self.name.name.lower())
-        return (name.with_suffix("") if name.suffix in COMPRESSIONS else name).suffix
+        if name.suffix in COMPRESSIONS:
+            name = name.with_suffix("")
+        return name.suffix
 
     def start(self, size: int) -> bytes:
         """Nothing if it can't be read, or is a pipe or the like."""
@@ -51,74 +55,96 @@ class InputFile:
         return b""
 
     @contextmanager
-    def open_plain(self) -> Iterator[BinaryIO]:
-        """Decompressed, if its name says so."""
+    def open_decompressed(self) -> Iterator[BinaryIO]:
+        """The file's name says how it is compressed, if at all."""
+        decompress = COMPRESSIONS.get(self.name.suffix.lower())
         with self.open() as stream:
-            unpack = COMPRESSIONS.get(self.name.suffix.lower())
-            yield unpack(stream) if unpack else stream
+            yield decompress(stream) if decompress else stream
 
     def open(self) -> BinaryIO:
         if self.filesystem:
-            return self.filesystem.open(self.path, "rb", block_size=8 << 20)  # type: ignore[no-any-return]
+            stream: BinaryIO = self.filesystem.open(self.path, "rb", block_size=8 << 20)
+            return stream
         return open(self.path, "rb")
 
 
 def list_input(
-    source: str, output: Outputs, hidden: str = "_."
+    source: str, output: Outputs, *, hidden: str = "_."
 ) -> tuple[list[InputFile], Location]:
     """The files in name order, and where relative media paths start.
 
     Names that begin with a character of `hidden` are left out, as is an `output` inside the input.
     """
-    filesystem, outputs = None, output if isinstance(output, list) else [output] if output else []
+    resolve: Callable[[str], str]
     if is_url(source):
         filesystem, pattern = open_url(source)
         try:
-            folder, paths = _in_object_store(filesystem, pattern)
+            folder, paths = _list_object_store(filesystem, pattern)
         except Exception as error:  # each filesystem has errors of its own
             raise JobError(
                 without_secrets(f"The input {source} can't be listed. {cause_of(error)}")
             ) from error
-        protocol = source.partition("://")[0]
-        inside = {
-            open_url(str(one))[1]: one for one in outputs if str(one).startswith(f"{protocol}://")
-        }
+        location = filesystem.unstrip_protocol(folder)
+        resolve = str
     else:
+        filesystem = None
         pattern = source
-        folder, paths = _on_disk(source, hidden)
-        inside = {os.path.realpath(one): one for one in outputs if not is_url(one)}
-    real = str if filesystem else os.path.realpath
-    for path, given in inside.items():
-        if PurePosixPath(real(folder)).is_relative_to(path):
-            shown = without_secrets(str(given))
+        folder, paths = _list_disk(source, hidden)
+        location = Path(folder)
+        resolve = os.path.realpath
+
+    outputs = _outputs_beside(source, output)
+    for output_path, output_location in outputs.items():
+        if PurePosixPath(resolve(folder)).is_relative_to(output_path):
+            shown = without_secrets(str(output_location))
             raise JobError(f"The input lies inside the output {shown}. Choose another.")
+
     is_glob = PurePosixPath(pattern) != PurePosixPath(folder)
-    files = [
-        InputFile(
-            path, PurePosixPath(path).relative_to(folder), filesystem, path == pattern, is_glob
-        )
-        for path in sorted(set(paths), key=lambda path: path.split("/"))
-        if not (inside and any(map(PurePosixPath(real(path)).is_relative_to, inside)))
-    ]
-    visible = [
-        file
-        for file in files
-        if file.named_alone or not any(part[0] in hidden for part in file.name.parts)
-    ]
-    return visible, filesystem.unstrip_protocol(folder) if filesystem else Path(folder)
+    files = []
+    for path in sorted(set(paths), key=lambda path: path.split("/")):
+        if outputs and any(map(PurePosixPath(resolve(path)).is_relative_to, outputs)):
+            continue
+        name = PurePosixPath(path).relative_to(folder)
+        named_alone = path == pattern
+        is_hidden = any(part[0] in hidden for part in name.parts)
+        if named_alone or not is_hidden:
+            files.append(InputFile(path, name, filesystem, named_alone, matched=is_glob))
+    return files, location
 
 
-def _on_disk(source: str, hidden: str) -> tuple[str, list[str]]:
+def _outputs_beside(source: str, output: Outputs) -> dict[str, Location]:
+    """The outputs on the input's filesystem, by their paths in it."""
+    if not output:
+        return {}
+    outputs = output if isinstance(output, list) else [output]
+    protocol = source.partition("://")[0]
+    by_path = {}
+    for location in outputs:
+        if is_url(source):
+            if str(location).startswith(f"{protocol}://"):
+                _, path = open_url(str(location))
+                by_path[path] = location
+        elif not is_url(location):
+            by_path[os.path.realpath(location)] = location
+    return by_path
+
+
+# Not fsspec: it takes a link to a folder for a file, and brackets in a folder's name for a glob.
+def _list_disk(source: str, hidden: str) -> tuple[str, list[str]]:
+    """The folder that the input starts from, and the paths of its files."""
     path = Path(source)
     if path.is_file():
         return str(path.parent), [source]
     if path.is_dir():
         return source, _files_under(source, hidden)
     folder = next(parent for parent in path.parents if parent.is_dir())
-    if not glob.has_magic(pattern := str(path.relative_to(folder))):
+    pattern = str(path.relative_to(folder))
+    if not glob.has_magic(pattern):
         raise JobError(f"The input {source} does not exist.")
-    matches = (str(folder / name) for name in glob.glob(pattern, root_dir=folder, recursive=True))
-    return str(folder), [file for match in matches for file in _files_under(match, hidden)]
+    paths = []
+    for match in glob.glob(pattern, root_dir=folder, recursive=True):
+        paths += _files_under(str(folder / match), hidden)
+    return str(folder), paths
 
 
 def _files_under(root: str, hidden: str) -> list[str]:
@@ -127,27 +153,34 @@ def _files_under(root: str, hidden: str) -> list[str]:
 
     if not os.path.isdir(root):
         return [root]
-    files, seen = [], set()
+    paths = []
+    visited = set()
     for folder, subfolders, names in os.walk(root, onerror=refuse, followlinks=True):
-        if (real := os.path.realpath(folder)) in seen:  # links may form a loop
+        real_folder = os.path.realpath(folder)
+        if real_folder in visited:  # links may form a loop
             subfolders.clear()
             continue
-        seen.add(real)
+        visited.add(real_folder)
         subfolders[:] = sorted(name for name in subfolders if name[0] not in hidden)
-        files += [os.path.join(folder, name) for name in names]
-    return files
+        paths += [os.path.join(folder, name) for name in names]
+    return paths
 
 
-def _in_object_store(filesystem: Any, pattern: str) -> tuple[str, list[str]]:
+def _list_object_store(filesystem: Any, pattern: str) -> tuple[str, list[str]]:
+    """The folder that the input starts from, and the paths of its files."""
     if filesystem.isfile(pattern):
         return pattern.rpartition("/")[0], [pattern]
-    if not glob.has_magic(pattern):
-        return pattern, [path for path in filesystem.find(pattern) if not path.endswith("/")]
-    folder = next(
-        str(one) for one in PurePosixPath(pattern).parents if not glob.has_magic(str(one))
-    )
-    matches = filesystem.glob(pattern, detail=True).items()
-    found = (
-        [path] if entry["type"] == "file" else filesystem.find(path) for path, entry in matches
-    )
-    return folder, [path for paths in found for path in paths if not path.endswith("/")]
+    if glob.has_magic(pattern):
+        parents = map(str, PurePosixPath(pattern).parents)
+        folder = next(filterfalse(glob.has_magic, parents))
+        paths = []
+        for match, entry in filesystem.glob(pattern, detail=True).items():
+            if entry["type"] == "file":
+                paths.append(match)
+            else:
+                paths += filesystem.find(match)
+    else:
+        folder = pattern
+        paths = filesystem.find(pattern)
+    # Some tools mark a folder with an empty object.
+    return folder, [path for path in paths if not path.endswith("/")]

@@ -1,26 +1,35 @@
-"""Works out what form a job's input has, and opens it."""
+"""Works out which source a job's input is, and opens it as `Rows`.
+
+A source that is a file format goes into `_format_of` and `_open_tables`. One that is a whole
+folder goes into `_open_path`, and one that is no path into `open_rows`.
+"""
 
 import os
-import sys
+from collections import defaultdict
 from collections.abc import Sequence
-from pathlib import Path
+from enum import Enum, auto
 from typing import Any
 
-import pyarrow as pa
-
-from mmbatch.jobs.sources import folder as folder_source
-from mmbatch.jobs.sources import huggingface as dataset_source
 from mmbatch.jobs.sources.csv import CsvFiles
+from mmbatch.jobs.sources.folder import FOLDER_COLUMNS, find_media, open_folder
+from mmbatch.jobs.sources.huggingface import is_saved_dataset, open_named_dataset
+from mmbatch.jobs.sources.in_memory import open_object
 from mmbatch.jobs.sources.jsonl import JsonFiles
 from mmbatch.jobs.sources.listing import InputFile, list_input
-from mmbatch.jobs.sources.parquet import ParquetFiles
-from mmbatch.jobs.sources.rows import BATCH_ROWS, Rows
+from mmbatch.jobs.sources.parquet import ParquetFiles, is_parquet
+from mmbatch.jobs.sources.rows import Rows, TableFiles, repeated_name
 from mmbatch.jobs.spec.input_settings import CsvSettings, DatasetSettings
 from mmbatch.jobs.spec.job import Job
 from mmbatch.jobs.spec.locations import PART_NAME, Outputs, is_url, without_secrets
-from mmbatch.models.errors import JobError, cause_of
+from mmbatch.models.errors import JobError
 
 __all__ = ["Rows", "open_input", "open_rows"]
+
+
+class Format(Enum):
+    PARQUET = auto()
+    JSON = auto()
+    CSV = auto()
 
 
 def open_input(job: Job, excluded: Outputs) -> Rows:
@@ -42,88 +51,102 @@ def open_rows(
     """
     dataset = dataset or DatasetSettings()
     if not isinstance(source, str):
-        rows = _open_object(source, dataset)
-    elif dataset != DatasetSettings() or not (
-        os.path.isabs(source) or is_url(source) or os.path.exists(source)
-    ):
-        rows = dataset_source.open_named(source, dataset)
+        rows = open_object(source, dataset)
+    elif dataset != DatasetSettings() or not _is_path(source):
+        rows = open_named_dataset(source, dataset)
     else:
         rows = _open_path(source, output, wanted, csv or CsvSettings())
-    for name in rows.schema.names:
-        if rows.schema.names.count(name) > 1:
-            raise JobError(f"The input has several columns named '{name}'. Rename all but one.")
+    repeated = repeated_name(rows.schema.names)
+    if repeated is not None:
+        raise JobError(f"The input has several columns named '{repeated}'. Rename all but one.")
     return rows
 
 
+def _is_path(source: str) -> bool:
+    return os.path.isabs(source) or is_url(source) or os.path.exists(source)
+
+
 def _open_path(source: str, output: Outputs, wanted: Sequence[str], csv: CsvSettings) -> Rows:
-    listed, folder = list_input(source, output)
-    if dataset_source.is_saved(listed):
-        return dataset_source.open_named(source, DatasetSettings())
-    forms = [(file, _form_of(file)) for file in listed]
-    found = {form for _, form in forms}
-    # Other jobs' outputs may lie among the media.
-    tables = (file.name for file, form in forms if form == "parquet")
-    is_table = any(len(name.parts) == 1 or not PART_NAME.fullmatch(name.name) for name in tables)
-    if wanted and set(wanted) <= set(folder_source.COLUMNS) and not is_table:
+    files, folder = list_input(source, output)
+    if is_saved_dataset(files):
+        return open_named_dataset(source, DatasetSettings())
+
+    by_format = defaultdict(list)
+    for file in files:
+        by_format[_format_of(file)].append(file)
+
+    if _prefers_media(wanted, by_format[Format.PARQUET]):
         # Cameras give photos names such as _DSC0001.JPG.
-        every = list_input(source, output, hidden=".")[0]
-        media = folder_source.media_files(every)
-        if media or (not every and os.path.isdir(source)):
-            return folder_source.open_folder(media, len(every), folder, wanted)
-    if "parquet" not in found and {"csv", "json"} <= found:
+        all_files, _ = list_input(source, output, hidden=".")
+        media = find_media(all_files)
+        is_empty_folder = not all_files and os.path.isdir(source)
+        if media or is_empty_folder:
+            return open_folder(media, len(all_files), folder, wanted)
+
+    tables = _open_tables(source, by_format, wanted, csv)
+    if tables:
+        return Rows(tables.schema, tables.read, folder)
+
+    media = find_media(files)
+    if media:
+        return open_folder(media, len(files), folder, wanted)
+    raise JobError(
+        f"The input {without_secrets(source)} has no Parquet files, and no JSON Lines, CSV or "
+        "media files."
+    )
+
+
+def _format_of(file: InputFile) -> Format | None:
+    """None for a file that is no table."""
+    if file.suffix in (".jsonl", ".ndjson"):
+        return Format.JSON
+    if file.suffix in (".csv", ".tsv", ".tab"):
+        return Format.CSV
+    if is_parquet(file):
+        return Format.PARQUET
+    if file.suffix == ".json" and file.matched:
+        return Format.JSON
+    if not file.named_alone or find_media([file]):
+        return None
+
+    # The user named this very file, so it is meant as a table.
+    if file.suffix in (".xlsx", ".xls", ".ods", ".numbers"):
+        raise JobError(f"The input {file.name} is a workbook. Save its sheet as CSV.")
+    if file.suffix == ".json" or file.start(64).lstrip(b"\xef\xbb\xbf \r\n").startswith(b'{"'):
+        return Format.JSON
+    if file.suffix == ".txt":
+        return Format.CSV
+    return Format.PARQUET
+
+
+def _open_tables(
+    source: str,
+    by_format: defaultdict[Format | None, list[InputFile]],
+    wanted: Sequence[str],
+    csv: CsvSettings,
+) -> TableFiles | None:
+    """The files of one format, as one table."""
+    if by_format[Format.PARQUET]:
+        return ParquetFiles(by_format[Format.PARQUET])
+    if by_format[Format.JSON] and by_format[Format.CSV]:
         raise JobError(
             f"The input {without_secrets(source)} has both CSV and JSON files. Choose some with a "
             "glob, such as *.csv."
         )
-    files: ParquetFiles | JsonFiles | CsvFiles
-    if parts := [file for file, form in forms if form == "parquet"]:
-        files = ParquetFiles(parts)
-    elif parts := [file for file, form in forms if form == "json"]:
-        files = JsonFiles(parts, wanted)
-    elif parts := [file for file, form in forms if form == "csv"]:
-        files = CsvFiles(parts, wanted, csv)
-    elif media := folder_source.media_files(listed):
-        return folder_source.open_folder(media, len(listed), folder, wanted)
-    else:
-        raise JobError(
-            f"The input {without_secrets(source)} has no Parquet files, and no JSON Lines, CSV or "
-            "media files."
-        )
-    return Rows(files.schema, files.read, folder)
+    if by_format[Format.JSON]:
+        return JsonFiles(by_format[Format.JSON], wanted)
+    if by_format[Format.CSV]:
+        return CsvFiles(by_format[Format.CSV], wanted, csv)
+    return None
 
 
-def _form_of(file: InputFile) -> str | None:
-    if file.suffix in (".jsonl", ".ndjson"):
-        return "json"
-    if file.suffix in (".csv", ".tsv", ".tab"):
-        return "csv"
-    if ParquetFiles.holds(file):
-        return "parquet"
-    if not file.named_alone or folder_source.media_files([file]):
-        return "json" if file.suffix == ".json" and file.matched else None
-    if file.suffix in (".xlsx", ".xls", ".ods", ".numbers"):
-        raise JobError(f"The input {file.name} is a workbook. Save its sheet as CSV.")
-    if file.suffix == ".json" or file.start(64).lstrip(b"\xef\xbb\xbf \r\n").startswith(b'{"'):
-        return "json"
-    return "csv" if file.suffix == ".txt" else "parquet"
+def _prefers_media(wanted: Sequence[str], parquet_files: list[InputFile]) -> bool:
+    """Whether media files, if there are any, are the rows even where tables lie among them."""
+    if not wanted or not set(wanted) <= set(FOLDER_COLUMNS):
+        return False
+    return all(map(_is_part_of_another_output, parquet_files))
 
 
-def _open_object(source: Any, settings: DatasetSettings) -> Rows:
-    # A caller with such an object has imported its library; nobody else should pay for that.
-    datasets, pandas = sys.modules.get("datasets"), sys.modules.get("pandas")
-    if datasets and isinstance(source, datasets.Dataset | datasets.DatasetDict):
-        return dataset_source.open_dataset(source, settings, Path.cwd())
-    if pandas and isinstance(source, pandas.DataFrame):
-        try:
-            named_index = any(name is not None for name in source.index.names)
-            source = pa.Table.from_pandas(source, preserve_index=named_index)
-        except (pa.ArrowException, ValueError) as error:
-            raise JobError(f"The input frame has no Arrow form: {cause_of(error)}") from error
-    if not isinstance(source, pa.Table):
-        raise JobError(
-            "`input` must be a path, a pyarrow.Table, a datasets.Dataset or a pandas frame, "
-            f"not {type(source).__name__}."
-        )
-    return Rows(
-        source.schema, lambda names: iter(source.select(names).to_batches(BATCH_ROWS)), Path.cwd()
-    )
+def _is_part_of_another_output(file: InputFile) -> bool:
+    is_in_subfolder = len(file.name.parts) != 1
+    return is_in_subfolder and PART_NAME.fullmatch(file.name.name) is not None

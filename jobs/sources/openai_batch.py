@@ -49,25 +49,36 @@ def batch_row(line: dict[str, Any]) -> dict[str, Any]:
             pass
         case _:
             return row | {PROBLEM: "its `response_format` is none of OpenAI's"}
-    return row | {OPTIONS: json.dumps(options) if options else None}
+    row[OPTIONS] = json.dumps(options) if options else None
+    return row
 
 
 def own_answer_keys(options: str, task: Task) -> dict[str, Any]:
     """Those of a line that take effect. A key that the job sets wins, but a lower cap holds."""
     given = json.loads(options)
+    line_values = _validate(given)
+    set_by_job = {name.rstrip("_") for name in task.model_fields_set}
+    keys = {key: line_values[key] for key in given if key not in set_by_job}
+
+    if "max_tokens" in given and line_values["max_tokens"] < task.max_tokens:
+        keys["max_tokens"] = line_values["max_tokens"]
+    if keys.get("temperature"):  # which brings the job's other sampling keys into effect
+        for key in ("top_p", "top_k"):
+            if key in set_by_job:
+                keys[key] = getattr(task, key)
+    if task.choices or task.schema_ or (task.stop and "schema" in keys):
+        keys.pop("stop", None)
+        keys.pop("schema", None)
+
+    job_values = task.answering.model_dump()
+    return {key: value for key, value in keys.items() if value != job_values[key]}
+
+
+def _validate(given: dict[str, Any]) -> dict[str, Any]:
     try:
-        parsed = AnswerSettings.model_validate(given).model_dump(include={*HONOURED, "schema_"})
+        return AnswerSettings.model_validate(given).model_dump(include={*HONOURED, "schema_"})
     except ValidationError as error:
         first = error.errors()[0]
-        key = next(iter(first["loc"]), "stop")
+        # The one check of several keys together is that of `stop` beside a schema.
+        key = first["loc"][0] if first["loc"] else "stop"
         raise RowError(f"`{key}` in its body is wrong: {first['msg']}") from None
-    chosen = {name.rstrip("_") for name in task.model_fields_set}
-    own = {key: parsed[key] for key in given if key not in chosen}
-    if "max_tokens" in given and parsed["max_tokens"] < task.max_tokens:
-        own["max_tokens"] = parsed["max_tokens"]
-    if own.get("temperature"):  # which brings the job's other sampling keys into effect
-        own |= {key: getattr(task, key) for key in ("top_p", "top_k") if key in chosen}
-    if task.choices or task.schema_ or (task.stop and "schema" in own):
-        own = {key: value for key, value in own.items() if key not in ("stop", "schema")}
-    shared = task.answering.model_dump()
-    return {key: value for key, value in own.items() if value != shared[key]}

@@ -1,9 +1,9 @@
-"""An input as a stream of Arrow batches, whatever form it came in."""
+"""An input as a stream of Arrow batches, whatever its source."""
 
 import sys
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, Protocol
 
 import pyarrow as pa
 
@@ -27,25 +27,48 @@ class Rows:
     folder: Location  # where relative media paths start
 
     def batches(self, columns: list[str], limit: int | None = None) -> Iterator[pa.RecordBatch]:
-        left = sys.maxsize if limit is None else limit
+        rows_left = sys.maxsize if limit is None else limit
+        if rows_left == 0:
+            return
         # Without any column a batch would lose its length.
-        for batch in self.read(columns or self.schema.names[:1]) if left else ():
-            yield batch.slice(0, min(left, len(batch)))
-            if (left := left - len(batch)) <= 0:
+        for batch in self.read(columns or self.schema.names[:1]):
+            yield batch.slice(0, min(rows_left, len(batch)))
+            rows_left -= len(batch)
+            if rows_left <= 0:
                 return
+
+
+class TableFiles(Protocol):
+    """Files of one format, read as one table."""
+
+    schema: pa.Schema
+
+    def read(self, names: list[str]) -> Iterator[pa.RecordBatch]:
+        """These columns, from the first row. It may be called many times."""
 
 
 def batches_of(
     records: Iterable[Record], schema: pa.Schema, names: list[str]
 ) -> Iterator[pa.RecordBatch]:
     """The named columns, with `PROBLEM` and `OPTIONS`."""
-    own = [pa.field(name, pa.large_string()) for name in (PROBLEM, OPTIONS)]
-    chosen = pa.schema([*map(schema.field, names), *own])
-    rows, held = [], 0
+    fields = [schema.field(name) for name in names]
+    fields += [pa.field(PROBLEM, pa.large_string()), pa.field(OPTIONS, pa.large_string())]
+    batch_schema = pa.schema(fields)
+    rows = []
+    batch_bytes = 0
     for cells, size in records:
         rows.append(cells)
-        if (held := held + size) >= BATCH_BYTES or len(rows) >= BATCH_ROWS:
-            yield pa.RecordBatch.from_pylist(rows, chosen)
-            rows, held = [], 0
+        batch_bytes += size
+        if batch_bytes >= BATCH_BYTES or len(rows) >= BATCH_ROWS:
+            yield pa.RecordBatch.from_pylist(rows, batch_schema)
+            rows = []
+            batch_bytes = 0
     if rows:
-        yield pa.RecordBatch.from_pylist(rows, chosen)
+        yield pa.RecordBatch.from_pylist(rows, batch_schema)
+
+
+def repeated_name(names: list[str]) -> str | None:
+    for name in names:
+        if names.count(name) > 1:
+            return name
+    return None

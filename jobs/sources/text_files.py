@@ -1,86 +1,101 @@
 """Opens an input file as text, whatever its compression and encoding."""
 
-import codecs
 import io
 import logging
 import re
 from collections.abc import Iterator
 from contextlib import contextmanager
-from typing import TextIO
+from itertools import filterfalse
+from typing import BinaryIO, TextIO
+
+import chardet
 
 from mmbatch.jobs.sources.listing import InputFile
 from mmbatch.models.errors import JobError, cause_of
 
-SAMPLE_BYTES = 1 << 20
 NOT_TEXT = re.compile("[\ud800-\udfff]")
 """Finds the bytes that a file's encoding could not read."""
-_MARKS = {
-    codecs.BOM_UTF8: "utf-8-sig",
-    codecs.BOM_UTF32_LE: "utf-32",
-    codecs.BOM_UTF32_BE: "utf-32",
-    codecs.BOM_UTF16_LE: "utf-16",
-    codecs.BOM_UTF16_BE: "utf-16",
-}
-_UNMARKED = {rb"([^\0]\0){2}": "utf-16-le", rb"(\0[^\0]){2}": "utf-16-be"}
-_SPREADSHEETS = (
-    *(f"cp{page}" for page in (874, 932, 949, *range(1250, 1259))),
-    *("gb18030", "big5", "mac_roman"),
+
+SAMPLE_BYTES = 4096
+SAMPLE_WORDS = 500
+MARKED = ("utf-8-sig", "utf-16", "utf-16-le", "utf-16-be", "utf-32")
+"""The encodings that a file's first bytes give away."""
+CODE_PAGES = (
+    *("cp1250", "cp1251", "cp1252", "cp1253", "cp1254", "cp1255", "cp1256", "cp1257", "cp1258"),
+    *("cp874", "cp932", "cp949", "gb18030", "big5", "mac_roman"),
 )
+"""Those that spreadsheets write. Among all that chardet knows, short files go to rare ones."""
+# After a byte beyond ASCII, `|` may be the second half of a character.
+_WORD_END = re.compile(r'[ \t\r\n,;"]|(?<![\x80-\xff])\|')
+
 logger = logging.getLogger("mmbatch")
 
 
 @contextmanager
 def open_text(file: InputFile, encoding: str) -> Iterator[TextIO]:
     """Line ends are left as they are."""
-    with _failing_clearly(file), file.open_plain() as stream:
+    if encoding == "utf-8":
+        encoding = "utf-8-sig"  # the same, but it drops a byte order mark
+    with _open_bytes(file) as stream:
         yield io.TextIOWrapper(stream, encoding, "surrogateescape", newline="")
 
 
-def marked_encoding(file: InputFile) -> str | None:
-    with _failing_clearly(file), file.open_plain() as stream:
-        start = stream.read(4)
-    marked = (name for mark, name in _MARKS.items() if start.startswith(mark))
-    unmarked = (name for zeros, name in _UNMARKED.items() if re.match(zeros, start))
-    return next(marked, None) or next(unmarked, None)
-
-
-def guessed_encoding(file: InputFile) -> str:
-    """Only lines beyond ASCII can tell, and they may come late in the file."""
-    telling = bytearray()
-    with _failing_clearly(file), file.open_plain() as stream:
-        while len(telling) < SAMPLE_BYTES and (lines := stream.readlines(SAMPLE_BYTES)):
-            telling += b"".join(line for line in lines if not line.isascii())
-    as_utf8 = telling.decode(errors="surrogateescape")
-    unread = len(NOT_TEXT.findall(as_utf8))
-    # A few damaged bytes fail their own rows, and don't make the file another encoding.
-    if sum(not one.isascii() for one in as_utf8) >= 2 * unread:
+def find_encoding(file: InputFile, stated: str | None) -> str:
+    """`stated` comes from the job or the format. Only a file that is marked otherwise beats it."""
+    if stated:
+        return _detect(_first_bytes(file), MARKED) or stated
+    encoding = _detect(_sample(file), ("ascii", "utf-8", *MARKED, *CODE_PAGES))
+    if encoding is None:
+        raise JobError(
+            f"The input {file.path} is not text in an encoding that can be told. "
+            "If it is a CSV, set csv.encoding."
+        )
+    if encoding == "ascii":  # as far as the sample goes
         return "utf-8"
-    encoding = _likeliest(bytes(telling))
-    logger.warning(
-        "%s is not UTF-8, and is read as %s. If that is wrong, set csv.encoding.",
-        file.name,
-        encoding,
-    )
+    if not encoding.lower().startswith("utf"):
+        logger.warning(
+            "%s is not UTF-8, and is read as %s. If that is wrong, set csv.encoding.",
+            file.name,
+            encoding,
+        )
     return encoding
 
 
-def _likeliest(sample: bytes) -> str:
-    """A few accents fit many code pages, so another must beat the commonest one clearly."""
-    import chardet
+def _detect(sample: bytes, candidates: tuple[str, ...]) -> str | None:
+    result = chardet.detect(
+        sample,
+        max_bytes=SAMPLE_BYTES,
+        include_encodings=candidates,
+        no_match_encoding=None,
+        empty_input_encoding="utf-8-sig",
+    )
+    return result["encoding"]
 
-    guesses = chardet.detect_all(sample, ignore_threshold=True, include_encodings=_SPREADSHEETS)
-    weighted = {
-        name: guess["confidence"] * (2 if "1252" in name else 1)
-        for guess in guesses
-        if (name := guess["encoding"])
-    }
-    return max(weighted, key=weighted.__getitem__, default="utf-8")
+
+def _sample(file: InputFile) -> bytes:
+    """The first words beyond ASCII. No others tell encodings apart, and these may come late."""
+    start = _first_bytes(file)
+    if b"\0" in start:  # characters of several bytes each would be cut in two below
+        return start
+    words: list[str] = []
+    with open_text(file, "latin-1") as text:  # a character for each byte
+        for line in filterfalse(str.isascii, text):
+            words += filterfalse(str.isascii, _WORD_END.split(line))
+            if len(words) >= SAMPLE_WORDS:
+                break
+    return "".join(f"{word} " for word in dict.fromkeys(words)).encode("latin-1")
+
+
+def _first_bytes(file: InputFile) -> bytes:
+    with _open_bytes(file) as stream:
+        return stream.read(SAMPLE_BYTES)
 
 
 @contextmanager
-def _failing_clearly(file: InputFile) -> Iterator[None]:
+def _open_bytes(file: InputFile) -> Iterator[BinaryIO]:
     try:
-        yield
+        with file.open_decompressed() as stream:
+            yield stream
     except JobError:
         raise
     except Exception as error:  # each filesystem and each compression has errors of its own

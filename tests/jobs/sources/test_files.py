@@ -10,6 +10,7 @@ import pytest
 from mmbatch import JobError
 from mmbatch.jobs.sources.open import open_rows
 from mmbatch.jobs.sources.rows import PROBLEM
+from mmbatch.jobs.spec.input_settings import CsvSettings
 from tests.support.media import melody, movie, photo, wav
 
 IDS = ["007", "010", "1e3"]
@@ -100,17 +101,23 @@ def test_csv_as_spreadsheets_save_it(tmp_path, text, encoding, wanted):
 
 
 @pytest.mark.parametrize(
-    ("text", "encoding"),
-    [("¿Hay un niño?", "cp1252"), ("Что на фото?", "cp1251"), ("これは何ですか", "cp932")],
+    ("text", "rows"),
+    [
+        ("Export of May\n\nid;text\n1;a, b\n", [{"id": "1", "text": "a, b"}]),
+        (
+            "text\nWhat, then?\nA cat, or not?\n",
+            [{"text": "What, then?"}, {"text": "A cat, or not?"}],
+        ),
+        ("id,text\n1,a; 'b'; c\n", [{"id": "1", "text": "a; 'b'; c"}]),
+    ],
 )
-def test_other_encodings_are_named_in_a_warning(tmp_path, text, encoding, caplog):
-    assert read(tmp_path / "a.csv", f"a\n{text}".encode(encoding))[0] == [{"a": text}]
-    assert "csv.encoding" in caplog.text
+def test_separators_that_are_hard_to_find(tmp_path, text, rows):
+    assert read(tmp_path / "a.csv", text, ["text"])[0] == rows
 
 
 def test_a_broken_csv_row_fails_alone(tmp_path):
     text = b'a,b\n1,"open\n2,"two\nlines"\n3,x,y\n4,' + b"\xff\n" + "5,é è\n".encode()
-    rows, problems = read(tmp_path / "a.csv", text)
+    rows, problems = read(tmp_path / "a.csv", text, csv=CsvSettings(encoding="utf-8"))
     assert [row for row, problem in zip(rows, problems, strict=True) if not problem] == [
         {"a": "2", "b": "two\nlines"},
         {"a": "5", "b": "é è"},
@@ -133,6 +140,10 @@ def test_json_types_and_broken_lines(tmp_path):
         {"a": 2.5, "b": "x", "c": [], "d": {"x": None, "y": "z"}, "e": "0.5", "f": "{}"},
     ]
     assert [one and one[:6] for one in problems] == [None, None, "line 4", "line 5", "line 6"]
+
+
+def test_a_boolean_among_numbers_stays_a_boolean(tmp_path):
+    assert read(tmp_path / "a.jsonl", '{"a": [1.5, true]}')[0] == [{"a": "[1.5, true]"}]
 
 
 def test_batch_lines_keep_their_own_settings(jobs, tmp_path):

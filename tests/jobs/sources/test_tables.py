@@ -4,6 +4,7 @@ import pyarrow.parquet as pq
 import pytest
 
 from mmbatch import JobError
+from mmbatch.jobs.sources.open import open_rows
 from tests.support.jobs import questions
 from tests.support.media import photo
 
@@ -50,6 +51,17 @@ def test_every_form_gives_the_same_requests(jobs, tmp_path):
         for column in ("request_hash", "response", "question"):
             assert result.column(column) == expected.column(column)
     assert jobs.run(tmp_path / "parts").column("day") == ["1", "2", "2", "2"]
+
+
+def test_partitions_are_text(tmp_path):
+    for folder in [
+        "day=007/shop=1",
+        "day=010/shop=a%2Fb",
+        "day=011/shop=__HIVE_DEFAULT_PARTITION__",
+    ]:
+        write(TABLE[:1], tmp_path / folder / "a.parquet")
+    table = pa.Table.from_batches(open_rows(str(tmp_path)).batches(["day", "shop"]))
+    assert table.to_pydict() == {"day": ["007", "010", "011"], "shop": ["1", "a/b", None]}
 
 
 def test_kept_columns(jobs):
