@@ -6,3 +6,7 @@ from pathlib import Path
 
 def cache_folder() -> Path:
     return Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache") / "mmbatch"
+
+
+def default_store() -> Path:
+    return cache_folder() / "store"

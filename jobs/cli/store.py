@@ -10,7 +10,7 @@ import typer
 from pydantic import ByteSize, TypeAdapter, ValidationError
 
 from mmbatch.jobs.cli.job_flags import StoreOption
-from mmbatch.jobs.spec.job import default_store
+from mmbatch.models.cache_folder import default_store
 from mmbatch.models.errors import JobError
 
 if TYPE_CHECKING:

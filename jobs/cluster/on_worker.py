@@ -11,7 +11,7 @@ import psutil
 from dask.system import CPU_COUNT
 
 from mmbatch.jobs.cluster.workers import MODEL, Result, Role, Stage, Worker, build_stage
-from mmbatch.jobs.spec.job import default_store
+from mmbatch.models.cache_folder import default_store
 from mmbatch.models.checkpoint import find_checkpoint
 from mmbatch.models.errors import JobError, RunError
 from mmbatch.pipeline.protocol import Remote, Setup, refusal_to_load

@@ -15,7 +15,6 @@ import pyarrow as pa
 from mmbatch.jobs.output.ledger import Ledger
 from mmbatch.jobs.scan.cells import cells_of
 from mmbatch.jobs.sources.features import features_of
-from mmbatch.jobs.spec.job import Job
 from mmbatch.jobs.spec.task import Task
 from mmbatch.models.errors import RowError
 
@@ -30,8 +29,8 @@ _DECIMAL = re.compile(r"-?(0|[1-9]\d{0,30})\.\d{1,30}")
 class LabelReader:
     """Gives each label as JSON. A class number of `datasets` becomes its class's name."""
 
-    def __init__(self, job: Job, schema: pa.Schema) -> None:
-        self._tasks = list(job.all_tasks.values())
+    def __init__(self, tasks: Iterable[Task], schema: pa.Schema) -> None:
+        self._tasks = list(tasks)
         self.column_names = [task.label for task in self._tasks if task.label]
         self._class_names = _class_names(schema)
 
@@ -58,10 +57,6 @@ def _class_names(schema: pa.Schema) -> dict[str, dict[int, str | None]]:
         if isinstance(feature, dict) and feature.get("_type") == "ClassLabel":
             names[column] = dict(enumerate(feature["names"])) | {-1: None}
     return names
-
-
-def score_job(job: Job, ledger: Ledger) -> dict[str, Any]:
-    return score_tasks(job.all_tasks, ledger)
 
 
 def score_tasks(tasks: Mapping[str, Task], ledger: Ledger) -> dict[str, Any]:

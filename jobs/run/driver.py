@@ -14,7 +14,7 @@ from mmbatch.jobs.output.folder import open_output
 from mmbatch.jobs.output.kept import KeptColumns
 from mmbatch.jobs.output.ledger import Ledger
 from mmbatch.jobs.output.writer import Output
-from mmbatch.jobs.run.accuracy import LabelReader, score_job
+from mmbatch.jobs.run.accuracy import LabelReader, score_tasks
 from mmbatch.jobs.run.backlog import Backlog
 from mmbatch.jobs.run.breaker import CircuitBreaker
 from mmbatch.jobs.run.dispatch import Dispatcher, Emit, Event, Routines
@@ -75,7 +75,7 @@ class _Driver:
         self._kept = resources.enter_context(closing(KeptColumns(kept)))
         self._labels = None
         if mode is Mode.ANSWER and any(task.label for task in job.all_tasks.values()):
-            self._labels = LabelReader(job, checked.rows.schema)
+            self._labels = LabelReader(job.all_tasks.values(), checked.rows.schema)
         self._output = None
         if self._folder:
             self._output = Output(
@@ -180,7 +180,7 @@ class _Driver:
     def _report(self, *, finished: bool) -> dict[str, Any]:
         report = self._stats.report(self._job.describe(), finished=finished)
         if self._labels:
-            report.update(score_job(self._job, self._ledger))
+            report.update(score_tasks(self._job.all_tasks, self._ledger))
         report["columns"] = self._checked.columns.kinds
         if self._folder:
             self._folder.write_report(json.dumps(report, indent=2) + "\n")

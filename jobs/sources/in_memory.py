@@ -39,6 +39,6 @@ def _frame_as_table(frame: Any) -> pa.Table:
 
 def _open_table(table: pa.Table) -> Rows:
     def read(names: list[str]) -> Iterator[pa.RecordBatch]:
-        return iter(table.select(names).to_batches(BATCH_ROWS))
+        yield from table.select(names).to_batches(BATCH_ROWS)
 
     return Rows(table.schema, read, Path.cwd())

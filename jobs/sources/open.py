@@ -19,22 +19,14 @@ from mmbatch.jobs.sources.listing import InputFile, list_input
 from mmbatch.jobs.sources.parquet import ParquetFiles, is_parquet
 from mmbatch.jobs.sources.rows import Rows, TableFiles, repeated_name
 from mmbatch.jobs.spec.input_settings import CsvSettings, DatasetSettings
-from mmbatch.jobs.spec.job import Job
 from mmbatch.jobs.spec.locations import PART_NAME, Outputs, is_url, without_secrets
 from mmbatch.models.errors import JobError
-
-__all__ = ["Rows", "open_input", "open_rows"]
 
 
 class Format(Enum):
     PARQUET = auto()
     JSON = auto()
     CSV = auto()
-
-
-def open_input(job: Job, excluded: Outputs) -> Rows:
-    wanted = dict.fromkeys(name for names in job.named_columns().values() for name in names)
-    return open_rows(job.input, excluded, list(wanted), job.csv, job.dataset)
 
 
 def open_rows(

@@ -19,14 +19,10 @@ from mmbatch.jobs.spec.answer_settings import SHARED_KEYS
 from mmbatch.jobs.spec.input_settings import CsvSettings, DatasetSettings, FetchSettings
 from mmbatch.jobs.spec.locations import Location, is_url, without_secrets
 from mmbatch.jobs.spec.task import Task
-from mmbatch.models.cache_folder import cache_folder
+from mmbatch.models.cache_folder import default_store
 from mmbatch.pipeline.settings import AudioSettings, EngineSettings, Limits, VideoSettings
 
 INLINE = "inline"
-
-
-def default_store() -> Path:
-    return cache_folder() / "store"
 
 
 class Job(Task):

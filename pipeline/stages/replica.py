@@ -7,6 +7,7 @@ import torch
 
 from mmbatch.models.families.base import Family
 from mmbatch.models.hardware import choose_placement, return_freed_memory
+from mmbatch.models.kernels.selection import forget_kernels_in_use, kernels_in_use
 from mmbatch.models.nn.decoder import Decoder
 from mmbatch.pipeline.answers.answerer import Answerers
 from mmbatch.pipeline.engine.engine import Engine
@@ -36,6 +37,7 @@ class Replica:
         self._placement = choose_placement(setup.device, setup.precision, number)
         if self._placement.device.type == "cuda":
             torch.cuda.set_device(self._placement.device)
+        forget_kernels_in_use()
         family = setup.family()
         self._last_stage: GenerateStage | PoolStage | None = None
         with ExitStack() as files:
@@ -74,6 +76,7 @@ class Replica:
             result = self._last_stage.generate(handoffs, drain=drain)
         if pin:  # the engine has copied the shard's embeddings
             self._store.release(pin)
+        result.kernels = kernels_in_use()
         return result
 
     def close(self) -> None:

@@ -129,13 +129,9 @@ def test_kernels_that_this_machine_may_not_choose_pass_their_checks():
     assert selection.passes_check(attention.trial, *kernels, placement, (64,))
 
 
-def test_every_run_records_its_kernels(jobs, kernel_set):
-    records = []
-    for _ in range(2):
-        selection.forget_kernels_in_use()
-        assert selection.kernels_in_use() == {}
-        jobs.run(questions(1, 1), store_size=0)
-        records.append(selection.kernels_in_use())
+def test_the_report_names_the_kernels_of_its_own_run(jobs, kernel_set):
+    selection.note_in_use("an operation", "of an earlier run")
+    records = [jobs.run(questions(1, 1), store_size=0).report["kernels"] for _ in range(2)]
     assert records[0] == records[1]
     assert list(records[0]) == [
         "encoder_attention",
