@@ -7,12 +7,12 @@ from typing import Any, NewType
 from blake3 import blake3
 
 from mmbatch.models.inputs.layout import ItemKey
-from mmbatch.pipeline.settings import VideoSettings
+from mmbatch.pipeline.settings import ImageSettings, VideoSettings
 
 Digest = NewType("Digest", bytes)
 """The hash of a media item's bytes."""
 
-EMBEDDING_VERSION = 1
+EMBEDDING_VERSION = 2
 """Raise this when the same content and settings begin to give other embeddings or layouts."""
 
 SHAPING_LIBRARIES = ("torch", "torchvision", "transformers")
@@ -38,7 +38,12 @@ class ItemKeys:
     """Makes the store keys of one model, precision and set of media settings."""
 
     def __init__(
-        self, fingerprint: str, precision: str, processor: dict[str, Any], video: VideoSettings
+        self,
+        fingerprint: str,
+        precision: str,
+        processor: dict[str, Any],
+        image: ImageSettings,
+        video: VideoSettings,
     ) -> None:
         libraries = {name: version(name) for name in SHAPING_LIBRARIES}
         shared = (
@@ -49,7 +54,7 @@ class ItemKeys:
             canonical(libraries),
         )
         self._recipes = {
-            "image": hash_fields(*shared, version("pillow")),
+            "image": hash_fields(*shared, version("pillow"), image.model_dump_json()),
             "video": hash_fields(*shared, version("av"), video.model_dump_json(exclude_none=True)),
             "audio": hash_fields(*shared, version("av")),
         }

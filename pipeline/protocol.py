@@ -15,7 +15,9 @@ from mmbatch.pipeline.request import Answer, Item, Request, RequestHash
 from mmbatch.pipeline.settings import (
     AnswerSettings,
     AudioSettings,
+    Decoding,
     EngineSettings,
+    ImageSettings,
     Limits,
     VideoSettings,
 )
@@ -56,6 +58,7 @@ class Setup:
     checkpoint: Checkpoint
     fingerprint: str  # of the checkpoint
     processor: dict[str, Any]
+    image: ImageSettings
     video: VideoSettings
     audio: AudioSettings
     device: str
@@ -73,9 +76,13 @@ class Setup:
         audio = self.audio.model_dump(exclude_none=True)
         return family_class(self.checkpoint.folder, self.processor, audio)
 
+    def decoding(self, family: "Family") -> Decoding:
+        video = self.video.with_defaults(*family.video_defaults())
+        return Decoding(self.image, video, self.limits)
+
     def item_keys(self, arithmetic: str) -> ItemKeys:
         """`arithmetic` is the precision that the replica's hardware makes of the job's."""
-        return ItemKeys(self.fingerprint, arithmetic, self.processor, self.video)
+        return ItemKeys(self.fingerprint, arithmetic, self.processor, self.image, self.video)
 
 
 @dataclass(frozen=True)

@@ -2,10 +2,12 @@
 
 import json
 from collections import Counter
+from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, Literal, Self
 
 import yaml
+from PIL import ImageColor
 from pydantic import (
     BaseModel,
     ByteSize,
@@ -115,6 +117,21 @@ class EngineSettings(Settings):
     events: Path | None = None
 
 
+class ImageSettings(Settings):
+    background: str = "white"  # behind what is transparent
+
+    @field_validator("background")
+    @classmethod
+    def _one_name_for_each_colour(cls, colour: str) -> str:
+        """So that `#fff` changes no request hash."""
+        levels = ImageColor.getrgb(colour.strip())
+        if len(levels) != 3:
+            raise ValueError('give a colour without transparency, such as black or "#808080"')
+        if levels == (255, 255, 255):
+            return "white"
+        return "#" + bytes(levels).hex()
+
+
 class VideoSettings(Settings):
     """Which frames are kept. What is left out comes from the model."""
 
@@ -155,3 +172,13 @@ class Limits(Settings):
     pixels: PositiveInt = 250_000_000
     seconds: PositiveFloat = 12 * 3600.0
     decode_seconds: PositiveFloat = 600.0
+
+
+@dataclass(frozen=True)
+class Decoding:
+    """All that the decoding of one item depends on, beside its content."""
+
+    image: ImageSettings
+    video: VideoSettings
+    limits: Limits
+    frame: int = 0  # of an image file that has several, such as the pages of a TIFF

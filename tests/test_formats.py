@@ -37,7 +37,7 @@ def test_every_answer_is_reused(old):
     assert read_output(old / "output")[: len(before)] == before
 
 
-def test_every_stored_entry_is_whole_and_found(old, monkeypatch):
+def test_every_stored_entry_is_whole_and_none_is_served(old, monkeypatch):
     with closing(Store(old / "store", 10**9)) as store:
         assert (store.drop_damaged(), store.usage()[0]) == (0, 2)
     # Other library versions rightly give other keys.
@@ -45,7 +45,10 @@ def test_every_stored_entry_is_whole_and_found(old, monkeypatch):
     monkeypatch.setattr(keys, "version", versions.get)
     before = read_output(old / "output")
     report = mmbatch.run(old / "job.yaml", overwrite=True)
-    assert (report["store_hits"], report["media_encoded"]) == (2, 0)
+    # That release read some files to other pixels, and its keys don't say which.
+    assert (report["store_hits"], report["media_encoded"]) == (0, 2)
+    with closing(Store(old / "store", 10**9)) as store:
+        assert (store.drop_damaged(), store.usage()[0]) == (0, 4)
     assert read_output(old / "output")[: len(before)] == before
 
 

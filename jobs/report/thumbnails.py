@@ -9,14 +9,14 @@ from PIL import Image, ImageDraw
 from mmbatch.models.inputs.processed import Samples
 from mmbatch.pipeline.media.content import Content
 from mmbatch.pipeline.media.isolated import DECODER
-from mmbatch.pipeline.settings import Limits, VideoSettings
+from mmbatch.pipeline.settings import Decoding, ImageSettings, Limits, VideoSettings
 
 SIDE = 200
 
 
-def thumbnail(modality: str, content: Content, limits: Limits) -> str:
+def thumbnail(modality: str, content: Content, settings: ImageSettings, limits: Limits) -> str:
     """As a data: URL."""
-    media = DECODER.decode(modality, content, VideoSettings(frames=4), limits)
+    media = DECODER.decode(modality, content, Decoding(settings, VideoSettings(frames=4), limits))
     if modality == "video":
         image = _contact_sheet([Image.fromarray(frame) for frame in media.frames])
     elif modality == "audio":

@@ -78,6 +78,7 @@ def make_setup(job: Job, checkpoint: Checkpoint, mode: Mode, run_id: str = "") -
         checkpoint=checkpoint,
         fingerprint=checkpoint.fingerprint(),
         processor=job.processor,
+        image=job.image,
         video=job.video,
         audio=job.audio,
         device=job.device,

@@ -17,7 +17,7 @@ from mmbatch.jobs.spec.locations import Location
 from mmbatch.jobs.spec.task import Task
 from mmbatch.models.errors import cause_of
 from mmbatch.pipeline.protocol import Mode
-from mmbatch.pipeline.settings import Limits, VideoSettings
+from mmbatch.pipeline.settings import Decoding
 
 
 @dataclass(frozen=True)
@@ -106,16 +106,17 @@ def _plain_answers(job: Job, excluded: Location | None, wanted: set[int]) -> lis
     transformers.logging.set_verbosity_error()
     transformers.logging.disable_progress_bar()
     checked = check_job(job, excluded)
-    family = make_setup(job, checked.checkpoint, Mode.ANSWER).family()
+    setup = make_setup(job, checked.checkpoint, Mode.ANSWER)
+    family = setup.family()
     reference = family.reference(replace(choose_placement(job.device, job.precision), int8=False))
-    video = job.video.with_defaults(*family.video_defaults())
+    decoding = setup.decoding(family)
     answers = []
     with closing(checked.scanner({})) as scanner:
         rows = scanner.scan_rows(checked.rows.batches(scanner.column_names, job.limit))
         for index, (scanned,) in enumerate(rows):
             if index not in wanted:
                 continue
-            messages = _decoded_messages(scanned, video, job.limits)
+            messages = _decoded_messages(scanned, decoding)
             options = json.loads(scanned.request.options or "{}")
             max_tokens = options.get("max_tokens", job.max_tokens)
             try:
@@ -125,9 +126,7 @@ def _plain_answers(job: Job, excluded: Location | None, wanted: set[int]) -> lis
     return answers
 
 
-def _decoded_messages(
-    scanned: Scanned, video: VideoSettings, limits: Limits
-) -> list[dict[str, Any]]:
+def _decoded_messages(scanned: Scanned, decoding: Decoding) -> list[dict[str, Any]]:
     """In transformers' form, with the same images, frames and samples that mmbatch gets."""
     from mmbatch.pipeline.media.decode import decode
 
@@ -139,7 +138,7 @@ def _decoded_messages(
                 parts.append({"type": "text", "text": part})
                 continue
             modality, digest = part.item
-            media = decode(modality, scanned.content(digest), video, limits)
+            media = decode(modality, scanned.content(digest), decoding)
             parts.append({"type": modality, modality: media})
         messages.append({"role": message.role, "content": parts})
     return messages

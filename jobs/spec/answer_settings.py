@@ -2,7 +2,7 @@
 
 from typing import Any
 
-SHARED_KEYS = ("model", "processor", "precision", "video", "audio")
+SHARED_KEYS = ("model", "processor", "precision", "image", "video", "audio")
 
 
 def shared_settings(settings: dict[str, Any]) -> dict[str, Any]:

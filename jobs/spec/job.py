@@ -20,7 +20,13 @@ from mmbatch.jobs.spec.input_settings import CsvSettings, DatasetSettings, Fetch
 from mmbatch.jobs.spec.locations import Location, is_url, without_secrets
 from mmbatch.jobs.spec.task import Task
 from mmbatch.models.cache_folder import default_store
-from mmbatch.pipeline.settings import AudioSettings, EngineSettings, Limits, VideoSettings
+from mmbatch.pipeline.settings import (
+    AudioSettings,
+    EngineSettings,
+    ImageSettings,
+    Limits,
+    VideoSettings,
+)
 
 INLINE = "inline"
 
@@ -40,6 +46,7 @@ class Job(Task):
     confine_media: bool = False
     fetch: FetchSettings = FetchSettings()
     processor: dict[str, Any] = Field(default_factory=dict)
+    image: ImageSettings = ImageSettings()
     video: VideoSettings = VideoSettings()
     audio: AudioSettings = AudioSettings()
     keep: list[str] | None = None

@@ -6,12 +6,12 @@ from mmbatch.pipeline.media.audio import decode_audio
 from mmbatch.pipeline.media.content import Content
 from mmbatch.pipeline.media.image import decode_image
 from mmbatch.pipeline.media.video import decode_video
-from mmbatch.pipeline.settings import Limits, VideoSettings
+from mmbatch.pipeline.settings import Decoding
 
 
-def decode(modality: str, content: Content, video: VideoSettings, limits: Limits) -> Any:
+def decode(modality: str, content: Content, decoding: Decoding) -> Any:
     if modality == "video":
-        return decode_video(content, video, limits)
+        return decode_video(content, decoding.video, decoding.limits)
     if modality == "image":
-        return decode_image(content, limits)
-    return decode_audio(content, limits)
+        return decode_image(content, decoding.image, decoding.limits, decoding.frame)
+    return decode_audio(content, decoding.limits)

@@ -12,7 +12,7 @@ from PIL import Image, ImageOps, UnidentifiedImageError
 
 from mmbatch.models.errors import RowError
 from mmbatch.pipeline.media.content import Content
-from mmbatch.pipeline.settings import Limits
+from mmbatch.pipeline.settings import ImageSettings, Limits
 
 # Not every format that Pillow knows: EPS, for one, would run Ghostscript on a cell's bytes.
 FORMATS = ("JPEG", "PNG", "WEBP", "AVIF", "GIF", "TIFF", "HEIF", "BMP", "JPEG2000", "PPM", "ICO")
@@ -20,12 +20,16 @@ _pillow_limit_lock = threading.Lock()
 pillow_heif.register_heif_opener(thumbnails=False, depth_images=False, aux_images=False)
 
 
-def decode_image(content: Content, limits: Limits) -> Image.Image:
+def decode_image(
+    content: Content, settings: ImageSettings, limits: Limits, frame: int = 0
+) -> Image.Image:
     file = io.BytesIO(content) if isinstance(content, bytes) else content
     with _pixel_limit(limits.pixels):
         try:
             with Image.open(file, formats=FORMATS) as image:
-                return _as_rgb(ImageOps.exif_transpose(image))
+                if frame:
+                    image.seek(frame)
+                return _as_rgb(ImageOps.exif_transpose(image), settings.background)
         except UnidentifiedImageError:
             raise RowError("the file is not an image in a known format") from None
         except Image.DecompressionBombError:
@@ -45,12 +49,12 @@ def _pixel_limit(pixels: int) -> Iterator[None]:
             Image.MAX_IMAGE_PIXELS = previous
 
 
-def _as_rgb(image: Image.Image) -> Image.Image:
+def _as_rgb(image: Image.Image, background: str) -> Image.Image:
     if image.mode.startswith("I") or image.mode == "F":
         image = _as_8_bit_grey(image)
     if image.has_transparency_data:
-        white = Image.new("RGBA", image.size, "white")
-        image = Image.alpha_composite(white, image.convert("RGBA"))
+        behind = Image.new("RGBA", image.size, background)
+        image = Image.alpha_composite(behind, image.convert("RGBA"))
     return image.convert("RGB")
 
 

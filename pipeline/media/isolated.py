@@ -13,7 +13,7 @@ from typing import Any
 
 from mmbatch.models.errors import RowError, cause_of
 from mmbatch.pipeline.media.content import Content
-from mmbatch.pipeline.settings import Limits, VideoSettings
+from mmbatch.pipeline.settings import Decoding
 
 _QUOTED_BYTES = re.compile("\\bb['\"].*['\"]")  # decoders quote what they could not read
 
@@ -38,12 +38,13 @@ class IsolatedDecoder:
             )
         return self._child
 
-    def decode(self, modality: str, content: Content, video: VideoSettings, limits: Limits) -> Any:
+    def decode(self, modality: str, content: Content, decoding: Decoding) -> Any:
+        limits = decoding.limits
         with self._lock:
             for _ in range(2):  # the first death may not be this file's doing
                 child = self.start()
                 try:
-                    media, cause = _exchange(child, (modality, content, video, limits))
+                    media, cause = _exchange(child, (modality, content, decoding))
                 except (OSError, EOFError, pickle.UnpicklingError):
                     status = self._end(child)
                     if status == -signal.SIGALRM:
@@ -91,11 +92,11 @@ def _serve() -> None:
 
     with suppress(EOFError, BrokenPipeError, pickle.UnpicklingError):
         while True:
-            modality, content, video, limits = pickle.load(sys.stdin.buffer)
+            modality, content, decoding = pickle.load(sys.stdin.buffer)
             # With no handler the alarm ends the process, even inside a codec that never returns.
-            signal.setitimer(signal.ITIMER_REAL, limits.decode_seconds)
+            signal.setitimer(signal.ITIMER_REAL, decoding.limits.decode_seconds)
             try:
-                reply: tuple[Any, str | None] = decode(modality, content, video, limits), None
+                reply: tuple[Any, str | None] = decode(modality, content, decoding), None
             except Exception as error:  # decoders raise all kinds of errors on bad bytes
                 reply = None, _QUOTED_BYTES.sub("...", cause_of(error))
             signal.setitimer(signal.ITIMER_REAL, 0)

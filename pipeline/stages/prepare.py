@@ -44,8 +44,7 @@ class PrepareStage:
     def __init__(self, setup: Setup) -> None:
         self.family = setup.family()
         self.family.check()
-        self._limits = setup.limits
-        self._video = setup.video.with_defaults(*self.family.video_defaults())
+        self._decoding = setup.decoding(self.family)
         self._context_tokens = self.family.context_tokens
 
     def prepare(self, shard: Shard) -> Prepared:
@@ -106,9 +105,9 @@ class PrepareStage:
         stage = "decode"
         try:
             try:
-                media = DECODER.decode(item.modality, content, self._video, self._limits)
+                media = DECODER.decode(item.modality, content, self._decoding)
             finally:
-                check_unchanged(content, item.digest, self._limits)
+                check_unchanged(content, item.digest, self._decoding.limits)
             stage = "process"
             work.processed[item] = self._process(item.modality, media)
             work.processed_bytes += work.processed[item].size

@@ -4,7 +4,7 @@ from PIL import Image
 
 from mmbatch.models.errors import RowError
 from mmbatch.pipeline.media.image import decode_image
-from mmbatch.pipeline.settings import Limits
+from mmbatch.pipeline.settings import ImageSettings, Limits
 from tests.support.media import photo, picture, saved
 
 UNDO = {
@@ -19,7 +19,7 @@ UNDO = {
 
 
 def pixels(content, **limits):
-    return np.asarray(decode_image(content, Limits(**limits)))
+    return np.asarray(decode_image(content, ImageSettings(), Limits(**limits)))
 
 
 @pytest.mark.parametrize("kind", ["PNG", "TIFF"])
