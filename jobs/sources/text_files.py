@@ -17,7 +17,7 @@ NOT_TEXT = re.compile("[\ud800-\udfff]")
 """Finds the bytes that a file's encoding could not read."""
 
 SAMPLE_BYTES = 4096
-SAMPLE_WORDS = 500
+SAMPLE_CELLS = 100
 MARKED = ("utf-8-sig", "utf-16", "utf-16-le", "utf-16-be", "utf-32")
 """The encodings that a file's first bytes give away."""
 CODE_PAGES = (
@@ -26,7 +26,7 @@ CODE_PAGES = (
 )
 """Those that spreadsheets write. Among all that chardet knows, short files go to rare ones."""
 # After a byte beyond ASCII, `|` may be the second half of a character.
-_WORD_END = re.compile(r'[ \t\r\n,;"]|(?<![\x80-\xff])\|')
+_CELL_END = re.compile(r'[\t\r\n,;"]|(?<![\x80-\xff])\|')
 
 logger = logging.getLogger("mmbatch")
 
@@ -44,7 +44,8 @@ def find_encoding(file: InputFile, stated: str | None) -> str:
     """`stated` comes from the job or the format. Only a file that is marked otherwise beats it."""
     if stated:
         return _detect(_first_bytes(file), MARKED) or stated
-    encoding = _detect(_sample(file), ("ascii", "utf-8", *MARKED, *CODE_PAGES))
+    sample = _sample(file)
+    encoding = _detect(sample, ("ascii", "utf-8", *MARKED, *CODE_PAGES))
     if encoding is None:
         raise JobError(
             f"The input {file.path} is not text in an encoding that can be told. "
@@ -54,9 +55,10 @@ def find_encoding(file: InputFile, stated: str | None) -> str:
         return "utf-8"
     if not encoding.lower().startswith("utf"):
         logger.warning(
-            "%s is not UTF-8, and is read as %s. If that is wrong, set csv.encoding.",
+            "%s is not UTF-8, and is read as %s: %r. If that is wrong, set csv.encoding.",
             file.name,
             encoding,
+            sample.decode(encoding, "replace").strip()[:60],
         )
     return encoding
 
@@ -64,7 +66,6 @@ def find_encoding(file: InputFile, stated: str | None) -> str:
 def _detect(sample: bytes, candidates: tuple[str, ...]) -> str | None:
     result = chardet.detect(
         sample,
-        max_bytes=SAMPLE_BYTES,
         include_encodings=candidates,
         no_match_encoding=None,
         empty_input_encoding="utf-8-sig",
@@ -73,17 +74,17 @@ def _detect(sample: bytes, candidates: tuple[str, ...]) -> str | None:
 
 
 def _sample(file: InputFile) -> bytes:
-    """The first words beyond ASCII. No others tell encodings apart, and these may come late."""
+    """The first cells beyond ASCII. No others tell encodings apart, and these may come late."""
     start = _first_bytes(file)
     if b"\0" in start:  # characters of several bytes each would be cut in two below
         return start
-    words: list[str] = []
+    cells: list[str] = []
     with open_text(file, "latin-1") as text:  # a character for each byte
         for line in filterfalse(str.isascii, text):
-            words += filterfalse(str.isascii, _WORD_END.split(line))
-            if len(words) >= SAMPLE_WORDS:
+            cells += filterfalse(str.isascii, _CELL_END.split(line))
+            if len(cells) >= SAMPLE_CELLS:
                 break
-    return "".join(f"{word} " for word in dict.fromkeys(words)).encode("latin-1")
+    return " ".join(["", *dict.fromkeys(cells), ""]).encode("latin-1")
 
 
 def _first_bytes(file: InputFile) -> bytes:

@@ -14,6 +14,8 @@ LEGACY = [
     ("cp1252", "¿Hay un niño?"),
     ("cp1252", "Größe der Tür"),
     ("cp1252", "São Paulo"),
+    ("cp1252", "Che cosa c’è nella foto? Una città che non è molto grande."),
+    ("cp1252", "Il gatto è sul tavolo e non può scendere"),
     ("cp1250", "Příliš žluťoučký kůň"),
     ("cp1250", "Łódź"),
     ("cp1251", "Что на фото?"),
@@ -49,6 +51,7 @@ def test_a_code_page_is_read_with_a_warning(tmp_path, caplog, encoding, text, re
     texts = [text, "What is it?"] * repeats
     assert read_texts(tmp_path / "a.csv", as_csv(texts).encode(encoding)) == texts
     assert "csv.encoding" in caplog.text
+    assert text.rstrip(";") in caplog.text
 
 
 @pytest.mark.parametrize("text", ["plain", "é", "Что на фото?", "上の写真 😀", "ગુજરાતી"])
@@ -60,9 +63,14 @@ def test_unicode_is_read_without_a_warning(tmp_path, caplog, encoding, text):
 
 
 @pytest.mark.parametrize(
-    "text", ["<meta charset=koi8-r> é", "OTTOMÜLLER", "ID3é", "BMé", "MZé", "a\0b"]
+    "text",
+    [
+        *("<meta charset=koi8-r> é", "<meta charset=windows-1252> é", "# coding: cp1251 é"),
+        *("OTTOMÜLLER", "ID3é", "BMé", "MZé", "%PDF-é", "a\0b", "x" * 5000 + "é"),
+    ],
 )
 def test_a_cell_that_looks_like_another_format_is_text(tmp_path, text):
+    assert read_texts(tmp_path / "a.csv", f"text\n{text}\né\n") == [text, "é"]
     assert read_texts(tmp_path / "a.csv", as_csv([text, "é"])) == [text, "é"]
 
 
