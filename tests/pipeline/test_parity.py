@@ -51,9 +51,9 @@ def test_alone(jobs):
 
 @pytest.mark.parametrize("block_tokens", [1, 5, 16])
 def test_kv_cache_that_evicts_and_preempts(jobs, block_tokens, monkeypatch):
-    preempted, make_room = [], Scheduler._make_room
+    preempted, grow = [], Scheduler._grow_running
     monkeypatch.setattr(
-        Scheduler, "_make_room", lambda *args: preempted.append(make_room(*args)) or preempted[-1]
+        Scheduler, "_grow_running", lambda *args: preempted.append(grow(*args)) or preempted[-1]
     )
     engine = {"kv_tokens": 192, "block_tokens": block_tokens, "batch_tokens": 64}
     assert_matches(jobs.run(ROWS, **JOB, engine=engine, max_tokens=24), jobs.model, CHATS)

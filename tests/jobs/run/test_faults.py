@@ -22,12 +22,12 @@ BAD_DECODER = """
 import ctypes, re
 from PIL import Image
 real = Image.open
-def open_badly(stream, *args):
+def open_badly(stream, *args, **options):
     if stream.getvalue() == b"crash":
         ctypes.string_at(0)
     if stream.getvalue() == b"hang":
         re.match("(a+)+b", "a" * 99)  # holds the interpreter's lock
-    return real(stream, *args)
+    return real(stream, *args, **options)
 Image.open = open_badly
 """
 
