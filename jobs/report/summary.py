@@ -13,6 +13,7 @@ def summarise(report: dict[str, Any], verb: str = "answered") -> str:
     lines = [
         f"Rows:    {report['rows']:,} in all; {report['rows_answered']:,} {verb}, "
         f"{report['rows_reused']:,} reused from earlier runs, {report['rows_failed']:,} failed",
+        *_columns(report),
         *_work(report, f"{report['media_encoded']:,} encoded", "computed"),
         f"Time:    {seconds['total']:.1f} s{hardware}, {seconds['startup']:.1f} s to start",
     ]
@@ -30,6 +31,7 @@ def summarise_plan(plan: dict[str, Any]) -> str:
     lines = [
         f"Rows:    {plan['rows']:,} in all; {plan['rows_to_answer']:,} to answer, "
         f"{plan['rows_reused']:,} reused from earlier runs, {plan['rows_failed']:,} would fail",
+        *_columns(plan),
         *_work(plan, f"{plan['media_to_encode']:,} to encode", "to compute"),
         f"Time:    {time}",
         *_errors(plan, "Refused:"),
@@ -57,6 +59,12 @@ def duration(seconds: float) -> str:
     if seconds < 7200:
         return f"{seconds / 60:.0f} min"
     return f"{seconds / 3600:.1f} h"
+
+
+def _columns(counts: dict[str, Any]) -> list[str]:
+    """What each column in the prompts was taken for."""
+    taken = [f"{_printable(name)} as {kind}" for name, kind in counts.get("columns", {}).items()]
+    return [f"Columns: {', '.join(taken)}"] if taken else []
 
 
 def _work(counts: dict[str, Any], encoded: str, computed: str) -> list[str]:

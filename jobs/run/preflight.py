@@ -3,6 +3,9 @@
 This is also where a `Job` is taken apart into the settings that each part needs.
 """
 
+import json
+import logging
+import re
 import time
 from dataclasses import dataclass, replace
 from pathlib import Path
@@ -10,7 +13,7 @@ from typing import Any
 
 from mmbatch.jobs.output.answer_columns import AnswerColumns
 from mmbatch.jobs.output.parts import own_columns
-from mmbatch.jobs.scan.columns import Columns, resolve_columns
+from mmbatch.jobs.scan.columns import Columns, resolve_columns, unused_media
 from mmbatch.jobs.scan.digests import ItemDigests
 from mmbatch.jobs.scan.locator import Locator
 from mmbatch.jobs.scan.scanner import Scanner
@@ -25,6 +28,8 @@ from mmbatch.models.families import FamilyEntry
 from mmbatch.pipeline.answers.grammar import grammar_of
 from mmbatch.pipeline.media.sniff import MODALITIES
 from mmbatch.pipeline.protocol import Mode, Remote, Setup
+
+logger = logging.getLogger("mmbatch")
 
 
 @dataclass(frozen=True)
@@ -49,6 +54,7 @@ def check_job(job: Job, excluded: Outputs) -> CheckedJob:
     checkpoint = find_checkpoint(job.model, job.revision)
     columns = _columns_for_model(columns, job, checkpoint.family)
     _check_settings_for_model(job, columns, checkpoint.family)
+    _check_media_is_used(job, rows, columns)
     return CheckedJob(job, rows, columns, checkpoint, answer_columns, started)
 
 
@@ -124,6 +130,41 @@ def _check_column_names(job: Job, known: list[str]) -> None:
                     f"{where} names the column '{name}', which the input lacks. "
                     f"{suggest(name, known)}{braces}"
                 )
+
+
+def _check_media_is_used(job: Job, rows: Rows, columns: Columns) -> None:
+    """Refuses a job that plainly forgot its media. One that uses other columns may mean it."""
+    unused = unused_media(rows, columns)
+    if not unused:
+        for name, task in job.tasks.items():
+            if not (task.messages or job.all_tasks[name].template_columns):
+                logger.warning("The task '%s' names no column, so it sees nothing of a row.", name)
+        return
+    column = next(iter(unused))
+    cause = f"The input has {unused[column]} in the column '{column}', which no prompt uses"
+    as_text = ", ".join(f"{name}: text" for name in unused)
+    meant = f"If that is meant, set `media: {{{as_text}}}`."
+    prompts = [task.prompt for task in job.all_tasks.values() if task.prompt]
+    if not prompts:
+        logger.warning("%s, so the model sees only the messages. %s", cause, meant)
+        return
+
+    # As other tools mark the place: <image>, <|image_1|> or {{ image }}.
+    in_angles = rf"<\|?{unused[column]}(_pad|[_ ]?\d+)?\|?>"
+    in_braces = rf"\{{\{{ *{re.escape(column)} *\}}\}}"
+    tag = re.compile(f"{in_angles}|{in_braces}", re.IGNORECASE)
+    tagged = [prompt for prompt in prompts if tag.search(prompt)]
+    if tagged:
+        better = tag.sub(lambda _: f"{{{column}}}", tagged[0], count=1)
+    else:
+        better = f"{{{column}}}{prompts[0]}"
+    message = (
+        f"{cause}, so the model would not see it. "
+        f"Write the prompt as {json.dumps(better, ensure_ascii=False)}. {meant}"
+    )
+    if tagged or not columns.kinds:
+        raise JobError(message)
+    logger.warning("%s", message)
 
 
 def _columns_for_model(columns: Columns, job: Job, family: FamilyEntry) -> Columns:

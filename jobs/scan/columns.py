@@ -1,20 +1,32 @@
 """Works out which input columns are media, and which are copied to the output."""
 
+import logging
 import os
 import re
 from collections import Counter
 from collections.abc import Collection, Iterator, Mapping
+from contextlib import suppress
 from dataclasses import dataclass
 from itertools import islice
 from typing import Any
 
+import numpy as np
 import pyarrow as pa
 
-from mmbatch.jobs.scan.cells import cells_of, media_values, message_cells_of
+from mmbatch.jobs.scan.arrays import MOST_NUMBERS, Picture, Recording, is_surely_pixels
+from mmbatch.jobs.scan.cells import (
+    cells_of,
+    media_cells_of,
+    media_values,
+    message_cells_of,
+    text_cells_of,
+    values_in,
+)
 from mmbatch.jobs.scan.locator import is_address
 from mmbatch.jobs.scan.openai_messages import read_messages
+from mmbatch.jobs.scan.text_forms import media_bytes_in, unreadable_form
 from mmbatch.jobs.sources.features import declared_modality
-from mmbatch.jobs.sources.rows import Rows
+from mmbatch.jobs.sources.rows import BATCH_BYTES, BATCH_ROWS, Rows
 from mmbatch.jobs.spec.task import Task
 from mmbatch.models.errors import JobError, RowError
 from mmbatch.models.inputs.message import items_of
@@ -23,14 +35,47 @@ from mmbatch.pipeline.media.sniff import MODALITIES, modality_of_bytes, modality
 TEXT = "text"
 MESSAGES = "messages"
 SAMPLE_CELLS = 16
-_MEDIA_NAME = re.compile(r"(image|video|audio)s?(_?(url|uri|path|file)s?)?", re.IGNORECASE)
+# As text files spell a missing value. It says nothing about its column.
+_MISSING = {"", "-", "na", "n/a", "nan", "none", "null", "<na>", "#n/a", "\\n", "[]"}
+
+_MEDIA_WORDS = {
+    **dict.fromkeys(["image", "img", "photo", "picture", "jpg", "jpeg", "png", "webp"], "image"),
+    **dict.fromkeys(["video", "mp4"], "video"),
+    **dict.fromkeys(["audio", "wav", "mp3", "flac", "waveform"], "audio"),
+}
+# Columns of these names hold text about as often as media.
+_LOOSE_WORDS = {
+    **dict.fromkeys(["pic", "thumbnail", "screenshot", "frame", "pixel"], "image"),
+    **dict.fromkeys(["clip"], "video"),
+    **dict.fromkeys(["sound", "speech", "recording"], "audio"),
+}
+_MEDIA_NAME = re.compile(
+    rf"(?P<before>.*_)?(?P<word>{'|'.join(_MEDIA_WORDS | _LOOSE_WORDS)})s?"
+    r"(_?\d+)?(?P<form>(_?(url|uri|link|src|path|file_?name|file|base64|b64|byte|data|array)s?)*)"
+    r"(_?values|_?\d+)?"
+)
+
+logger = logging.getLogger("mmbatch")
 
 
 @dataclass(frozen=True)
 class Columns:
     kinds: dict[str, str]  # of the columns in the prompts: a modality, `TEXT` or `MESSAGES`
     kept: list[str]
+    schema: pa.Schema
+    stated: Mapping[str, str]  # the job's `media`
     modalities: tuple[str, ...] = MODALITIES  # that the model takes
+
+    def cells(self, name: str, column: pa.Array) -> list[Any]:
+        """One that can't be of its column's kind is a `RowError`."""
+        kind = self.kinds[name]
+        if kind == MESSAGES:
+            return message_cells_of(column)
+        if kind != TEXT:
+            return media_cells_of(column, self.schema.field(name))
+        if name in self.stated:
+            return cells_of(column)
+        return text_cells_of(column, name)
 
 
 def resolve_columns(
@@ -49,61 +94,142 @@ def resolve_columns(
                 raise JobError(
                     f"The column '{name}' can't be both the messages and part of a prompt."
                 )
-    if keep is not None:
-        return Columns(kinds, list(dict.fromkeys(keep)))
-    known = {**media, **kinds}
-    kept = []
-    for name in rows.schema.names:
-        if not _holds_media_bytes(name, rows, known.get(name)):
-            kept.append(name)
-    return Columns(kinds, kept)
+    if keep is None:
+        keep = _without_media_bytes(rows, {**media, **kinds})
+    return Columns(kinds, list(dict.fromkeys(keep)), rows.schema, media)
+
+
+def unused_media(rows: Rows, columns: Columns) -> dict[str, str]:
+    """The input's media columns with their modalities, if the prompts use no media at all."""
+    for name, kind in columns.kinds.items():
+        if kind in MODALITIES or (kind == MESSAGES and any(_values_in_messages(name, rows))):
+            return {}
+    unused = [name for name in rows.schema.names if name not in columns.kinds]
+    found = {}
+    for name in unused:
+        if columns.stated.get(name) in MODALITIES:
+            found[name] = columns.stated[name]
+        elif declared_modality(rows.schema, name) or _has_media_struct(name, rows):
+            found[name] = declared_modality(rows.schema, name) or _named_modality(name) or "image"
+    # Beside such columns, one of paths mostly names the same files.
+    if not found:
+        for name, cells in _top_cells(unused, rows).items():
+            modality = _sampled_modality(name, cells, rows)
+            is_text = bool(cells) and not any(map(unreadable_form, cells))
+            if not modality and not is_text and _is_named_like_media(name):
+                modality = _named_modality(name)
+            if modality:
+                found[name] = modality
+    return {name: kind for name, kind in found.items() if columns.stated.get(name) != TEXT}
 
 
 def _detected_kind(name: str, rows: Rows) -> str:
-    element = _element_type(rows.schema.field(name).type)
-    if _is_media_struct(element) or _is_binary(element):
-        stated = declared_modality(rows.schema, name) or _sampled_modality(name, rows)
-        return stated or _named_modality(name) or "image"
-    is_link = pa.types.is_struct(element) and "url" in element.names
-    if _is_text(element) or is_link:
-        return _sampled_modality(name, rows) or TEXT
+    declared = declared_modality(rows.schema, name)
+    is_bytes = _has_media_struct(name, rows) or _is_binary(_element_type(name, rows))
+    if is_bytes and declared:
+        return declared
+    cells = _first_cells(name, rows)
+    modality = _sampled_modality(name, cells, rows) or declared
+    if modality:
+        return modality
+    if is_bytes:
+        return _named_modality(name) or "image"
+    _check_is_text(name, cells, rows)
     return TEXT
+
+
+def _check_is_text(name: str, cells: list[Any], rows: Rows) -> None:
+    forms = [form for form in map(unreadable_form, cells) if form]
+    is_named = _is_named_like_media(name)
+    if forms and (is_named or 2 * len(forms) >= len(cells)):
+        problem = f"holds {forms[0]}, which is neither text nor media that can be read"
+        try:
+            list(media_values(next(filter(unreadable_form, cells))))
+        except RowError as error:
+            problem += f": {error}"
+    elif is_named and cells:
+        problem = "is named like media, but its first cells hold none, and name no file or URL"
+    else:
+        if is_named:
+            logger.warning("The column '%s' is empty, so the model gets no media from it.", name)
+        return
+    arrow_type = str(rows.schema.field(name).type)[:200]
+    raise JobError(
+        f"The column '{name}', of type {arrow_type}, {problem}. If it is media, say which, as in "
+        f"`media: {{{name}: {_named_modality(name) or 'image'}}}`. To put it into the prompt as "
+        f"text, set `media: {{{name}: text}}`."
+    )
+
+
+def _without_media_bytes(rows: Rows, kinds: Mapping[str, str]) -> list[str]:
+    left_out = set()
+    unknown = []
+    for name in rows.schema.names:
+        element = _element_type(name, rows)
+        if name in kinds or _has_media_struct(name, rows) or _is_binary(element):
+            if _holds_media_bytes(name, rows, kinds.get(name)):
+                left_out.add(name)
+        else:
+            unknown.append(name)
+    for name, cells in _top_cells(unknown, rows).items():
+        if any(map(_is_inline, _values(cells))):
+            is_named = _is_named_like_media(name) and any(map(unreadable_form, cells))
+            if is_named or _sampled_modality(name, cells, rows):
+                left_out.add(name)
+    return [name for name in rows.schema.names if name not in left_out]
 
 
 def _holds_media_bytes(name: str, rows: Rows, kind: str | None) -> bool:
     """`kind` is None for a column that the job doesn't name."""
-    element = _element_type(rows.schema.field(name).type)
+    element = _element_type(name, rows)
     if kind == MESSAGES:
         return any(map(_is_inline, _values_in_messages(name, rows)))
-    if _is_media_struct(element):
+    if _has_media_struct(name, rows):
         return "bytes" in element.names
     if _is_binary(element):
-        return (kind or _sampled_modality(name, rows)) in MODALITIES
-    return kind in MODALITIES and any(map(_is_inline, _sample(name, rows)))
+        return (kind or _sampled_modality(name, _first_cells(name, rows), rows)) in MODALITIES
+    return kind in MODALITIES and any(map(_is_inline, _values(_first_cells(name, rows))))
 
 
-def _sampled_modality(name: str, rows: Rows) -> str | None:
-    """What the first items look like. Text counts as paths or URLs only if most of it does."""
+def _sampled_modality(name: str, cells: list[Any], rows: Rows) -> str | None:
+    """What the first items look like. Most must be media, unless the column's name says so."""
     votes: Counter[str] = Counter()
-    plain_texts = 0
-    for value in _sample(name, rows):
-        modality = None
-        if isinstance(value, bytes):
-            modality = modality_of_bytes(value)
-        elif isinstance(value, str):
-            modality = _modality_of_text(value, name, rows)
-            plain_texts += modality is None
+    others = 0
+    for value in _values(cells):
+        modality = _modality_of(value, name, rows)
         if modality:
             votes[modality] += 1
-    if not votes or votes.total() < plain_texts:
+        elif not isinstance(value, bytes):
+            others += 1
+    if not votes or (votes.total() < others and not _is_named_like_media(name)):
         return None
     return max(votes, key=lambda modality: votes[modality])
+
+
+def _modality_of(value: Any, column: str, rows: Rows) -> str | None:
+    if isinstance(value, str):
+        return _modality_of_text(value, column, rows)
+    if isinstance(value, bytes):
+        return modality_of_bytes(value)
+    if isinstance(value, Recording):
+        return "audio"
+    if isinstance(value, Picture):
+        return "image"
+    if isinstance(value, np.ndarray):
+        is_named = _named_modality(column) in ("image", "video")
+        is_large = _is_named_like_media(column) or value.size > MOST_NUMBERS
+        if is_surely_pixels(value) or (is_named and is_large and value.ndim > 1):
+            return "image"
+    return None
 
 
 def _modality_of_text(text: str, column: str, rows: Rows) -> str | None:
     by_extension = modality_of_name(text)
     if by_extension:
         return by_extension
+    if text[:5].lower() == "data:":  # of a type such as application/octet-stream
+        with suppress(RowError):
+            return modality_of_bytes(media_bytes_in(text.partition(",")[2]) or b"")
     # Without an extension, only the column's name can tell.
     by_name = _named_modality(column)
     if by_name and (is_address(text) or os.path.isfile(os.path.join(rows.folder, text))):
@@ -112,18 +238,78 @@ def _modality_of_text(text: str, column: str, rows: Rows) -> str | None:
 
 
 def _named_modality(name: str) -> str | None:
-    found = _MEDIA_NAME.fullmatch(name)
-    return found[1].lower() if found else None
+    """Also of names that may be text's, such as `speech` and `has_image`."""
+    found = _match_name(name)
+    return (_MEDIA_WORDS | _LOOSE_WORDS)[found["word"]] if found else None
 
 
-def _sample(name: str, rows: Rows) -> Iterator[Any]:
-    return islice(filter(None, _values(name, rows)), SAMPLE_CELLS)
+def _is_named_like_media(name: str) -> bool:
+    """Like `image`, `img_2` and `cover_photo_url`, but not `image_id` or `text_in_image`."""
+    found = _match_name(name)
+    if not found or found["word"] not in _MEDIA_WORDS:
+        return False
+    if found["before"] in (None, "input_", "source_", "query_"):
+        return True
+    return bool(found["form"]) and not re.match("(has|is|n|num|total)_", found["before"])
 
 
-def _values(name: str, rows: Rows) -> Iterator[Any]:
+def _match_name(name: str) -> re.Match[str] | None:
+    words = re.sub(r"(?<=[a-z])(?=[A-Z][a-z])|[ .-]+", "_", name.strip())
+    return _MEDIA_NAME.fullmatch(words.lower())
+
+
+def _first_cells(name: str, rows: Rows) -> list[Any]:
+    """The first that hold anything, however far down they are."""
+    cells: list[Any] = []
     for batch in rows.batches([name]):
-        for cell in cells_of(batch[name].drop_null()):
-            yield from media_values(cell)
+        cells += _filled_cells(batch[name], rows.schema.field(name))
+        if len(cells) >= SAMPLE_CELLS:
+            break
+    return cells[:SAMPLE_CELLS]
+
+
+def _top_cells(names: list[str], rows: Rows) -> dict[str, list[Any]]:
+    """Of columns that the job doesn't use, and so from the top rows only, in one pass."""
+    cells: dict[str, list[Any]] = {}
+    for name in names:
+        if not pa.types.is_primitive(rows.schema.field(name).type):
+            cells[name] = []
+    bytes_read = 0
+    for batch in rows.batches(list(cells), BATCH_ROWS if cells else 0):
+        for name, found in cells.items():
+            if len(found) < SAMPLE_CELLS:
+                found += _filled_cells(batch[name], rows.schema.field(name))
+        bytes_read += batch.nbytes
+        if bytes_read >= BATCH_BYTES or min(map(len, cells.values())) >= SAMPLE_CELLS:
+            break
+    return {name: found[:SAMPLE_CELLS] for name, found in cells.items()}
+
+
+def _filled_cells(column: pa.Array, field: pa.Field) -> list[Any]:
+    if column.null_count == len(column):
+        return []
+    return list(islice(filter(_holds_anything, media_cells_of(column, field)), SAMPLE_CELLS))
+
+
+def _holds_anything(cell: Any) -> bool:
+    if isinstance(cell, str):
+        return len(cell) > 8 or cell.strip().lower() not in _MISSING
+    if isinstance(cell, np.ndarray):
+        return cell.size > 0
+    if isinstance(cell, dict):
+        cell = list(cell.values())
+    if isinstance(cell, list):
+        return any(map(_holds_anything, cell))
+    return cell is not None and cell != b""
+
+
+def _values(cells: list[Any]) -> list[Any]:
+    """Of the first items. A cell that can't be read is left for the scan to fail."""
+    values: list[Any] = []
+    for cell in cells:
+        with suppress(RowError):
+            values += islice(filter(_holds_anything, values_in(cell)), SAMPLE_CELLS - len(values))
+    return values
 
 
 def _values_in_messages(name: str, rows: Rows) -> Iterator[Any]:
@@ -138,24 +324,24 @@ def _values_in_messages(name: str, rows: Rows) -> Iterator[Any]:
 
 
 def _is_inline(value: Any) -> bool:
-    return isinstance(value, bytes) or (isinstance(value, str) and value.startswith("data:"))
+    if isinstance(value, str):
+        return unreadable_form(value) is not None
+    return isinstance(value, bytes | np.ndarray | Picture | Recording)
 
 
-def _element_type(arrow_type: pa.DataType) -> pa.DataType:
-    while hasattr(arrow_type, "value_type"):  # lists and dictionaries
+def _element_type(name: str, rows: Rows) -> pa.DataType:
+    arrow_type = rows.schema.field(name).type
+    while isinstance(getattr(arrow_type, "value_type", None), pa.DataType):  # lists, dictionaries
         arrow_type = arrow_type.value_type
     return arrow_type
-
-
-def _is_text(arrow_type: pa.DataType) -> bool:
-    return arrow_type in (pa.string(), pa.large_string(), pa.string_view())
 
 
 def _is_binary(arrow_type: pa.DataType) -> bool:
     return arrow_type in (pa.binary(), pa.large_binary(), pa.binary_view())
 
 
-def _is_media_struct(arrow_type: pa.DataType) -> bool:
+def _has_media_struct(name: str, rows: Rows) -> bool:
+    arrow_type = _element_type(name, rows)
     if not pa.types.is_struct(arrow_type):
         return False
     return "bytes" in arrow_type.names or arrow_type.names == ["path"]

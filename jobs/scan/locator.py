@@ -41,7 +41,10 @@ class Locator:
         if is_address(text):
             return self._url(text)
         if len(text) > LONGEST_PATH or "\n" in text:
-            raise RowError("the cell holds no usable path; base64 needs a data: URL around it")
+            # Media in a format that can't be told by its first bytes.
+            if re.match(r"[\w+/-]{60}", text, re.ASCII) and "." not in text:
+                return decode_base64(text)
+            raise RowError("the cell holds no usable path, and no base64")
         if isinstance(self._root, Path) or os.path.isabs(text):
             return self._file(value)
         if self._tries_working_directory and os.path.isfile(value):

@@ -10,9 +10,9 @@ MODALITIES = ("image", "video", "audio")
 # Not filetype or puremagic: both miss common clips and take text for images (see test_sniff.py).
 SIGNATURES = {
     "image": rb"\xff\xd8\xff|\x89PNG|GIF8|BM....\0\0\0\0|II\*\0|MM\0\*|RIFF....WEBP"
-    rb"|....ftyp(avif|avis|hei[cx]|mif1)",
+    rb"|....ftyp(avif|avis|hei[cx]|mif1)|\0\0\0\x0cjP  ",
     "audio": rb"RIFF....WAVE|fLaC|OggS|ID3|\xff[\xe2\xe3\xf1-\xf3\xf9-\xfb]|FORM....AIF"
-    rb"|....ftypM4[AB]",
+    rb"|....ftypM4[AB]|RF64....WAVE|#!AMR|caff\0\x01|\.snd\0",
     "video": rb"....(ftyp|moov|mdat|wide)|\x1a\x45\xdf\xa3|RIFF....AVI |FLV\x01|\0\0\x01\xba",
 }
 # Python's own table, not the system's, so that every machine reads a name alike.
