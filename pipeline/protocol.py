@@ -11,7 +11,7 @@ from mmbatch.models.inputs.layout import ItemKey, ItemLayout
 from mmbatch.models.inputs.processed import Processed
 from mmbatch.pipeline.keys import ItemKeys
 from mmbatch.pipeline.media.content import Content
-from mmbatch.pipeline.request import Answer, Item, Request, RequestHash
+from mmbatch.pipeline.request import Answer, Item, Request, RequestHash, View
 from mmbatch.pipeline.settings import (
     AnswerSettings,
     AudioSettings,
@@ -76,9 +76,12 @@ class Setup:
         audio = self.audio.model_dump(exclude_none=True)
         return family_class(self.checkpoint.folder, self.processor, audio)
 
-    def decoding(self, family: "Family") -> Decoding:
-        video = self.video.with_defaults(*family.video_defaults())
-        return Decoding(self.image, video, self.limits)
+    def decoding(self, family: "Family", item: Item) -> Decoding:
+        view = item.view or View()
+        video = self.video
+        if item.modality == "video":
+            video = video.with_own(view.video_keys()).with_defaults(*family.video_defaults())
+        return Decoding(self.image, video, self.limits, view.frame)
 
     def item_keys(self, arithmetic: str) -> ItemKeys:
         """`arithmetic` is the precision that the replica's hardware makes of the job's."""

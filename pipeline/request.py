@@ -7,17 +7,39 @@ from typing import Any, NamedTuple, NewType
 import msgpack
 
 from mmbatch.models.inputs.message import Message, items_of
-from mmbatch.pipeline.keys import Digest
+from mmbatch.pipeline.keys import Digest, canonical, hash_fields
 
 RequestHash = NewType("RequestHash", bytes)
 """A row's content, together with the settings that shape its answer."""
+
+
+class View(NamedTuple):
+    """What is taken of a content: a page of a TIFF, or a clip's frames as its message asks."""
+
+    page: int = 0
+    frame: int = 0  # that page's place in the file
+    fps: float | None = None
+    frames: int | None = None
+    max_frames: int | None = None
+
+    def video_keys(self) -> dict[str, Any]:
+        keys = {"fps": self.fps, "frames": self.frames, "max_frames": self.max_frames}
+        return {name: value for name, value in keys.items() if value}
 
 
 class Item(NamedTuple):
     """An image, a clip or a recording. Equal bytes are one item, wherever they come from."""
 
     modality: str
-    digest: Digest
+    digest: Digest  # of its content
+    view: View | None = None
+
+    @property
+    def identity(self) -> Digest:
+        """It also tells two views of one content apart."""
+        if self.view is None:
+            return self.digest
+        return Digest(hash_fields(self.digest, canonical(self.view)))
 
 
 class HashedItem(NamedTuple):
@@ -66,8 +88,8 @@ def distinct_items(requests: Iterable[Request]) -> list[Item]:
 def _part_of(record: Any) -> str | HashedItem:
     if isinstance(record, str):
         return record
-    (modality, digest), column = record
-    return HashedItem(Item(modality, digest), column)
+    (modality, digest, view), column = record
+    return HashedItem(Item(modality, digest, View(*view) if view else None), column)
 
 
 class Answer(NamedTuple):

@@ -150,6 +150,15 @@ class VideoSettings(Settings):
             return self
         return VideoSettings(fps=self.fps or fps, max_frames=self.max_frames or max_frames)
 
+    def with_own(self, own: dict[str, Any]) -> "VideoSettings":
+        """One clip's own keys win, but the lower cap holds."""
+        keys = self.model_dump()
+        if "fps" in own or "frames" in own:
+            keys.update(fps=own.get("fps"), frames=own.get("frames"))
+        if "max_frames" in own:
+            keys["max_frames"] = min(own["max_frames"], self.max_frames or own["max_frames"])
+        return VideoSettings(**keys)
+
 
 class AudioSettings(Settings):
     """For speech models."""

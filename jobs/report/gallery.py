@@ -81,9 +81,7 @@ class Gallery:
             self._thumbnails[item] = None
             with suppress(RowError):
                 content = scanned.content(item.digest)
-                self._thumbnails[item] = thumbnail(
-                    item.modality, content, self._job.image, self._job.limits
-                )
+                self._thumbnails[item] = thumbnail(item, content, self._job.image, self._job.limits)
         return self._thumbnails.get(item)
 
 

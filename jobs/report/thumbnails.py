@@ -9,17 +9,20 @@ from PIL import Image, ImageDraw
 from mmbatch.models.inputs.processed import Samples
 from mmbatch.pipeline.media.content import Content
 from mmbatch.pipeline.media.isolated import DECODER
+from mmbatch.pipeline.request import Item
 from mmbatch.pipeline.settings import Decoding, ImageSettings, Limits, VideoSettings
 
 SIDE = 200
 
 
-def thumbnail(modality: str, content: Content, settings: ImageSettings, limits: Limits) -> str:
+def thumbnail(item: Item, content: Content, settings: ImageSettings, limits: Limits) -> str:
     """As a data: URL."""
-    media = DECODER.decode(modality, content, Decoding(settings, VideoSettings(frames=4), limits))
-    if modality == "video":
+    frame = item.view.frame if item.view else 0
+    decoding = Decoding(settings, VideoSettings(frames=4), limits, frame)
+    media = DECODER.decode(item.modality, content, decoding)
+    if item.modality == "video":
         image = _contact_sheet([Image.fromarray(frame) for frame in media.frames])
-    elif modality == "audio":
+    elif item.modality == "audio":
         image = _waveform(media)
     else:
         image = media

@@ -4,6 +4,7 @@ import math
 from collections import Counter, deque
 from dataclasses import dataclass
 from functools import cache
+from pathlib import Path
 
 from mmbatch.jobs.cluster.calls import DecodeClient, ReplicaClient
 from mmbatch.jobs.cluster.workers import DECODE, MODEL, Pending, WorkerLost
@@ -33,6 +34,7 @@ MOST_SHARD_ITEMS = 128
 class _ShardInFlight:
     requests: list[Request]
     pin: bytes
+    files: dict[Item, Path]  # that its items are read from
     prepared: Pending[Prepared]
     encoded: Pending[Encoded] | None = None
 
@@ -116,7 +118,8 @@ class Feeder:
             return self._decoders.layouts(prepared).result()
 
         self._sender.sent(pin, shard, wait_for_layouts)
-        self._in_flight.append(_ShardInFlight(requests, pin, prepared))
+        files = {item: file for item, file in shard.contents.items() if isinstance(file, Path)}
+        self._in_flight.append(_ShardInFlight(requests, pin, files, prepared))
 
     def _content(self, digest: Digest) -> Content:
         content = self._backlog.queue.content(digest)
@@ -141,7 +144,11 @@ class Feeder:
         prepared = encoded.prepared
         handoffs = {}
         answers = dict(prepared.failures)
+        again = list(prepared.deferred)
         for request in shard.requests:
+            if request.hash in answers and self._has_other_copy(request, shard):
+                del answers[request.hash]
+                again.append(request.hash)
             if request.hash not in prepared.handoffs:
                 continue
             failure = _encoding_failure(request, encoded)
@@ -153,8 +160,16 @@ class Feeder:
                 handoffs[request.hash] = prepared.handoffs[request.hash]
                 self._in_engine.add(request.hash)
         self._pass_on(Generated(answers))
-        self._resend(prepared.deferred)
+        self._resend(again)
         return handoffs
+
+    def _has_other_copy(self, request: Request, shard: _ShardInFlight) -> bool:
+        """Whether a file went after it was sent, and another has the same bytes."""
+        for item in request.distinct_items():
+            file = shard.files.get(item)
+            if file and self._backlog.queue.content(item.digest) != file:
+                return True
+        return False
 
     def _generate(self, handoffs: Handoffs, pin: bytes | None) -> None:
         """Returns when the engine wants more requests."""

@@ -152,4 +152,4 @@ class RunStats:
 
 
 def _identity(item: Item) -> bytes:
-    return item.digest + item.modality.encode()
+    return item.identity + item.modality.encode()

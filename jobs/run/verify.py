@@ -2,8 +2,10 @@
 
 import json
 import tempfile
+from collections.abc import Callable
 from contextlib import closing
 from dataclasses import dataclass, replace
+from functools import partial
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -17,6 +19,7 @@ from mmbatch.jobs.spec.locations import Location
 from mmbatch.jobs.spec.task import Task
 from mmbatch.models.errors import cause_of
 from mmbatch.pipeline.protocol import Mode
+from mmbatch.pipeline.request import Item
 from mmbatch.pipeline.settings import Decoding
 
 
@@ -109,7 +112,7 @@ def _plain_answers(job: Job, excluded: Location | None, wanted: set[int]) -> lis
     setup = make_setup(job, checked.checkpoint, Mode.ANSWER)
     family = setup.family()
     reference = family.reference(replace(choose_placement(job.device, job.precision), int8=False))
-    decoding = setup.decoding(family)
+    decoding = partial(setup.decoding, family)
     answers = []
     with closing(checked.scanner({})) as scanner:
         rows = scanner.scan_rows(checked.rows.batches(scanner.column_names, job.limit))
@@ -126,7 +129,9 @@ def _plain_answers(job: Job, excluded: Location | None, wanted: set[int]) -> lis
     return answers
 
 
-def _decoded_messages(scanned: Scanned, decoding: Decoding) -> list[dict[str, Any]]:
+def _decoded_messages(
+    scanned: Scanned, decoding: Callable[[Item], Decoding]
+) -> list[dict[str, Any]]:
     """In transformers' form, with the same images, frames and samples that mmbatch gets."""
     from mmbatch.pipeline.media.decode import decode
 
@@ -137,8 +142,8 @@ def _decoded_messages(scanned: Scanned, decoding: Decoding) -> list[dict[str, An
             if isinstance(part, str):
                 parts.append({"type": "text", "text": part})
                 continue
-            modality, digest = part.item
-            media = decode(modality, scanned.content(digest), decoding)
+            modality = part.item.modality
+            media = decode(modality, scanned.content(part.item.digest), decoding(part.item))
             parts.append({"type": modality, modality: media})
         messages.append({"role": message.role, "content": parts})
     return messages

@@ -22,8 +22,9 @@ from mmbatch.jobs.scan.cells import (
     text_cells_of,
     values_in,
 )
+from mmbatch.jobs.scan.clips import values_of
 from mmbatch.jobs.scan.locator import is_address
-from mmbatch.jobs.scan.openai_messages import read_messages
+from mmbatch.jobs.scan.openai_messages import MessageReader
 from mmbatch.jobs.scan.text_forms import media_bytes_in, unreadable_form
 from mmbatch.jobs.sources.features import declared_modality
 from mmbatch.jobs.sources.rows import BATCH_BYTES, BATCH_ROWS, Rows
@@ -64,7 +65,13 @@ class Columns:
     kept: list[str]
     schema: pa.Schema
     stated: Mapping[str, str]  # the job's `media`
+    beside_messages: dict[str, str]  # by modality, the column that fills the messages' tags
     modalities: tuple[str, ...] = MODALITIES  # that the model takes
+
+    @property
+    def names(self) -> list[str]:
+        """Of all that the scan reads."""
+        return list(dict.fromkeys([*self.kinds, *self.beside_messages.values()]))
 
     def cells(self, name: str, column: pa.Array) -> list[Any]:
         """One that can't be of its column's kind is a `RowError`."""
@@ -94,9 +101,10 @@ def resolve_columns(
                 raise JobError(
                     f"The column '{name}' can't be both the messages and part of a prompt."
                 )
+    beside = _beside_messages(rows, media) if MESSAGES in kinds.values() else {}
     if keep is None:
         keep = _without_media_bytes(rows, {**media, **kinds})
-    return Columns(kinds, list(dict.fromkeys(keep)), rows.schema, media)
+    return Columns(kinds, list(dict.fromkeys(keep)), rows.schema, media, beside)
 
 
 def unused_media(rows: Rows, columns: Columns) -> dict[str, str]:
@@ -104,7 +112,7 @@ def unused_media(rows: Rows, columns: Columns) -> dict[str, str]:
     for name, kind in columns.kinds.items():
         if kind in MODALITIES or (kind == MESSAGES and any(_values_in_messages(name, rows))):
             return {}
-    unused = [name for name in rows.schema.names if name not in columns.kinds]
+    unused = [name for name in rows.schema.names if name not in columns.names]
     found = {}
     for name in unused:
         if columns.stated.get(name) in MODALITIES:
@@ -121,6 +129,16 @@ def unused_media(rows: Rows, columns: Columns) -> dict[str, str]:
             if modality:
                 found[name] = modality
     return {name: kind for name, kind in found.items() if columns.stated.get(name) != TEXT}
+
+
+def _beside_messages(rows: Rows, media: Mapping[str, str]) -> dict[str, str]:
+    """Training sets keep a conversation's media in `images`, `videos` and `audios`."""
+    found = {}
+    for modality in MODALITIES:
+        for name in (modality, f"{modality}s"):
+            if name in rows.schema.names and media.get(name) != TEXT:
+                found[modality] = name
+    return found
 
 
 def _detected_kind(name: str, rows: Rows) -> str:
@@ -288,10 +306,10 @@ def _top_cells(names: list[str], rows: Rows) -> dict[str, list[Any]]:
 def _filled_cells(column: pa.Array, field: pa.Field) -> list[Any]:
     if column.null_count == len(column):
         return []
-    return list(islice(filter(_holds_anything, media_cells_of(column, field)), SAMPLE_CELLS))
+    return list(islice(filter(holds_anything, media_cells_of(column, field)), SAMPLE_CELLS))
 
 
-def _holds_anything(cell: Any) -> bool:
+def holds_anything(cell: Any) -> bool:
     if isinstance(cell, str):
         return len(cell) > 8 or cell.strip().lower() not in _MISSING
     if isinstance(cell, np.ndarray):
@@ -299,7 +317,7 @@ def _holds_anything(cell: Any) -> bool:
     if isinstance(cell, dict):
         cell = list(cell.values())
     if isinstance(cell, list):
-        return any(map(_holds_anything, cell))
+        return any(map(holds_anything, cell))
     return cell is not None and cell != b""
 
 
@@ -308,7 +326,7 @@ def _values(cells: list[Any]) -> list[Any]:
     values: list[Any] = []
     for cell in cells:
         with suppress(RowError):
-            values += islice(filter(_holds_anything, values_in(cell)), SAMPLE_CELLS - len(values))
+            values += islice(filter(holds_anything, values_in(cell)), SAMPLE_CELLS - len(values))
     return values
 
 
@@ -316,11 +334,11 @@ def _values_in_messages(name: str, rows: Rows) -> Iterator[Any]:
     for batch in rows.batches([name], SAMPLE_CELLS):
         for cell in message_cells_of(batch[name]):
             try:
-                messages = read_messages(cell, name)
+                messages = MessageReader(name).read(cell)
             except RowError:
                 continue
             for item in items_of(messages):
-                yield item.value
+                yield from values_of(item)
 
 
 def _is_inline(value: Any) -> bool:

@@ -1,13 +1,14 @@
 """Hashes the bytes of each item, whether they lie in its cell, in a file or behind a URL."""
 
 from collections.abc import Callable, Iterable
-from functools import partial
+from functools import lru_cache, partial
 from pathlib import Path
 from typing import TYPE_CHECKING
 
 from mmbatch.jobs.spec.input_settings import FetchSettings
 from mmbatch.pipeline.keys import Digest
-from mmbatch.pipeline.media.content import Content, hash_content
+from mmbatch.pipeline.media.content import Content, check_size, hash_content
+from mmbatch.pipeline.media.pages import START_BYTES
 from mmbatch.pipeline.settings import Limits
 
 if TYPE_CHECKING:
@@ -19,11 +20,16 @@ LazyContent = Content | Callable[[], bytes]
 """A function stands for a download, whose bytes wait on disk."""
 
 
+def loaded(content: LazyContent) -> Content:
+    return content() if callable(content) else content
+
+
 class ItemDigests:
     def __init__(self, fetch: FetchSettings, limits: Limits) -> None:
         self._fetch = fetch
         self._limits = limits
         self._by_file: dict[Path, Digest] = {}
+        self._start_of_file = lru_cache(REMEMBERED_FILES)(_start_of_file)
         self._downloads: Downloads | None = None
 
     def prefetch(self, urls: Iterable[str]) -> None:
@@ -38,6 +44,17 @@ class ItemDigests:
             return self._hash_file(place), place
         downloads = self._started_downloads()
         return downloads.digest(place), partial(downloads.content, place)
+
+    def start(self, place: Content | str) -> bytes:
+        """The first bytes of what has been hashed."""
+        if isinstance(place, bytes):
+            return place[:START_BYTES]
+        if isinstance(place, Path):
+            return self._start_of_file(place)
+        return self._started_downloads().first_bytes(place)
+
+    def check_size(self, size: int) -> None:
+        check_size(size, self._limits)
 
     def release(self, urls: Iterable[str]) -> None:
         if self._downloads:
@@ -61,3 +78,11 @@ class ItemDigests:
 
             self._downloads = Downloads(self._fetch, self._limits)
         return self._downloads
+
+
+def _start_of_file(file: Path) -> bytes:
+    try:
+        with file.open("rb", buffering=0) as stream:
+            return stream.read(START_BYTES)
+    except OSError:
+        return b""  # its rows will fail when it is decoded

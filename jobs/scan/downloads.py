@@ -18,6 +18,7 @@ from mmbatch.jobs.scan.http import PIECE_BYTES, HttpClient, too_slow
 from mmbatch.jobs.spec.input_settings import FetchSettings
 from mmbatch.models.errors import RowError
 from mmbatch.pipeline.keys import Digest
+from mmbatch.pipeline.media.pages import START_BYTES
 from mmbatch.pipeline.scratch import scratch_database
 from mmbatch.pipeline.settings import Limits
 
@@ -41,6 +42,7 @@ class Downloads:
         self._database = scratch_database(
             """
             CREATE TABLE outcomes (url BLOB PRIMARY KEY, digest BLOB, error TEXT) WITHOUT ROWID;
+            CREATE TABLE starts (url BLOB PRIMARY KEY, start BLOB) WITHOUT ROWID;
             CREATE TABLE pieces (url BLOB, piece BLOB); CREATE INDEX by_url ON pieces (url)
             """
         )
@@ -57,6 +59,10 @@ class Downloads:
         if cause:
             raise RowError(cause)
         return Digest(digest)
+
+    def first_bytes(self, url: str) -> bytes:
+        """Of a URL whose digest is known. They outlast its release."""
+        return bytes(self._execute("SELECT start FROM starts WHERE url = ?", url)[0][0])
 
     def content(self, url: str) -> bytes:
         """What was released is fetched again. Empty if that fails."""
@@ -104,7 +110,9 @@ class Downloads:
         self.release([url])  # what an earlier try left
         hasher = blake3()
         size = 0
+        start = b""
         for piece in pieces:
+            start += piece[: START_BYTES - len(start)]
             size += len(piece)
             if max(size, stated_size or 0) > self._max_bytes:
                 raise RowError(f"the download is over {self._max_bytes_key} ({self._max_bytes})")
@@ -112,6 +120,7 @@ class Downloads:
             self._execute("INSERT INTO pieces VALUES (?, ?)", url, piece)
         if not size:
             raise RowError("the file is empty")
+        self._execute("INSERT OR REPLACE INTO starts VALUES (?, ?)", url, start)
         return Digest(hasher.digest())
 
     def _from_filesystem(self, url: str) -> Iterator[bytes]:

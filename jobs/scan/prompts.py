@@ -1,20 +1,26 @@
 """Fills each task's prompt with a row's cells. Media is located, and not yet read."""
 
-from collections.abc import Iterable
+import logging
+from collections.abc import Iterable, Sequence
 from typing import Any, NamedTuple
 
 import pyarrow as pa
 
-from mmbatch.jobs.scan.cells import CellItem, cells_of, media_values, message_cells_of, text_of
-from mmbatch.jobs.scan.columns import MESSAGES, TEXT, Columns
+from mmbatch.jobs.scan import tags
+from mmbatch.jobs.scan.cells import CellItem, media_cells_of, media_values, text_of
+from mmbatch.jobs.scan.clips import Clip, cell_items
+from mmbatch.jobs.scan.columns import MESSAGES, TEXT, Columns, holds_anything
 from mmbatch.jobs.scan.locator import Locator
-from mmbatch.jobs.scan.openai_messages import read_messages
+from mmbatch.jobs.scan.openai_messages import MessageReader
 from mmbatch.jobs.sources.rows import OPTIONS, PROBLEM
 from mmbatch.jobs.spec.task import Task
 from mmbatch.jobs.spec.template import Column, Template
 from mmbatch.models.errors import RowError
 from mmbatch.models.inputs.message import Message, items_of
 from mmbatch.pipeline.request import Answer
+
+MOST_WARNINGS = 10
+logger = logging.getLogger("mmbatch")
 
 Parts = list[str | CellItem]
 Filled = list[Message[CellItem]] | Answer
@@ -38,10 +44,11 @@ class PromptFiller:
         self._tasks = [(task.templates, task.messages_column) for task in tasks]
         self._locate = locator
         self._urls: dict[str, None] = {}
+        self._warnings: set[str] = set()
 
     def fill(self, batch: pa.RecordBatch) -> FilledBatch:
         self._urls = {}
-        columns = {name: self._read_column(name, batch[name]) for name in self._columns.kinds}
+        columns = {name: self._read_column(name, batch) for name in self._columns.kinds}
         options = _optional_column(batch, OPTIONS)
         rows = []
         for index, problem in enumerate(_optional_column(batch, PROBLEM)):
@@ -54,9 +61,11 @@ class PromptFiller:
             rows.append(FilledRow(tasks, options[index]))
         return FilledBatch(batch, rows, list(self._urls))
 
-    def _read_column(self, name: str, column: pa.Array) -> list[Any]:
+    def _read_column(self, name: str, batch: pa.RecordBatch) -> list[Any]:
         kind = self._columns.kinds[name]
-        cells = message_cells_of(column) if kind == MESSAGES else cells_of(column)
+        cells = self._columns.cells(name, batch[name])
+        if kind == MESSAGES:
+            return [self._read_messages(name, cell, batch, row) for row, cell in enumerate(cells)]
         # The commonest columns need no look at each cell.
         types = set(map(type, cells))
         if kind == TEXT and types == {str}:
@@ -65,22 +74,57 @@ class PromptFiller:
             return [[CellItem(kind, cell, name)] for cell in cells]
         return [self._read_cell(name, cell) for cell in cells]
 
-    def _read_cell(self, name: str, cell: Any) -> Parts | Filled:
+    def _read_cell(self, name: str, cell: Any) -> Parts | Answer:
         kind = self._columns.kinds[name]
         try:
-            if isinstance(cell, RowError):
-                raise cell
             if kind == TEXT:
-                parts: Parts = [text_of(cell)]
-                return parts
-            if kind == MESSAGES:
-                messages = read_messages(cell, name)
-                return [Message(role, self._located(parts)) for role, parts in messages]
-            return self._located([CellItem(kind, value, name) for value in media_values(cell)])
+                return [text_of(_readable(cell))]
+            return self._located(_items_in(cell, kind, name))
         except RowError as error:
             return Answer.failed("scan", str(error), name)
 
-    def _located(self, parts: Parts) -> Parts:
+    def _read_messages(self, name: str, cell: Any, batch: pa.RecordBatch, row: int) -> Filled:
+        reader = MessageReader(name)
+        try:
+            messages = reader.read(_readable(cell))
+            for modality, beside in self._columns.beside_messages.items():
+                messages = self._with_media_beside(messages, modality, beside, batch.slice(row, 1))
+            for item in filter(tags.is_empty, items_of(messages)):
+                raise RowError(f"a part of type '{item.modality}' has no URL, path or data")
+            located = [Message(role, self._located(parts)) for role, parts in messages]
+        except RowError as error:
+            return Answer.failed("scan", str(error), name)
+        for key in reader.ignored_keys:
+            self._warn_once(
+                f"{key[:40]!r} in the media parts of the column '{name}' is ignored. "
+                "The job's `processor` sets the size of images and frames."
+            )
+        return located
+
+    def _with_media_beside(
+        self, messages: tags.Messages, modality: str, name: str, row: pa.RecordBatch
+    ) -> tags.Messages:
+        (cell,) = media_cells_of(row[name], self._columns.schema.field(name))
+        is_listed = holds_anything(cell)
+        has_own = any(item.modality == modality for item in items_of(messages))
+        # Beside parts that say where the media goes, a tag is text like any other.
+        if not has_own:
+            messages = tags.with_tags_as_items(messages, modality, name)
+        if tags.empty_items(messages, modality):
+            return tags.with_items(messages, modality, name, _items_in(cell, modality, name))
+        if is_listed and not has_own:
+            self._warn_once(
+                f"The column '{name}' goes unused in rows whose messages have no <{modality}> "
+                f"tag. If that is meant, set `media: {{{name}: text}}`."
+            )
+        return messages
+
+    def _warn_once(self, message: str) -> None:
+        if message not in self._warnings and len(self._warnings) < MOST_WARNINGS:
+            self._warnings.add(message)
+            logger.warning("%s", message)
+
+    def _located(self, parts: Sequence[str | CellItem]) -> Parts:
         located: Parts = []
         for part in parts:
             if isinstance(part, str):
@@ -88,11 +132,16 @@ class PromptFiller:
                 continue
             if part.modality not in self._columns.modalities:
                 raise RowError(f"the model takes no {part.modality}")
-            place = self._locate(part.value)
-            if isinstance(place, str):
-                self._urls[place] = None
-            located.append(CellItem(part.modality, place, part.column))
+            located.append(CellItem(part.modality, self._place_of(part.value), part.column))
         return located
+
+    def _place_of(self, value: Any) -> Any:
+        if isinstance(value, Clip):
+            return Clip(list(map(self._place_of, value.values)), value.view)
+        place = self._locate(value)
+        if isinstance(place, str):
+            self._urls[place] = None
+        return place
 
 
 def media_alone(tasks: list[Filled]) -> Filled:
@@ -106,6 +155,16 @@ def media_alone(tasks: list[Filled]) -> Filled:
     if not items:
         return Answer.failed("scan", "the row has no media, so it has no embedding")
     return [Message("user", list(items.values()))]
+
+
+def _readable(cell: Any) -> Any:
+    if isinstance(cell, RowError):
+        raise cell
+    return cell
+
+
+def _items_in(cell: Any, modality: str, column: str) -> list[CellItem]:
+    return cell_items(modality, list(media_values(_readable(cell))), column)
 
 
 def _optional_column(batch: pa.RecordBatch, name: str) -> list[str | None]:

@@ -71,6 +71,11 @@ def _fields_of(messages: list[Message[HashedItem]]) -> list[str | bytes]:
         for part in message.parts:
             if isinstance(part, str):
                 fields += ("text", part)
-            else:
-                fields += part.item
+                continue
+            modality, digest, view = part.item
+            if view and view.page:  # a file's digest stands for all its pages
+                continue
+            fields += (modality, digest)
+            if view and view.video_keys():
+                fields += ("video", canonical(view.video_keys()))
     return fields

@@ -7,7 +7,8 @@ from typing import Any, NamedTuple
 import pyarrow as pa
 
 from mmbatch.jobs.scan.columns import Columns
-from mmbatch.jobs.scan.digests import ItemDigests, LazyContent
+from mmbatch.jobs.scan.digests import ItemDigests, LazyContent, loaded
+from mmbatch.jobs.scan.items import hash_items
 from mmbatch.jobs.scan.locator import Locator
 from mmbatch.jobs.scan.prompts import Filled, FilledBatch, FilledRow, PromptFiller, media_alone
 from mmbatch.jobs.scan.request_hashes import RequestHasher
@@ -17,11 +18,11 @@ from mmbatch.models.errors import RowError
 from mmbatch.models.inputs.message import Message
 from mmbatch.pipeline.keys import Digest
 from mmbatch.pipeline.media.content import Content
-from mmbatch.pipeline.request import Answer, HashedItem, Item, Request
+from mmbatch.pipeline.request import Answer, HashedItem, Request
 
 BATCHES_AHEAD = 8  # so that one slow host doesn't leave the other connections idle
 
-_HashedCells = dict[int, tuple[HashedItem, LazyContent]]
+_HashedCells = dict[int, tuple[list[HashedItem], LazyContent]]
 """By the identity of each `CellItem`, which the tasks of a row share."""
 
 
@@ -33,8 +34,7 @@ class Scanned(NamedTuple):
     failure: Answer | None = None
 
     def content(self, digest: Digest) -> Content:
-        content = self.contents[digest]
-        return content() if callable(content) else content
+        return loaded(self.contents[digest])
 
 
 class Scanner:
@@ -47,7 +47,7 @@ class Scanner:
         answer_settings: dict[str, Any],
     ) -> None:
         """With `pooled` among the settings, a row makes one request, of its media alone."""
-        self.column_names = list(columns.kinds)
+        self.column_names = columns.names
         self._tasks = list(tasks.values())
         self._pooled = "pooled" in answer_settings
         self._filler = PromptFiller(self._tasks, columns, locator)
@@ -107,11 +107,10 @@ class Scanner:
                         continue
                     if id(part) not in hashed:
                         column = part.column
-                        digest, content = self._digests.hash(part.value)
-                        hashed[id(part)] = HashedItem(Item(part.modality, digest), column), content
-                    hashed_item, content = hashed[id(part)]
-                    parts.append(hashed_item)
-                    contents[hashed_item.item.digest] = content
+                        hashed[id(part)] = hash_items(part, self._digests)
+                    items, content = hashed[id(part)]
+                    parts += items
+                    contents[items[0].item.digest] = content
                 messages.append(Message(message.role, parts))
         except RowError as error:
             return self._failed(task, Answer.failed("scan", str(error), column))

@@ -23,13 +23,13 @@ def open_content(content: Content) -> BinaryIO:
 
 def hash_content(content: Content, limits: Limits) -> Digest:
     if isinstance(content, bytes):
-        _check_size(len(content), limits)
+        check_size(len(content), limits)
         return digest_of(content)
     try:
         status = content.stat()
         if not stat.S_ISREG(status.st_mode):
             raise RowError(f"{_shown(content)} is not a file")
-        _check_size(status.st_size, limits)
+        check_size(status.st_size, limits)
         hasher = blake3()
         with content.open("rb") as stream:
             while piece := stream.read(1 << 20):
@@ -62,7 +62,7 @@ def _shown(path: Path) -> str:
     return bytes(path)[:300].decode(errors="replace")
 
 
-def _check_size(size: int, limits: Limits) -> None:
+def check_size(size: int, limits: Limits) -> None:
     if size == 0:
         raise RowError("the file is empty")
     if size > limits.bytes:

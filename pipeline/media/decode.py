@@ -2,6 +2,7 @@
 
 from typing import Any
 
+from mmbatch.pipeline.media import frame_lists
 from mmbatch.pipeline.media.audio import decode_audio
 from mmbatch.pipeline.media.content import Content
 from mmbatch.pipeline.media.image import decode_image
@@ -11,6 +12,8 @@ from mmbatch.pipeline.settings import Decoding
 
 def decode(modality: str, content: Content, decoding: Decoding) -> Any:
     if modality == "video":
+        if isinstance(content, bytes) and content.startswith(frame_lists.MARK):
+            return frame_lists.decode_frames(content, decoding)
         return decode_video(content, decoding.video, decoding.limits)
     if modality == "image":
         return decode_image(content, decoding.image, decoding.limits, decoding.frame)

@@ -30,7 +30,7 @@ class EncodeStage:
         self._encoders: dict[str, Encoder] = {}
 
     def look_up(self, items: list[Item]) -> StoreLookup:
-        keys = {item: self._keys(item.modality, item.digest) for item in items}
+        keys = {item: self._keys(item.modality, item.identity) for item in items}
         pin, stored = self._store.look_up(keys.values())
         layouts = {item: stored[key] for item, key in keys.items() if key in stored}
         return StoreLookup(pin, keys, layouts)

@@ -111,7 +111,7 @@ class Forecast:
         self._files.close()
 
     def _prepare(self, requests: list[Request], content_of: ContentOf) -> _PreparedShard:
-        keys = {item: self._keys(item.modality, item.digest) for item in distinct_items(requests)}
+        keys = {item: self._keys(item.modality, item.identity) for item in distinct_items(requests)}
         stored = self._store.layouts(keys.values()) if self._store else {}
         if len(self._recent) > REMEMBERED_LAYOUTS:
             self._recent.clear()
@@ -176,8 +176,8 @@ class Forecast:
                 if isinstance(part, str):
                     prefix = hash_fields(prefix, part)
                     continue
-                prefix = hash_fields(prefix, part.item.digest)
-                media_prefix = hash_fields(media_prefix, part.item.digest)
+                prefix = hash_fields(prefix, part.item.identity)
+                media_prefix = hash_fields(media_prefix, part.item.identity)
                 is_new = self._distinct.add("after text", [prefix])
                 is_new_media = self._distinct.add("after media", [media_prefix])
                 if is_new and not is_new_media:

@@ -3,7 +3,6 @@
 import os
 import threading
 from collections.abc import Callable, Iterator, Mapping
-from contextlib import suppress
 from pathlib import Path
 
 from blake3 import blake3
@@ -31,12 +30,14 @@ class RequestQueue:
         self._database = scratch_database(
             """
             CREATE TABLE requests (sort_key BLOB, record BLOB);
-            CREATE TABLE contents (digest BLOB, start INTEGER, size INTEGER, path BLOB, piece BLOB)
+            CREATE TABLE contents (
+                digest BLOB, start INTEGER, size INTEGER, path BLOB, changed INTEGER, piece BLOB
+            )
             """
         )
         self._requests = Appender(self._database, "requests")
         self._contents = Appender(self._database, "contents")
-        self._copied: set[Digest] = set()  # forgetting one costs only a second copy
+        self._copied: set[bytes] = set()  # forgetting one costs only a second copy
         self._sorted: Iterator[Request] = iter(())
         self._next: Request | None = None
         self.content_count = 0
@@ -52,20 +53,29 @@ class RequestQueue:
         record = request.to_bytes()
         self._requests.add((sort_key(request) + request.hash, record), len(record))
         for digest, content in contents.items():
-            if digest not in self._copied:
-                self._add_content(digest, content() if callable(content) else content)
+            if digest in self._copied:
+                continue
+            if len(self._copied) >= REMEMBERED_CONTENTS:
+                self._copied.clear()
+            if isinstance(content, Path):
+                self._add_file(digest, content)
+            else:
+                self._add_bytes(digest, content() if callable(content) else content)
 
     def seal(self) -> None:
         self._requests.flush()
         self._contents.flush()
         self._copied.clear()
-        self._database.execute("CREATE INDEX by_digest ON contents (digest, start, size, path)")
+        self._database.execute(
+            "CREATE INDEX by_digest ON contents (digest, start, size, path, changed)"
+        )
         query = "SELECT count(DISTINCT digest) FROM contents"
         (self.content_count,) = self._database.execute(query).fetchone()
         self._sorted = self._distinct_in_order()
         self._next = next(self._sorted, None)
 
     def content(self, digest: Digest) -> Content:
+        """Of several files with these bytes, the first that is still as the scan found it."""
         with self._lock:
             query = """
                 SELECT piece FROM contents WHERE digest = ? AND path IS NULL
@@ -73,8 +83,17 @@ class RequestQueue:
             """
             if pieces := self._database.execute(query, (digest,)).fetchall():
                 return b"".join(piece for (piece,) in pieces)
-            query = "SELECT path FROM contents WHERE digest = ?"
-            return Path(os.fsdecode(self._database.execute(query, (digest,)).fetchone()[0]))
+            query = "SELECT path, size, changed FROM contents WHERE digest = ?"
+            files = self._database.execute(query, (digest,))
+            fallback = None
+            for path, size, changed in files:
+                status = _status_of(path)
+                if status == (size, changed):
+                    return Path(os.fsdecode(path))
+                if fallback is None or status[0] == size:  # it may only have been touched
+                    fallback = Path(os.fsdecode(path))
+            assert fallback
+            return fallback
 
     def next_shard(self, most_items: int) -> list[Request]:
         """The next requests in order. A shard ends where a new item begins, if it can."""
@@ -96,19 +115,19 @@ class RequestQueue:
         with self._lock:
             self._database.close()
 
-    def _add_content(self, digest: Digest, content: Content) -> None:
-        if len(self._copied) >= REMEMBERED_CONTENTS:
-            self._copied.clear()
+    def _add_file(self, digest: Digest, file: Path) -> None:
+        """Every copy is noted, since the first may be deleted during the run."""
+        path = bytes(file)
+        if digest + path not in self._copied:
+            self._copied.add(digest + path)
+            size, changed = _status_of(path)
+            self._contents.add((digest, 0, size, path, changed, None))
+
+    def _add_bytes(self, digest: Digest, content: bytes) -> None:
         self._copied.add(digest)
-        if isinstance(content, Path):
-            size = 0
-            with suppress(OSError):  # its rows will fail when it is read
-                size = content.stat().st_size
-            self._contents.add((digest, 0, size, bytes(content), None))
-            return
         for start in range(0, len(content) or 1, PIECE_BYTES):
             piece = content[start : start + PIECE_BYTES]
-            self._contents.add((digest, start, len(content), None, piece), len(piece))
+            self._contents.add((digest, start, len(content), None, None, piece), len(piece))
 
     def _size(self, digest: Digest) -> int:
         query = "SELECT size FROM contents WHERE digest = ?"
@@ -120,6 +139,15 @@ class RequestQueue:
             if key != previous:
                 yield Request.from_bytes(record)
             previous = key
+
+
+def _status_of(path: bytes) -> tuple[int, int]:
+    """A file's size and time of change. Zeros if it has gone."""
+    try:
+        status = os.stat(path)
+    except OSError:
+        return 0, 0
+    return status.st_size, status.st_mtime_ns
 
 
 def sort_key(request: Request) -> bytes:

@@ -44,7 +44,7 @@ class PrepareStage:
     def __init__(self, setup: Setup) -> None:
         self.family = setup.family()
         self.family.check()
-        self._decoding = setup.decoding(self.family)
+        self._setup = setup
         self._context_tokens = self.family.context_tokens
 
     def prepare(self, shard: Shard) -> Prepared:
@@ -102,17 +102,22 @@ class PrepareStage:
 
     def _decode_and_process(self, item: Item, work: _ShardWork) -> None:
         content = work.shard.contents[item]
+        decoding = self._setup.decoding(self.family, item)
         stage = "decode"
         try:
             try:
-                media = DECODER.decode(item.modality, content, self._decoding)
+                media = DECODER.decode(item.modality, content, decoding)
             finally:
-                check_unchanged(content, item.digest, self._decoding.limits)
+                check_unchanged(content, item.digest, decoding.limits)
             stage = "process"
             work.processed[item] = self._process(item.modality, media)
             work.processed_bytes += work.processed[item].size
         except Exception as error:  # a processor may raise anything
-            work.failures[item] = _ItemFailure(stage, cause_of(error))
+            cause = cause_of(error)
+            if item.view and item.view.page:
+                cause = f"page {item.view.page + 1}: {cause}"
+            work.failures[item] = _ItemFailure(stage, cause)
 
     def _process(self, modality: str, media: Any) -> Processed:
+        """The dry run keeps less of it."""
         return self.family.process_any(modality, media)
