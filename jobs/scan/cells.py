@@ -73,6 +73,8 @@ def media_cells_of(column: pa.Array, field: pa.Field) -> list[Any]:
         return [_array_cell(column.slice(index, 1), field) for index in range(len(column))]
     cells = cells_of(column)
     for index, cell in enumerate(cells):
+        if isinstance(cell, dict) and isinstance(cell.get("bytes"), bytes) and cell["bytes"]:
+            cell = cells[index] = cell["bytes"]
         if isinstance(cell, bytes) and BYTES_OF_TEXT.match(cell):
             cells[index] = cell.decode(errors="replace")
     return cells
@@ -83,7 +85,10 @@ def text_cells_of(column: pa.Array, name: str) -> list[Any]:
     cells = cells_of(column)
     if pa.types.is_primitive(column.type):
         return cells
-    if set(map(type, cells)) == {str} and not any(map(MAY_STAND_FOR_MORE.match, cells)):
+    # The commonest columns need no look into each cell.
+    texts = cells_of(column.flatten()) if pa.types.is_list(column.type) else cells
+    are_strings = set(map(type, texts)) <= {str, type(None)}
+    if are_strings and not any(map(MAY_STAND_FOR_MORE.match, filter(None, texts))):
         return cells
     for index, form in enumerate(map(unreadable_form, cells)):
         if form:

@@ -102,6 +102,7 @@ def test_such_a_cell_far_down_a_text_column_fails_alone():
     errors = scan({"x": ["Why?"] * 600 + cells + ["How?"]}).errors
     assert [error is None for error in errors] == [True] * 600 + [False] * len(cells) + [True]
     assert all("taken for text; set media.x" in error for error in errors[600:-1])
+    assert "base64" in scan({"x": [["a"]] * 600 + [["a", BASE64]]}).errors[-1]
     errors = scan({"x": [[0.5]] * 600 + [[0.5] * 600]}).errors
     assert errors[-2] is None
     assert "an array of numbers" in errors[-1]
