@@ -8,6 +8,7 @@ from typing import NamedTuple
 
 import pyarrow as pa
 
+from mmbatch.jobs.sources.archives import is_archive
 from mmbatch.jobs.sources.features import MEDIA_STRUCT, media_feature, with_features
 from mmbatch.jobs.sources.listing import InputFile
 from mmbatch.jobs.sources.rows import Record, Rows, batches_of
@@ -30,11 +31,23 @@ def find_media(files: list[InputFile]) -> list[MediaFile]:
     media = []
     for file in files:
         modality = modality_of_name(file.name.name)
-        if not modality and file.suffix not in _TEXT_SUFFIXES:  # UTF-16 begins like an MP3 frame
+        # UTF-16 begins like an MP3 frame, and a tar with whatever its first file is named.
+        if not modality and file.suffix not in _TEXT_SUFFIXES and not is_archive(file):
             modality = modality_of_start(file.start(32))
         if modality:
             media.append(MediaFile(file, modality))
     return media
+
+
+def glob_for(media: list[MediaFile]) -> str:
+    """A pattern that matches these files by their extensions, and no Parquet."""
+    extensions = sorted({file.name.suffix[1:] for file, _ in media})
+    if len(extensions) == 1:
+        return f"**/*.{extensions[0]}"
+    # A glob has no alternatives but those of one character.
+    firsts = "".join(sorted({extension[0] for extension in extensions}))
+    lasts = "".join(sorted({extension[-1] for extension in extensions}))
+    return f"**/*.[{firsts}]*[{lasts}]"
 
 
 def open_folder(

@@ -6,10 +6,11 @@ import gzip
 import io
 import lzma
 import os
+import re
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
 from dataclasses import dataclass
-from itertools import filterfalse
+from itertools import dropwhile, filterfalse
 from pathlib import Path, PurePosixPath
 from typing import Any, BinaryIO
 
@@ -24,6 +25,22 @@ COMPRESSIONS: dict[str, Callable[[BinaryIO], Any]] = {
     ".xz": lzma.open,
     ".zst": lambda stream: io.BufferedReader(pa.CompressedInputStream(stream, "zstd")),
 }
+
+_LITTER = re.compile(
+    r"""
+    # Synology, QNAP, NetApp and other NAS boxes
+    @eaDir | @Recycle | @Recently-Snapshot | @Transcode | @__thumb | @sharebin | @sharesnap
+    | \#recycle | \#snapshot | ~snapshot | .*@Syno(EAStream|Resource)
+    # Windows, and Office's lock files
+    | \$RECYCLE\.BIN | (?-i:RECYCLER) | System\ Volume\ Information | FOUND\.\d{3}
+    | (eh)?Thumbs\.db | desktop\.ini | .*Zone\.Identifier | ~\$.*
+    # macOS, Linux, and unfinished work of Spark and Hadoop
+    | __MACOSX | Network\ Trash\ Folder | Temporary\ Items | TheVolumeSettingsFolder | Icon\r
+    | lost\+found | _temporary | .*\._COPYING_ | .*_\$folder\$
+    """,
+    re.VERBOSE | re.IGNORECASE,
+)
+"""Files and folders that systems leave among a user's. Many hold thumbnails or deleted files."""
 
 
 @dataclass(frozen=True)
@@ -73,8 +90,14 @@ def list_input(
 ) -> tuple[list[InputFile], Location]:
     """The files in name order, and where relative media paths start.
 
-    Names that begin with a character of `hidden` are left out, as is an `output` inside the input.
+    An `output` inside the input is left out. So are names that begin with a character of `hidden`,
+    and those that systems leave, unless a glob spells them out.
     """
+    spelled_out = set(dropwhile(lambda name: not glob.has_magic(name), source.split("/")))
+
+    def is_skipped(name: str) -> bool:
+        return (name[0] in hidden or bool(_LITTER.fullmatch(name))) and name not in spelled_out
+
     resolve: Callable[[str], str]
     if is_url(source):
         filesystem, pattern = open_url(source)
@@ -89,7 +112,7 @@ def list_input(
     else:
         filesystem = None
         pattern = source
-        folder, paths = _list_disk(source, hidden)
+        folder, paths = _list_disk(source, is_skipped)
         location = Path(folder)
         resolve = os.path.realpath
 
@@ -106,8 +129,7 @@ def list_input(
             continue
         name = PurePosixPath(path).relative_to(folder)
         named_alone = path == pattern
-        is_hidden = any(part[0] in hidden for part in name.parts)
-        if named_alone or not is_hidden:
+        if named_alone or not any(map(is_skipped, name.parts)):
             files.append(InputFile(path, name, filesystem, named_alone, matched=is_glob))
     return files, location
 
@@ -130,24 +152,25 @@ def _outputs_beside(source: str, output: Outputs) -> dict[str, Location]:
 
 
 # Not fsspec: it takes a link to a folder for a file, and brackets in a folder's name for a glob.
-def _list_disk(source: str, hidden: str) -> tuple[str, list[str]]:
+def _list_disk(source: str, is_skipped: Callable[[str], bool]) -> tuple[str, list[str]]:
     """The folder that the input starts from, and the paths of its files."""
     path = Path(source)
     if path.is_file():
         return str(path.parent), [source]
     if path.is_dir():
-        return source, _files_under(source, hidden)
+        return source, _files_under(source, is_skipped)
     folder = next(parent for parent in path.parents if parent.is_dir())
     pattern = str(path.relative_to(folder))
     if not glob.has_magic(pattern):
         raise JobError(f"The input {source} does not exist.")
     paths = []
     for match in glob.glob(pattern, root_dir=folder, recursive=True):
-        paths += _files_under(str(folder / match), hidden)
+        if not any(map(is_skipped, Path(match).parts)):
+            paths += _files_under(str(folder / match), is_skipped)
     return str(folder), paths
 
 
-def _files_under(root: str, hidden: str) -> list[str]:
+def _files_under(root: str, is_skipped: Callable[[str], bool]) -> list[str]:
     def refuse(error: OSError) -> None:
         raise JobError(f"The input folder {error.filename} can't be read: {error.strerror}.")
 
@@ -161,7 +184,7 @@ def _files_under(root: str, hidden: str) -> list[str]:
             subfolders.clear()
             continue
         visited.add(real_folder)
-        subfolders[:] = sorted(name for name in subfolders if name[0] not in hidden)
+        subfolders[:] = sorted(filterfalse(is_skipped, subfolders))
         paths += [os.path.join(folder, name) for name in names]
     return paths
 

@@ -4,29 +4,36 @@ A source that is a file format goes into `_format_of` and `_open_tables`. One th
 folder goes into `_open_path`, and one that is no path into `open_rows`.
 """
 
+import logging
 import os
 from collections import defaultdict
 from collections.abc import Sequence
 from enum import Enum, auto
 from typing import Any
 
-from mmbatch.jobs.sources.csv import CsvFiles
-from mmbatch.jobs.sources.folder import FOLDER_COLUMNS, find_media, open_folder
+from mmbatch.jobs.sources.archives import about_archives, is_archive
+from mmbatch.jobs.sources.csv.files import CsvFiles
+from mmbatch.jobs.sources.folder import FOLDER_COLUMNS, MediaFile, find_media, glob_for, open_folder
 from mmbatch.jobs.sources.huggingface import is_saved_dataset, open_named_dataset
 from mmbatch.jobs.sources.in_memory import open_object
 from mmbatch.jobs.sources.jsonl import JsonFiles
 from mmbatch.jobs.sources.listing import InputFile, list_input
-from mmbatch.jobs.sources.parquet import ParquetFiles, is_parquet
-from mmbatch.jobs.sources.rows import Rows, TableFiles, repeated_name
+from mmbatch.jobs.sources.parquet.reading import is_parquet
+from mmbatch.jobs.sources.parquet.table_formats import open_logged_table, open_parquet_files
+from mmbatch.jobs.sources.rows import Rows, TableFiles, repeated_name, with_plain_layouts
 from mmbatch.jobs.spec.input_settings import CsvSettings, DatasetSettings
-from mmbatch.jobs.spec.locations import PART_NAME, Outputs, is_url, without_secrets
+from mmbatch.jobs.spec.locations import PART_NAME, Location, Outputs, is_url, without_secrets
 from mmbatch.models.errors import JobError
+from mmbatch.pipeline.media.sniff import MODALITIES, modality_of_name
+
+logger = logging.getLogger("mmbatch")
 
 
 class Format(Enum):
     PARQUET = auto()
     JSON = auto()
     CSV = auto()
+    ARCHIVE = auto()
 
 
 def open_rows(
@@ -51,7 +58,7 @@ def open_rows(
     repeated = repeated_name(rows.schema.names)
     if repeated is not None:
         raise JobError(f"The input has several columns named '{repeated}'. Rename all but one.")
-    return rows
+    return with_plain_layouts(rows)
 
 
 def _is_path(source: str) -> bool:
@@ -62,10 +69,15 @@ def _open_path(source: str, output: Outputs, wanted: Sequence[str], csv: CsvSett
     files, folder = list_input(source, output)
     if is_saved_dataset(files):
         return open_named_dataset(source, DatasetSettings())
+    if not any(file.matched for file in files):
+        logged = open_logged_table(source)
+        if logged:
+            return Rows(logged.schema, logged.read, folder)
 
     by_format = defaultdict(list)
     for file in files:
         by_format[_format_of(file)].append(file)
+    archives = by_format[Format.ARCHIVE]
 
     if _prefers_media(wanted, by_format[Format.PARQUET]):
         # Cameras give photos names such as _DSC0001.JPG.
@@ -73,15 +85,23 @@ def _open_path(source: str, output: Outputs, wanted: Sequence[str], csv: CsvSett
         media = find_media(all_files)
         is_empty_folder = not all_files and os.path.isdir(source)
         if media or is_empty_folder:
+            _warn_of(archives)
             return open_folder(media, len(all_files), folder, wanted)
 
     tables = _open_tables(source, by_format, wanted, csv)
     if tables:
+        _check_for_media_beside(tables, files, archives, folder, wanted)
+        _warn_of(archives)
         return Rows(tables.schema, tables.read, folder)
 
     media = find_media(files)
     if media:
+        _warn_of(archives)
         return open_folder(media, len(files), folder, wanted)
+    if archives:
+        raise JobError(
+            f"The input {without_secrets(source)} has no rows: {about_archives(archives)}"
+        )
     raise JobError(
         f"The input {without_secrets(source)} has no Parquet files, and no JSON Lines, CSV or "
         "media files."
@@ -89,7 +109,11 @@ def _open_path(source: str, output: Outputs, wanted: Sequence[str], csv: CsvSett
 
 
 def _format_of(file: InputFile) -> Format | None:
-    """None for a file that is no table."""
+    """None for a file that is neither a table nor an archive."""
+    if file.named_alone and file.suffix in (".xlsx", ".xls", ".xlsm", ".ods", ".numbers"):
+        raise JobError(f"The input {file.name} is a workbook. Save its sheet as CSV.")
+    if is_archive(file):
+        return Format.ARCHIVE
     if file.suffix in (".jsonl", ".ndjson"):
         return Format.JSON
     if file.suffix in (".csv", ".tsv", ".tab"):
@@ -102,8 +126,6 @@ def _format_of(file: InputFile) -> Format | None:
         return None
 
     # The user named this very file, so it is meant as a table.
-    if file.suffix in (".xlsx", ".xls", ".ods", ".numbers"):
-        raise JobError(f"The input {file.name} is a workbook. Save its sheet as CSV.")
     if file.suffix == ".json" or file.start(64).lstrip(b"\xef\xbb\xbf \r\n").startswith(b'{"'):
         return Format.JSON
     if file.suffix == ".txt":
@@ -119,7 +141,7 @@ def _open_tables(
 ) -> TableFiles | None:
     """The files of one format, as one table."""
     if by_format[Format.PARQUET]:
-        return ParquetFiles(by_format[Format.PARQUET])
+        return open_parquet_files(by_format[Format.PARQUET])
     if by_format[Format.JSON] and by_format[Format.CSV]:
         raise JobError(
             f"The input {without_secrets(source)} has both CSV and JSON files. Choose some with a "
@@ -130,6 +152,41 @@ def _open_tables(
     if by_format[Format.CSV]:
         return CsvFiles(by_format[Format.CSV], wanted, csv)
     return None
+
+
+def _check_for_media_beside(
+    tables: TableFiles,
+    files: list[InputFile],
+    archives: list[InputFile],
+    folder: Location,
+    wanted: Sequence[str],
+) -> None:
+    """A job that names `image`, which the tables lack, may mean the photos that lie among them."""
+    missing = [name for name in MODALITIES if name in wanted and name not in tables.schema.names]
+    if not missing:
+        return
+    media = []
+    for file in files:
+        modality = modality_of_name(file.name.name)
+        if modality in missing or (modality == "video" and "audio" in missing):
+            media.append(MediaFile(file, modality))
+    if not media and not archives:
+        return
+    cause = (
+        f"The input's tables have no column '{missing[0]}', only {', '.join(tables.schema.names)}."
+    )
+    if not media:
+        raise JobError(f"{cause} Beside them, {about_archives(archives)}")
+    pattern = without_secrets(f"{folder}/{glob_for(media)}")
+    raise JobError(
+        f"{cause} To read the {len(media)} media files that lie beside them instead, choose those "
+        f"with a glob, in quotes: --input '{pattern}'. Their columns are 'path' and '{missing[0]}'."
+    )
+
+
+def _warn_of(archives: list[InputFile]) -> None:
+    if archives:
+        logger.warning("Some of the input is left out: %s", about_archives(archives))
 
 
 def _prefers_media(wanted: Sequence[str], parquet_files: list[InputFile]) -> bool:

@@ -1,12 +1,14 @@
 """An input as a stream of Arrow batches, whatever its source."""
 
 import sys
+from collections import Counter
 from collections.abc import Callable, Iterable, Iterator, Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any, Protocol
 
 import pyarrow as pa
 
+from mmbatch.jobs.sources.nested import empty, expanded
 from mmbatch.jobs.spec.locations import Location
 
 BATCH_ROWS = 256
@@ -67,8 +69,27 @@ def batches_of(
         yield pa.RecordBatch.from_pylist(rows, batch_schema)
 
 
+def with_plain_layouts(rows: Rows) -> Rows:
+    """Without views and run ends, which few of Arrow's functions take."""
+    changed = {}
+    for field in rows.schema:
+        kind = expanded(empty(field.type)).type
+        if kind != field.type:
+            changed[field.name] = field.with_type(kind)
+
+    def read(names: list[str]) -> Iterator[pa.RecordBatch]:
+        for batch in rows.read(names):
+            for name in changed.keys() & names:
+                index = batch.schema.get_field_index(name)
+                batch = batch.set_column(index, changed[name], expanded(batch[name]))
+            yield batch
+
+    fields = [changed.get(field.name, field) for field in rows.schema]
+    return replace(rows, schema=pa.schema(fields, rows.schema.metadata), read=read)
+
+
 def repeated_name(names: list[str]) -> str | None:
-    for name in names:
-        if names.count(name) > 1:
+    for name, count in Counter(names).items():
+        if count > 1:
             return name
     return None

@@ -1,18 +1,13 @@
 """Reads CSV and TSV files as spreadsheets save them. Every column is text."""
 
-import csv
+import logging
 from collections.abc import Iterator, Sequence
 from typing import NamedTuple
 
 import pyarrow as pa
 
-from mmbatch.jobs.sources.csv_dialect import (
-    DELIMITERS,
-    Dialect,
-    filled_width,
-    find_dialect,
-    split_rows,
-)
+from mmbatch.jobs.sources.csv.dialect import DELIMITERS, Dialect, find_dialect
+from mmbatch.jobs.sources.csv.split import filled_width, split_rows
 from mmbatch.jobs.sources.listing import InputFile
 from mmbatch.jobs.sources.rows import PROBLEM, Record, batches_of, repeated_name
 from mmbatch.jobs.sources.text_files import NOT_TEXT, find_encoding, open_text
@@ -20,7 +15,8 @@ from mmbatch.jobs.spec.input_settings import CsvSettings
 from mmbatch.models.errors import JobError
 
 SAMPLE_CHARACTERS = 1 << 20
-CELL_CHARACTERS = 1 << 28  # a cell may hold a data: URL
+
+logger = logging.getLogger("mmbatch")
 
 
 class _CsvFile(NamedTuple):
@@ -33,7 +29,6 @@ class CsvFiles:
     """Columns that a file lacks are null, and so are empty cells."""
 
     def __init__(self, files: list[InputFile], wanted: Sequence[str], settings: CsvSettings):
-        csv.field_size_limit(max(csv.field_size_limit(), CELL_CHARACTERS))
         self._files = []
         names = []
         for file in files:
@@ -72,12 +67,27 @@ def _inspect(file: InputFile, wanted: Sequence[str], settings: CsvSettings) -> _
     repeated = repeated_name(dialect.names)
     if repeated is not None:
         raise JobError(f"{file.path} has several columns named '{repeated}'. Rename all but one.")
+    if dialect.passed_over:
+        raise JobError(_header_in_doubt(file, dialect, wanted))
+    if dialect.skipped_lines:
+        lines = "1 line" if dialect.skipped_lines == 1 else f"{dialect.skipped_lines} lines"
+        logger.warning("Skipped %s above the header of %s.", lines, file.shown)
     return _CsvFile(file, encoding, dialect)
 
 
-def _record(cells: list[str] | None, names: list[str], place: str) -> Record:
-    if cells is None:
-        return {PROBLEM: f"{place} has a quote that is not closed, or text after a closing one"}, 0
+def _header_in_doubt(file: InputFile, dialect: Dialect, wanted: Sequence[str]) -> str:
+    missing = ", ".join(f"'{name}'" for name in wanted if name not in dialect.names)
+    return (
+        f"The job names {missing}, which {file.path} lacks. Its columns, in line "
+        f"{dialect.header_line}, are: {', '.join(dialect.names)}. Line {dialect.passed_over} holds "
+        "such a name, but it is taken for data, because the lines above it look like part of the "
+        "same table. If it is the header, delete those lines."
+    )
+
+
+def _record(cells: list[str] | str, names: list[str], place: str) -> Record:
+    if isinstance(cells, str):
+        return {PROBLEM: f"{place} {cells}"}, 0
     row = {}
     for name, cell in zip(names, cells, strict=False):
         if NOT_TEXT.search(cell):

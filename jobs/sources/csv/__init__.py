@@ -1,0 +1,1 @@
+"""CSV and TSV files: their separator, their header and their rows."""

@@ -1,0 +1,1 @@
+"""Parquet files, alone or as the data of a table that keeps a log."""
