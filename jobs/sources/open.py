@@ -179,7 +179,7 @@ def _check_for_media_beside(
         raise JobError(f"{cause} Beside them, {about_archives(archives)}")
     pattern = without_secrets(f"{folder}/{glob_for(media)}")
     raise JobError(
-        f"{cause} To read the {len(media)} media files that lie beside them instead, choose those "
+        f"{cause} To read the media files that lie beside them instead, choose those "
         f"with a glob, in quotes: --input '{pattern}'. Their columns are 'path' and '{missing[0]}'."
     )
 

@@ -68,6 +68,8 @@ def _has_only_titles_above(rows: list[SampleRow], index: int, wanted: Sequence[s
 
 def _signs_needed(row: SampleRow, header_width: int, body_width: int) -> int:
     filled = sum(map(bool, row.cells))
+    if filled == 1 and row.cells[0].startswith("# "):  # a comment
+        return 0
     if filled >= header_width or filled >= max(body_width, 2):
         return 2
     # pandas and R leave the first column without a name.

@@ -84,7 +84,9 @@ def test_titles_are_skipped_and_counted(tmp_path, caplog, title, wanted):
     assert f"Skipped {len(title.splitlines())} line" in caplog.text
 
 
-@pytest.mark.parametrize("title", ["Export of May\n\n", "Saved:\n\n", "Export, May\n\n"])
+@pytest.mark.parametrize(
+    "title", ["Export of May\n\n", "Saved:\n\n", "Export, May\n\n", "# By: Kim\n"]
+)
 def test_a_title_above_one_column(tmp_path, title):
     assert read(tmp_path, f"{title}text\nWhy?\nHow?\n") == {"text": ["Why?", "How?"]}
 
