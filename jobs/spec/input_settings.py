@@ -2,7 +2,7 @@
 
 import codecs
 
-from pydantic import ByteSize, Field, NonNegativeInt, PositiveFloat, field_validator
+from pydantic import ByteSize, Field, NonNegativeInt, PositiveFloat, PositiveInt, field_validator
 
 from mmbatch.pipeline.settings import Settings
 
@@ -12,6 +12,7 @@ class CsvSettings(Settings):
 
     delimiter: str | None = Field(default=None, pattern=r'^[^"\r\n]$')
     encoding: str | None = None
+    header_line: PositiveInt | None = None
 
     @field_validator("delimiter", mode="before")
     @classmethod

@@ -4,11 +4,12 @@ import io
 import re
 from collections.abc import Sequence
 from dataclasses import dataclass
-from itertools import islice
+from itertools import dropwhile, islice
 from typing import NamedTuple
 
 from mmbatch.jobs.sources.csv.header import SampleRow, count_wanted, find_header
 from mmbatch.jobs.sources.csv.split import filled_width, split_rows
+from mmbatch.jobs.spec.input_settings import CsvSettings
 
 DELIMITERS = ",;\t|"
 SAMPLE_ROWS = 200
@@ -37,12 +38,12 @@ class Dialect:
 
 # Not csv.Sniffer: it gives up on a title above the header, and on a single column.
 def find_dialect(
-    sample: str, wanted: Sequence[str], *, delimiter: str | None, prefer_tabs: bool
+    sample: str, wanted: Sequence[str], settings: CsvSettings, *, prefer_tabs: bool
 ) -> Dialect | None:
     """None if no row of the sample can be the header."""
     sep_line = _SEP_LINE.match(sample)
-    if delimiter:
-        candidates = delimiter
+    if settings.delimiter:
+        candidates = settings.delimiter
     elif sep_line:
         candidates = sep_line[1]
     elif prefer_tabs:
@@ -53,7 +54,7 @@ def find_dialect(
     lines = io.StringIO(sample, newline="").readlines()
     dialects = []
     for candidate in dict.fromkeys(candidates):
-        dialect = _try_delimiter(lines, candidate, wanted)
+        dialect = _try_delimiter(lines, candidate, wanted, settings.header_line)
         if dialect:
             dialects.append(dialect)
 
@@ -66,9 +67,13 @@ def find_dialect(
     return max(possible, key=lambda dialect: dialect.fit, default=None)
 
 
-def _try_delimiter(lines: list[str], delimiter: str, wanted: Sequence[str]) -> Dialect | None:
-    rows = _sample_rows(lines, delimiter)
-    header = find_header(rows, wanted) if rows else None
+def _try_delimiter(
+    lines: list[str], delimiter: str, wanted: Sequence[str], header_line: int | None
+) -> Dialect | None:
+    rows = _sample_rows(lines, delimiter, header_line or 1)
+    if not rows:
+        return None
+    header = rows[0] if header_line else find_header(rows, wanted)
     if header is None:
         return None
     body = [row for row in rows if row.line > header.line and not row.is_broken]
@@ -98,9 +103,10 @@ def _try_delimiter(lines: list[str], delimiter: str, wanted: Sequence[str]) -> D
     return Dialect(delimiter, header.is_prose, header.line, skipped_lines, names, fit, passed_over)
 
 
-def _sample_rows(lines: list[str], delimiter: str) -> list[SampleRow]:
+def _sample_rows(lines: list[str], delimiter: str, first_line: int) -> list[SampleRow]:
     rows = []
-    for number, split in islice(split_rows(lines, delimiter, spaced=True), SAMPLE_ROWS):
+    numbered = split_rows(lines, delimiter, spaced=True)
+    for number, split in islice(dropwhile(lambda row: row[0] < first_line, numbered), SAMPLE_ROWS):
         text = lines[number - 1]
         cells = text.split(delimiter) if isinstance(split, str) else split
         if cells[0] == "sep=" or (number == 1 and _SEP_LINE.match(text)):

@@ -55,9 +55,7 @@ def _inspect(file: InputFile, wanted: Sequence[str], settings: CsvSettings) -> _
     encoding = find_encoding(file, settings.encoding)
     with open_text(file, encoding) as text:
         sample = text.read(SAMPLE_CHARACTERS)
-    dialect = find_dialect(
-        sample, wanted, delimiter=settings.delimiter, prefer_tabs=file.suffix != ".csv"
-    )
+    dialect = find_dialect(sample, wanted, settings, prefer_tabs=file.suffix != ".csv")
     if dialect is None:
         if sample.strip(f"{DELIMITERS} \r\n"):
             raise JobError(f"The input {file.path} has no header row that can be read.")
@@ -69,7 +67,7 @@ def _inspect(file: InputFile, wanted: Sequence[str], settings: CsvSettings) -> _
         raise JobError(f"{file.path} has several columns named '{repeated}'. Rename all but one.")
     if dialect.passed_over:
         raise JobError(_header_in_doubt(file, dialect, wanted))
-    if dialect.skipped_lines:
+    if dialect.skipped_lines and not settings.header_line:
         lines = "1 line" if dialect.skipped_lines == 1 else f"{dialect.skipped_lines} lines"
         logger.warning("Skipped %s above the header of %s.", lines, file.shown)
     return _CsvFile(file, encoding, dialect)
@@ -81,7 +79,7 @@ def _header_in_doubt(file: InputFile, dialect: Dialect, wanted: Sequence[str]) -
         f"The job names {missing}, which {file.path} lacks. Its columns, in line "
         f"{dialect.header_line}, are: {', '.join(dialect.names)}. Line {dialect.passed_over} holds "
         "such a name, but it is taken for data, because the lines above it look like part of the "
-        "same table. If it is the header, delete those lines."
+        "same table. If it is the header, set csv.header_line to its number."
     )
 
 

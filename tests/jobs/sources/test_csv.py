@@ -10,11 +10,12 @@ from mmbatch import JobError
 from mmbatch.jobs.sources.csv import split
 from mmbatch.jobs.sources.csv.split import STRAY_QUOTE, TOO_LONG, split_rows
 from mmbatch.jobs.sources.open import open_rows
+from mmbatch.jobs.spec.input_settings import CsvSettings
 
 
-def read(folder, text, wanted=("text",)):
+def read(folder, text, wanted=("text",), **settings):
     (folder / "a.csv").write_bytes(text.encode())
-    rows = open_rows(str(folder / "a.csv"), wanted=wanted)
+    rows = open_rows(str(folder / "a.csv"), wanted=wanted, csv=CsvSettings(**settings))
     table = pa.Table.from_batches(rows.batches(rows.schema.names))
     return table.select(rows.schema.names).to_pydict()
 
@@ -160,3 +161,12 @@ def test_a_row_past_the_limit_fails_as_one(monkeypatch):
     monkeypatch.setattr(split, "ROW_CHARACTERS", 10)
     rows = rows_of('1,"a\nb\nc\nd\ne"\n2,long enough\n3,z\n')
     assert rows == [(1, TOO_LONG), (6, TOO_LONG), (7, ["3", "z"])]
+
+
+def test_the_header_s_line_can_be_stated(tmp_path):
+    text = "Questions\ntext\nWhy?\n"
+    with pytest.raises(JobError, match=r"csv\.header_line"):
+        read(tmp_path, text)
+    assert read(tmp_path, text, header_line=2) == {"text": ["Why?"]}
+    with pytest.raises(JobError, match="no header row"):
+        read(tmp_path, text, header_line=9)
