@@ -16,7 +16,9 @@ from mmbatch.pipeline.settings import Limits
 FORMATS = (
     "mov,matroska,avi,flv,mpeg,mpegts,asf,ogg,gif,apng,wav,w64,aiff,caf,au,flac,mp3,aac,ac3,amr"
 )
-ESTIMATED_LENGTH = ("mp3", "aac", "ac3", "amr", "mpeg", "mpegts", "asf")
+ESTIMATED_LENGTH = ("mp3", "aac", "ac3", "amr", "mpeg", "mpegts", "asf", "ogg")
+# Their stated length is the last clock less the first, which is any number if they were joined.
+BROADCAST_FORMATS = ("mpeg", "mpegts")
 MISSING_SECONDS = 0.25
 
 
@@ -27,6 +29,7 @@ def open_container(content: Content, limits: Limits) -> Iterator[InputContainer]
             raise RowError("the file is cut short")
         stream.seek(0)
         options = {"format_whitelist": FORMATS, "protocol_whitelist": "none"}
+        options["merge_pmt_versions"] = "1"  # joined MPEG-TS may number its tracks anew
         try:
             container = av.open(stream, "r", container_options=options, metadata_errors="ignore")
         except (av.FFmpegError, OSError, EOFError):
@@ -34,7 +37,8 @@ def open_container(content: Content, limits: Limits) -> Iterator[InputContainer]
                 "the file is cut short, or no video or audio in a known format"
             ) from None
         with container:
-            check_seconds(_stated_seconds(container), limits)
+            if container.format.name not in BROADCAST_FORMATS:
+                check_seconds(_stated_seconds(container), limits)
             try:
                 yield container
             except av.FFmpegError as error:

@@ -3,22 +3,30 @@
 import math
 from bisect import bisect_right
 from collections.abc import Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from fractions import Fraction
+from itertools import dropwhile
 from typing import Any
 
-import av
-import numpy as np
 from av.container import InputContainer
-from numpy.typing import NDArray
+from av.stream import Disposition
 
 from mmbatch.models.errors import RowError
 from mmbatch.models.inputs.processed import Video
-from mmbatch.pipeline.media.container import check_seconds, open_container, packet_time, packets_of
+from mmbatch.pipeline.media.container import (
+    BROADCAST_FORMATS,
+    check_seconds,
+    open_container,
+    packet_time,
+    packets_of,
+)
 from mmbatch.pipeline.media.content import Content
+from mmbatch.pipeline.media.frames import Frame, Track, stacked
 from mmbatch.pipeline.settings import Limits, VideoSettings
 
 KEPT_PIXELS = 300_000_000  # over all kept frames; every model shrinks them far below this
+JOINABLE_FORMATS = (*BROADCAST_FORMATS, "ogg", "flv", "matroska,webm")  # play on after `cat`
+LONGEST_GAP = 10  # seconds; players take a longer one in a broadcast for a jump of its clock
 
 
 @dataclass(frozen=True)
@@ -29,6 +37,22 @@ class _Index:
     keyframes: list[int]  # likewise
     tick: Fraction  # in seconds
     duration: Fraction  # in seconds
+    # Of joined recordings: the number of each one's first packet, and the ticks added to its clock.
+    shifts: dict[int, int] = field(default_factory=dict)
+
+
+@dataclass
+class _Recording:
+    """Packets on one clock."""
+
+    first_packet: int
+    lengths: dict[int, int] = field(default_factory=dict)  # of the frames, by their times
+    keyframes: list[int] = field(default_factory=list)
+
+    def end(self) -> Fraction:
+        last = max(self.lengths)
+        mean_length = Fraction(last - min(self.lengths), max(len(self.lengths) - 1, 1))
+        return Fraction(last + (self.lengths[last] or mean_length or 1))
 
 
 def decode_video(content: Content, settings: VideoSettings, limits: Limits) -> Video:
@@ -37,7 +61,9 @@ def decode_video(content: Content, settings: VideoSettings, limits: Limits) -> V
     wanted = _wanted_times(index, settings)
     for keyframes in (index.keyframes, []):  # some containers can't seek to a keyframe exactly
         with open_container(content, limits) as container:
-            frames = _stack(_frames_at(container, wanted, keyframes), len(wanted))
+            track = Track(container, _video_stream(container), limits)
+            reader = _Reader(container, track, index.shifts)
+            frames = stacked(_frames_at(reader, wanted, keyframes), len(wanted), KEPT_PIXELS)
         if frames is not None:
             timestamps = [float((time - index.times[0]) * index.tick) for time in wanted]
             return Video(frames, timestamps, float(index.duration))
@@ -73,77 +99,140 @@ def _moments(duration: Fraction, settings: VideoSettings) -> list[Fraction]:
 
 
 def _video_stream(container: InputContainer) -> Any:
-    for stream in container.streams.video:
-        is_cover_art = stream.disposition & av.stream.Disposition.attached_pic
-        if not is_cover_art:
-            return stream
-    raise RowError("the file has no video track")
+    """The first that is best: readable, moving, and marked as the default."""
+
+    def merits(stream: Any) -> tuple[bool, bool, bool]:
+        is_still = stream.frames == 1 or stream.disposition & Disposition.timed_thumbnails
+        is_default = bool(stream.disposition & Disposition.default)
+        return stream.codec_context is not None, not is_still, is_default
+
+    cover_art = Disposition.attached_pic
+    streams = [stream for stream in container.streams.video if not stream.disposition & cover_art]
+    if not streams:
+        raise RowError("the file has no video track")
+    stream = max(streams, key=merits)
+    if stream.codec_context is None:
+        raise RowError("the video track is in an unknown codec")
+    return stream
 
 
 def _read_index(container: InputContainer, limits: Limits) -> _Index:
+    """Joined recordings are laid end to end."""
     stream = _video_stream(container)
     if stream.width * stream.height > limits.pixels:
         raise RowError(f"a frame has more than limits.pixels ({limits.pixels})")
-    lengths = {}
-    keyframes = []
-    for packet in packets_of(container, stream):
+    recordings = [one for one in _recordings(container, stream) if one.lengths]
+    if not recordings:
+        raise RowError("the clip has no frames")
+    times: list[int] = []
+    keyframes: list[int] = []
+    shifts = {}
+    end = Fraction(min(recordings[0].lengths))
+    for recording in recordings:
+        shift = math.ceil(end) - min(recording.lengths)
+        if times:
+            shifts[recording.first_packet] = shift
+        times += sorted(time + shift for time in recording.lengths)
+        keyframes += [time + shift for time in recording.keyframes]
+        end = recording.end() + shift
+    duration = (end - times[0]) * stream.time_base
+    check_seconds(float(duration), limits)
+    return _Index(times, sorted(keyframes), stream.time_base, duration, shifts)
+
+
+def _recordings(container: InputContainer, stream: Any) -> list[_Recording]:
+    recordings = [_Recording(0)]
+    may_be_joined = container.format.name in JOINABLE_FORMATS
+    is_broadcast = container.format.name in BROADCAST_FORMATS
+    previous = None
+    for number, packet in enumerate(packets_of(container, stream)):
         time = packet_time(packet)
         if time is None:
             continue
+        if may_be_joined and previous and _clock_breaks(previous, packet, broadcast=is_broadcast):
+            recordings.append(_Recording(number))
+        previous = packet
         if packet.is_keyframe:
-            keyframes.append(time)
+            recordings[-1].keyframes.append(time)
         if not packet.is_discard:  # trimmed away by an edit list
-            lengths[time] = packet.duration or 0
-    if not lengths:
-        raise RowError("the clip has no frames")
-    times = sorted(lengths)
-    span = times[-1] - times[0]
-    mean_length = Fraction(span, max(len(times) - 1, 1))
-    last_length = lengths[times[-1]] or mean_length or 1
-    duration = (span + last_length) * stream.time_base
-    check_seconds(float(duration), limits)
-    return _Index(times, sorted(keyframes), stream.time_base, duration)
+            recordings[-1].lengths[time] = packet.duration or 0
+    return recordings
 
 
-def _frames_at(container: InputContainer, wanted: list[int], keyframes: list[int]) -> Iterator[Any]:
-    """Seeks whenever a keyframe lies between here and the next frame. Stops if it misses one."""
-    stream = _video_stream(container)
-    decoded = _timed_frames(container, stream)
+def _clock_breaks(previous: Any, packet: Any, *, broadcast: bool) -> bool:
+    """Frames may be shown in another order than they are stored, but not across a keyframe."""
+    step = (packet_time(packet) or 0) - (packet_time(previous) or 0)
+    if not broadcast:
+        return bool(packet.is_keyframe) and step < 0
+    if packet.is_keyframe and step <= 0:
+        return True
+    if packet.dts is not None and previous.dts is not None and packet.dts < previous.dts:
+        return True
+    gap = abs(step) - (previous.duration or 0)
+    return bool(gap * packet.time_base > LONGEST_GAP)
+
+
+class _Reader:
+    """Decodes onwards from a keyframe, with times as in the index."""
+
+    def __init__(self, container: InputContainer, track: Track, shifts: dict[int, int]) -> None:
+        self._container = container
+        self._track = track
+        self._shifts = shifts
+        self._packets = self._demux()
+        self._latest_keyframe = -math.inf  # of those that were read
+
+    def frames(self) -> Iterator[Frame]:
+        return self._decode(self._packets)
+
+    def can_skip_to(self, keyframe: int) -> bool:
+        """The decoder is a few packets ahead of its frames, and may have the keyframe already."""
+        return not self._shifts or keyframe > self._latest_keyframe
+
+    def frames_from(self, keyframe: int) -> Iterator[Frame]:
+        self._track.reset()
+        if self._shifts:  # the container knows no such time, so packets are passed over
+            later = dropwhile(lambda one: packet_time(one[0]) != keyframe, self._packets)
+            return self._decode(later)
+        self._container.seek(keyframe, stream=self._track.stream)
+        return self._decode(self._demux())
+
+    def _demux(self) -> Iterator[tuple[Any, bool]]:
+        """Each packet, and whether it starts another recording."""
+        shift = 0
+        for number, packet in enumerate(self._container.demux(self._track.stream)):
+            shift = self._shifts.get(number, shift)
+            if packet.pts is not None:
+                packet.pts += shift
+            if packet.dts is not None:
+                packet.dts += shift
+            if packet.is_keyframe:
+                self._latest_keyframe = packet_time(packet) or 0
+            yield packet, number in self._shifts
+
+    def _decode(self, packets: Iterator[tuple[Any, bool]]) -> Iterator[Frame]:
+        for packet, starts_recording in packets:
+            if starts_recording:
+                yield from self._track.drain()
+            if packet.size:
+                yield from self._track.decode(packet)
+        yield from self._track.drain()
+
+
+def _frames_at(reader: _Reader, wanted: list[int], keyframes: list[int]) -> Iterator[Frame]:
+    """Skips whenever a keyframe lies between here and the next frame. Stops if it misses one."""
+    decoded = reader.frames()
     frame = None
     for time in wanted:
         before = bisect_right(keyframes, time) - 1
-        if before > 0 and (frame is None or keyframes[before] > frame.pts):
-            container.seek(keyframes[before], stream=stream)
-            decoded = _timed_frames(container, stream)
+        is_ahead = before > 0 and (frame is None or keyframes[before] > frame.time)
+        if is_ahead and reader.can_skip_to(keyframes[before]):
+            decoded = reader.frames_from(keyframes[before])
             frame = None
-        while frame is None or frame.pts < time:
+        while frame is None or frame.time < time:
             frame = next(decoded, None)
             if frame is None:
                 return
-        if keyframes and frame.pts != time:
+        if keyframes and frame.time != time:
             return
         yield frame
-
-
-def _timed_frames(container: InputContainer, stream: Any) -> Iterator[Any]:
-    for frame in container.decode(stream):
-        if frame.pts is not None:
-            yield frame
-
-
-def _stack(frames: Iterator[Any], count: int) -> NDArray[np.uint8] | None:
-    """Upright RGB at the first frame's size. None if there are fewer than `count`."""
-    stacked = None
-    for number, frame in enumerate(frames):
-        if stacked is None:
-            shrink = min(1.0, math.sqrt(KEPT_PIXELS / (count * frame.width * frame.height)))
-            width = max(1, int(frame.width * shrink))
-            height = max(1, int(frame.height * shrink))
-            turns = round(frame.rotation / 90)
-            shape = (width, height) if turns % 2 else (height, width)
-            stacked = np.empty((count, *shape, 3), np.uint8)
-        pixels = frame.to_ndarray(format="rgb24", width=width, height=height)
-        stacked[number] = np.rot90(pixels, turns)
-        if number + 1 == count:
-            return stacked
-    return None

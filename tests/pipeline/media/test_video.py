@@ -1,12 +1,13 @@
-import av
 import numpy as np
 import pytest
 from PIL import Image
 
 from mmbatch.models.errors import RowError
 from mmbatch.pipeline.media import video
+from mmbatch.pipeline.media.container import open_container, packets_of
+from mmbatch.pipeline.media.frames import Track
 from mmbatch.pipeline.settings import Limits, VideoSettings
-from tests.support.media import clip, melody, movie, picture
+from tests.support.media import clip, compressed, melody, movie, picture
 
 CODECS = [
     ("mp4", "libx264"),
@@ -15,17 +16,18 @@ CODECS = [
     ("avi", "mpeg4"),
     ("mpegts", "libx264"),
 ]
+WRAP = 2**33 / 90_000  # seconds after which a broadcast's clock starts again
 
 
 def decode(content, limits=None, **settings):
     return video.decode_video(content, VideoSettings(**settings), limits or Limits())
 
 
-def counter(count, container, codec, **options):
-    """Ten frames a second. Frame n shows n in binary, as black and white bars."""
-    bits = (np.arange(count)[:, None] >> np.arange(10) & 1).astype(np.uint8) * 255
+def counter(count, container, codec, first=0, clock=0, **options):
+    """Ten frames a second. Frame n shows first + n in binary, as black and white bars."""
+    bits = (np.arange(first, first + count)[:, None] >> np.arange(10) & 1).astype(np.uint8) * 255
     frames = [Image.fromarray(row[None].repeat(16, 0).repeat(16, 1)).convert("RGB") for row in bits]
-    return clip(frames, [n / 10 for n in range(count)], container, codec, **options)
+    return clip(frames, [clock + n / 10 for n in range(count)], container, codec, **options)
 
 
 def numbers(decoded):
@@ -56,29 +58,13 @@ def test_a_variable_rate_is_sampled_by_timestamp():
     assert np.array_equal(decoded.frames[2], picture(12))
 
 
-def test_a_long_clip_is_not_decoded_whole(monkeypatch):
-    decoded, open_file = [], av.open
-
-    class Counting:
-        def __init__(self, container):
-            self.container = container
-
-        def __getattr__(self, name):
-            return getattr(self.container, name)
-
-        def __enter__(self):
-            return self
-
-        def __exit__(self, *error):
-            self.container.close()
-
-        def decode(self, stream):
-            return (decoded.append(1) or frame for frame in self.container.decode(stream))
-
-    content = counter(1000, "mp4", "libx264")
-    monkeypatch.setattr(av, "open", lambda *args, **options: Counting(open_file(*args, **options)))
-    assert numbers(decode(content, frames=4)) == [125, 375, 625, 875]
-    assert 4 <= len(decoded) <= 40
+@pytest.mark.parametrize(("container", "copies"), [("mp4", 1), ("mpegts", 2)])
+def test_a_long_clip_is_not_decoded_whole(monkeypatch, container, copies):
+    decoded, decode_packet = [], Track.decode
+    content = counter(1000, container, "libx264") * copies
+    monkeypatch.setattr(Track, "decode", lambda *args: decoded.append(1) or decode_packet(*args))
+    assert numbers(decode(content, frames=4 * copies)) == [125, 375, 625, 875] * copies
+    assert 4 <= len(decoded) <= 50 * copies
 
 
 def test_rotation_is_applied():
@@ -128,3 +114,62 @@ def test_a_playlist_opens_nothing(tmp_path, monkeypatch):
 def test_limits(limit):
     with pytest.raises(RowError, match=f"limits.{limit}"):
         decode(movie(0), Limits(**{limit: 2}), frames=2)
+
+
+JOINABLE = [
+    ("mpegts", "libx264"),
+    ("mpegts", "mpeg2video"),
+    ("vob", "mpeg2video"),
+    ("matroska", "libx264"),
+    ("webm", "libvpx"),
+    ("flv", "libx264"),
+    ("ogg", "libvpx"),
+]
+
+
+@pytest.mark.parametrize(("container", "codec"), JOINABLE)
+def test_joined_recordings_play_one_after_another(container, codec):
+    parts = [(30, 0), (50, 30), (20, 80)]
+    joined = b"".join(counter(count, container, codec, first) for count, first in parts)
+    decoded = decode(joined, frames=4)
+    assert numbers(decoded) == [12, 37, 62, 87]
+    assert decoded.timestamps == pytest.approx([1.2, 3.7, 6.2, 8.7])
+    assert decoded.duration == pytest.approx(10)
+    assert numbers(decode(joined, frames=100)) == list(range(100))
+
+
+@pytest.mark.parametrize(
+    "clocks", [(0, 3), (0, 500), (500, 0), (0, 60_000), (WRAP - 2, 0), (WRAP - 2, WRAP + 3)]
+)
+def test_a_broadcast_clock_may_overlap_jump_or_wrap(clocks):
+    joined = b"".join(counter(50, "mpegts", "libx264", 50 * n, clocks[n]) for n in range(2))
+    decoded = decode(joined, frames=4)
+    assert numbers(decoded) == [12, 37, 62, 87]
+    assert decoded.duration == pytest.approx(10)
+
+
+def test_a_joined_recording_may_number_its_track_anew():
+    second = counter(50, "mpegts", "libx264", 50, mpegts_start_pid="500")
+    assert numbers(decode(counter(50, "mpegts", "libx264") + second, frames=4)) == [12, 37, 62, 87]
+
+
+def test_joined_recordings_count_together_against_the_limit():
+    with pytest.raises(RowError, match=r"limits\.seconds"):
+        decode(counter(50, "mpegts", "libx264") * 2, Limits(seconds=7), frames=1)
+
+
+def test_a_long_pause_in_a_screen_recording_is_kept():
+    paused = clip([picture(n) for n in range(3)], [0, 60, 61], "matroska", "ffv1")
+    assert decode(paused, frames=3).timestamps == [0, 60, 61]
+
+
+@pytest.mark.parametrize(
+    ("container", "codec"), [("mp3", "mp3"), ("ogg", "libopus"), ("mpegts", "aac")]
+)
+@pytest.mark.parametrize("lengths", [(1, 3), (3, 1)])
+def test_joined_sound_is_not_taken_for_cut(container, codec, lengths):
+    joined = b"".join(compressed(melody(0, length), container, codec) for length in lengths)
+    with open_container(joined, Limits()) as opened:
+        packets = list(packets_of(opened, opened.streams.audio[0]))
+        seconds = sum(packet.duration * packet.time_base for packet in packets if packet.duration)
+    assert seconds == pytest.approx(4, abs=0.2)
