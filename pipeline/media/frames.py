@@ -105,7 +105,7 @@ def _cropped_margins(container: InputContainer, stream: Any) -> tuple[int, ...]:
     finally:
         av.logging.set_level(level)
     for part in description.split("\n  Stream #0:")[1:]:
-        found = re.search(r"^ +Frame cropping: (\d+)/(\d+)/(\d+)/(\d+)$", part, re.MULTILINE)
+        found = re.search(r"(?im)^ +frame cropping: (\d+)/(\d+)/(\d+)/(\d+)$", part)
         if found and re.match(rf"{stream.index}\D", part):
             return tuple(int(margin) for margin in found.groups())
     return (0, 0, 0, 0)

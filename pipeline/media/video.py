@@ -1,8 +1,9 @@
 """Picks a clip's frames by their timestamps, and decodes little else."""
 
 import math
-from bisect import bisect_right
-from collections.abc import Iterator
+from bisect import bisect_left, bisect_right
+from collections.abc import Generator, Iterator
+from contextlib import closing
 from dataclasses import dataclass, field
 from fractions import Fraction
 from itertools import dropwhile
@@ -16,16 +17,18 @@ from mmbatch.models.inputs.processed import Video
 from mmbatch.pipeline.media.container import (
     BROADCAST_FORMATS,
     check_seconds,
+    demuxed,
+    joined_files,
     open_container,
     packet_time,
     packets_of,
 )
-from mmbatch.pipeline.media.content import Content
+from mmbatch.pipeline.media.content import Content, open_content
 from mmbatch.pipeline.media.frames import Frame, Track, stacked
 from mmbatch.pipeline.settings import Limits, VideoSettings
 
 KEPT_PIXELS = 300_000_000  # over all kept frames; every model shrinks them far below this
-JOINABLE_FORMATS = (*BROADCAST_FORMATS, "ogg", "flv", "matroska,webm")  # play on after `cat`
+LIVE_FORMATS = (*BROADCAST_FORMATS, "flv", "matroska,webm")  # their clock may start again
 LONGEST_GAP = 10  # seconds; players take a longer one in a broadcast for a jump of its clock
 
 
@@ -56,18 +59,64 @@ class _Recording:
 
 
 def decode_video(content: Content, settings: VideoSettings, limits: Limits) -> Video:
-    with open_container(content, limits) as container:
-        index = _read_index(container, limits)
-    wanted = _wanted_times(index, settings)
-    for keyframes in (index.keyframes, []):  # some containers can't seek to a keyframe exactly
-        with open_container(content, limits) as container:
-            track = Track(container, _video_stream(container), limits)
-            reader = _Reader(container, track, index.shifts)
-            frames = stacked(_frames_at(reader, wanted, keyframes), len(wanted), KEPT_PIXELS)
+    indexes = []
+    seconds = 0.0
+    for file in _files(content):
+        with open_container(file, limits) as container:
+            indexes.append(_read_index(container, limits))
+        seconds += indexes[-1].duration
+        check_seconds(seconds, limits)
+    whole = _end_to_end(indexes)
+    wanted = _wanted_times(whole, settings)
+    numbers = [bisect_left(whole.times, time) for time in wanted]
+    for may_skip in (True, False):  # some containers can't seek to a keyframe exactly
+        with closing(
+            _numbered_frames(content, indexes, numbers, limits, may_skip=may_skip)
+        ) as found:
+            frames = stacked(found, len(wanted), KEPT_PIXELS)
         if frames is not None:
-            timestamps = [float((time - index.times[0]) * index.tick) for time in wanted]
-            return Video(frames, timestamps, float(index.duration))
+            return Video(
+                frames, [float(time * whole.tick) for time in wanted], float(whole.duration)
+            )
     raise RowError("the clip is damaged: some of its frames can't be decoded")
+
+
+def _files(content: Content) -> Iterator[Content]:
+    spans = joined_files(content)
+    if len(spans) == 1:
+        yield content
+        return
+    with open_content(content) as stream:
+        for span in spans:
+            yield stream.read(len(span))
+
+
+def _end_to_end(indexes: list[_Index]) -> _Index:
+    """The frames of joined files on one clock, from zero."""
+    tick = Fraction(1, math.lcm(*(index.tick.denominator for index in indexes)))
+    times: list[int] = []
+    duration = Fraction(0)
+    for index in indexes:
+        start, scale = math.ceil(duration / tick), int(index.tick / tick)
+        times += [start + (time - index.times[0]) * scale for time in index.times]
+        duration = start * tick + index.duration
+    return _Index(times, [], tick, duration)
+
+
+def _numbered_frames(
+    content: Content, indexes: list[_Index], numbers: list[int], limits: Limits, *, may_skip: bool
+) -> Generator[Frame, None, None]:
+    """`numbers` count through all the files. A frame that can't be reached is left out."""
+    first = 0
+    for file, index in zip(_files(content), indexes, strict=True):
+        own = numbers[bisect_left(numbers, first) : bisect_left(numbers, first + len(index.times))]
+        wanted = [index.times[number - first] for number in own]
+        first += len(index.times)
+        if wanted:
+            with open_container(file, limits) as container:
+                track = Track(container, _video_stream(container), limits)
+                reader = _Reader(container, track, index.shifts)
+                yield from _frames_at(reader, wanted, index.keyframes if may_skip else [])
 
 
 def _wanted_times(index: _Index, settings: VideoSettings) -> list[int]:
@@ -136,13 +185,12 @@ def _read_index(container: InputContainer, limits: Limits) -> _Index:
         keyframes += [time + shift for time in recording.keyframes]
         end = recording.end() + shift
     duration = (end - times[0]) * stream.time_base
-    check_seconds(float(duration), limits)
     return _Index(times, sorted(keyframes), stream.time_base, duration, shifts)
 
 
 def _recordings(container: InputContainer, stream: Any) -> list[_Recording]:
     recordings = [_Recording(0)]
-    may_be_joined = container.format.name in JOINABLE_FORMATS
+    may_be_joined = container.format.name in LIVE_FORMATS
     is_broadcast = container.format.name in BROADCAST_FORMATS
     previous = None
     for number, packet in enumerate(packets_of(container, stream)):
@@ -200,7 +248,7 @@ class _Reader:
     def _demux(self) -> Iterator[tuple[Any, bool]]:
         """Each packet, and whether it starts another recording."""
         shift = 0
-        for number, packet in enumerate(self._container.demux(self._track.stream)):
+        for number, packet in enumerate(demuxed(self._container, self._track.stream)):
             shift = self._shifts.get(number, shift)
             if packet.pts is not None:
                 packet.pts += shift

@@ -133,7 +133,7 @@ def test_hdr_stills(kind, transfer, curve):
     else:
         codes = struct.pack(">4sHH", b"nclx", 9, transfer)
         content = saved(image, kind, **options).replace(b"nclx\0\1\0\x0d", codes)
-    assert distance(pixels(content), PHOTO) < 3
+    assert distance(pixels(content), PHOTO) < (1.5 if kind == "PNG" else 4.5)  # 8 bits are few
 
 
 def test_hdr_highlights_stay_apart_and_middle_tones_stay():

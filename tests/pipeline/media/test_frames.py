@@ -20,11 +20,20 @@ from tests.support.media import picture, saved
 ONE = 1 << 16  # in a display matrix
 
 
-def film(pixels, container="mp4", codec="libx264", layout="yuv444p", matrix=None, clock=0, **notes):
+def film(
+    pixels,
+    container="mp4",
+    codec="libx264",
+    layout="yuv444p",
+    matrix=None,
+    clock=0,
+    rate=10,
+    **notes,
+):
     """Four equal frames. `notes` are attributes of the encoder."""
     buffer, pixels = io.BytesIO(), np.ascontiguousarray(pixels)
     with av.open(buffer, "w", format=container) as output:
-        stream = output.add_stream(codec, rate=10, options={"crf": "4"})
+        stream = output.add_stream(codec, rate=rate, options={"crf": "4"})
         stream.height, stream.width = pixels.shape[:2]
         stream.pix_fmt = layout
         for name, value in notes.items():
@@ -39,7 +48,7 @@ def film(pixels, container="mp4", codec="libx264", layout="yuv444p", matrix=None
             dst_color_range=notes.get("color_range", 1),
         )
         for number in range(4):
-            frame.pts, frame.time_base = clock * 10 + number, Fraction(1, 10)
+            frame.pts, frame.time_base = clock * rate + number, Fraction(1, rate)
             output.mux(stream.encode(frame))
         output.mux(stream.encode())
     return buffer.getvalue()
@@ -124,6 +133,14 @@ def test_size_format_and_shape_may_change_midway(clock):
         assert distance(frame, expected) < 4
     with pytest.raises(RowError, match=r"limits\.pixels"):
         decode(b"".join(parts), Limits(pixels=64 * 48), frames=16)
+
+
+@pytest.mark.parametrize("container", ["vob", "mpegts"])
+def test_joined_mpeg_2(container):
+    parts = [film(picture(n), container, "mpeg2video", "yuv420p", rate=25) for n in range(3)]
+    decoded = decode(b"".join(parts), frames=3)
+    assert decoded.duration == pytest.approx(12 / 25)
+    assert max(distance(decoded.frames[n], picture(n)) for n in range(3)) < 6
 
 
 @pytest.mark.parametrize("colorspace", [1, 6, 9])

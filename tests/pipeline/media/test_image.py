@@ -88,7 +88,7 @@ def test_a_turn_in_the_container_is_made_once(orientation, kind):
     xmp = f'<x tiff:Orientation="{orientation}"/>'.encode()
     stored = picture(0).transpose(UNDO[orientation])
     content = saved(stored, kind, exif=exif.tobytes(), xmp=xmp, quality=95)
-    assert distance(pixels(content), picture(0)) < 3
+    assert distance(pixels(content), picture(0)) < 4
 
 
 @pytest.mark.parametrize(

@@ -118,12 +118,9 @@ def test_limits(limit):
 
 JOINABLE = [
     ("mpegts", "libx264"),
-    ("mpegts", "mpeg2video"),
-    ("vob", "mpeg2video"),
     ("matroska", "libx264"),
     ("webm", "libvpx"),
     ("flv", "libx264"),
-    ("ogg", "libvpx"),
 ]
 
 
@@ -148,8 +145,27 @@ def test_a_broadcast_clock_may_overlap_jump_or_wrap(clocks):
     assert decoded.duration == pytest.approx(10)
 
 
-def test_a_joined_recording_may_number_its_track_anew():
-    second = counter(50, "mpegts", "libx264", 50, mpegts_start_pid="500")
+def test_chained_ogg():
+    joined = b"".join(counter(count, "ogg", "libvpx", first) for count, first in [(5, 0), (9, 5)])
+    assert numbers(decode(joined, frames=14)) == list(range(14))
+
+
+def test_live_webm_files_of_different_codecs_are_joined(tmp_path):
+    first = counter(50, "webm", "libvpx", live="1")
+    (tmp_path / "a.webm").write_bytes(first + counter(50, "webm", "libvpx-vp9", 50, live="1"))
+    assert numbers(decode(tmp_path / "a.webm", frames=4)) == [12, 37, 62, 87]
+
+
+@pytest.mark.parametrize(
+    "options",
+    [
+        {"mpegts_start_pid": "500"},
+        {"mpegts_start_pid": "500", "mpegts_service_id": "7", "mpegts_pmt_start_pid": "600"},
+        {"audio": melody(0, 5)},
+    ],
+)
+def test_a_joined_recording_may_have_other_tracks(options):
+    second = counter(50, "mpegts", "libx264", 50, **options)
     assert numbers(decode(counter(50, "mpegts", "libx264") + second, frames=4)) == [12, 37, 62, 87]
 
 
