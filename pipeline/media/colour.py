@@ -37,7 +37,7 @@ BRADFORD = np.array(
     [[0.8951, 0.2664, -0.1614], [-0.7502, 1.7135, 0.0367], [0.0389, -0.0685, 1.0296]]
 )
 STEPS = 65_535
-PIXELS_AT_ONCE = 1 << 16
+PIXELS_AT_ONCE = 1 << 14  # few enough to stay in the cache, and on one thread
 
 
 @lru_cache(maxsize=16)
@@ -110,7 +110,7 @@ def hdr_to_srgb(
 def _if_far(conversion: Conversion) -> Conversion | None:
     def converted(levels: NDArray[np.integer]) -> NDArray[np.integer]:
         samples = Image.fromarray(levels.astype(np.uint8)[None])
-        return np.asarray(conversion(samples), int)[0]
+        return np.asarray(conversion(samples), np.int64).reshape(-1, 3)
 
     greys = np.arange(256)
     tones = converted(np.stack([greys] * 3, axis=1))[:, 1]

@@ -1,5 +1,7 @@
 """What images and frames share on their way to a screen: pixel shape, and a background."""
 
+from collections.abc import Collection
+
 from PIL import Image, ImageStat
 
 SQUARE_ENOUGH = 1.01  # encoders that round a size leave shapes such as 399:400
@@ -17,25 +19,27 @@ def stretched_size(size: tuple[int, int], pixel_shape: float) -> tuple[int, int]
     return size
 
 
-def flattened(pictures: list[Image.Image], background: str) -> list[Image.Image]:
-    """From RGBA to RGB, all on one colour: on black or white if they would vanish on this one."""
-    shown = [_on(background, picture) for picture in pictures]
-    contrast = _contrast(shown)
-    if contrast > FAINT:
-        return shown
-    for colour in ("black", "white"):
-        other = [_on(colour, picture) for picture in pictures]
-        other_contrast = _contrast(other)
-        if other_contrast > 2 * contrast + 1:  # more than rounding could give
-            shown, contrast = other, other_contrast
-    return shown
-
-
-def _on(colour: str, picture: Image.Image) -> Image.Image:
-    behind = Image.new("RGBA", picture.size, colour)
+def on(background: str, picture: Image.Image) -> Image.Image:
+    """From RGBA to RGB."""
+    behind = Image.new("RGBA", picture.size, background)
     return Image.alpha_composite(behind, picture).convert("RGB")
 
 
-def _contrast(pictures: list[Image.Image]) -> int:
-    """The widest range of levels in any channel of any one picture."""
-    return max(high - low for one in pictures for low, high in ImageStat.Stat(one).extrema)
+def is_blank(picture: Image.Image) -> bool:
+    return _contrast(picture) <= FAINT
+
+
+def clearest_background(pictures: Collection[Image.Image], background: str) -> str:
+    """For pictures that are blank on `background`: black or white, if either shows more."""
+    contrasts = {
+        colour: max(_contrast(on(colour, picture)) for picture in pictures)
+        for colour in (background, "black", "white")
+    }
+    clearest = max(contrasts, key=contrasts.__getitem__)
+    is_more_than_rounding = contrasts[clearest] > 2 * contrasts[background] + 1
+    return clearest if is_more_than_rounding else background
+
+
+def _contrast(picture: Image.Image) -> int:
+    """The widest range of levels in any channel."""
+    return max(high - low for low, high in ImageStat.Stat(picture).extrema)

@@ -11,20 +11,23 @@ import av
 import numpy as np
 from av.container import InputContainer
 from av.sidedata.sidedata import SideDataContainer
+from av.video.reformatter import Interpolation
 from numpy.typing import NDArray
 from PIL import Image
 
 from mmbatch.models.errors import RowError
 from mmbatch.pipeline.media import colour
-from mmbatch.pipeline.media.display import flattened, stretched_size
+from mmbatch.pipeline.media.display import clearest_background, is_blank, on, stretched_size
 from mmbatch.pipeline.settings import Limits
 
 Pixels = NDArray[np.uint8]  # [height, width, RGB or RGBA]
 Size = tuple[int, int]  # width and height
 
+BACKGROUND = "white"
 ALPHA_DECODERS = {"vp8": "libvpx", "vp9": "libvpx-vp9"}  # FFmpeg's own skip WebM's alpha
 # The colour matrices of H.273 that FFmpeg converts, and stand-ins for two that it doesn't.
 MATRICES = {code: code for code in (0, 1, 2, 4, 5, 6, 7, 9)} | {3: 2, 10: 9}
+WHITE_FROM_YUV = 255 << 8  # where FFmpeg puts it in 16 bits
 SAME_SHAPE = 0.02  # two sizes whose proportions differ by less are one picture, scaled
 
 
@@ -78,12 +81,17 @@ class Track:
     def _viewed(self, frame: Any) -> Frame:
         if frame.width * frame.height > self._limits.pixels:
             raise RowError(f"a frame has more than limits.pixels ({self._limits.pixels})")
-        # Not `frame.side_data`, a cycle that would keep each frame until garbage is collected.
-        matrix = SideDataContainer(frame).get("DISPLAYMATRIX")
+        matrix = _side_data(frame, "DISPLAYMATRIX")
         if matrix is not None:  # one in the codec's data holds for the frames after it too
-            self._turn = _turn_of(bytes(matrix))
+            self._turn = _turn_of(matrix)
         shape = self._shapes.pop(frame.pts, float(self._stream_shape))
         return Frame(frame.pts, frame, _View(self._margins, shape, *self._turn))
+
+
+def _side_data(frame: av.VideoFrame, kind: str) -> bytes | None:
+    """Not by `frame.side_data`, a cycle that would keep each frame until garbage is collected."""
+    found = SideDataContainer(frame).get(kind)  # type: ignore[call-arg]
+    return None if found is None else bytes(found)
 
 
 def _decoder_of(stream: Any) -> Any:
@@ -101,7 +109,7 @@ def _cropped_margins(container: InputContainer, stream: Any) -> tuple[int, ...]:
     level = av.logging.get_level()
     av.logging.set_level(av.logging.INFO)
     try:
-        description = container.dumps_format()
+        description = container.dumps_format()  # type: ignore[attr-defined]
     finally:
         av.logging.set_level(level)
     for part in description.split("\n  Stream #0:")[1:]:
@@ -123,7 +131,8 @@ def _turn_of(matrix: bytes) -> tuple[bool, int]:
 def stacked(frames: Iterator[Frame], count: int, most_pixels: int) -> Pixels | None:
     """RGB at the first frame's size, or less to fit `most_pixels`. None if frames are missing."""
     stack = None
-    transparent = {}
+    vanished = {}  # transparent frames, for as long as all of them are blank
+    is_any_visible = False
     for number, frame in enumerate(frames):
         if stack is None:
             width, height = _shown_size(frame)
@@ -132,17 +141,21 @@ def stacked(frames: Iterator[Frame], count: int, most_pixels: int) -> Pixels | N
             stack = np.empty((count, size[1], size[0], 3), np.uint8)
         pixels = _shown(frame, size)
         if pixels.shape[2] == 4 and pixels[..., 3].min() < 255:
-            transparent[number] = Image.fromarray(pixels)
-        else:
-            stack[number] = pixels[..., :3]
+            picture = Image.fromarray(pixels)
+            shown = on(BACKGROUND, picture)
+            is_any_visible = is_any_visible or not is_blank(shown)
+            if not is_any_visible:
+                vanished[number] = picture
+            pixels = np.asarray(shown)
+        stack[number] = pixels[..., :3]
         if number + 1 == count:
             break
     else:
         return None
-    if transparent:
-        shown = flattened(list(transparent.values()), "white")
-        for number, picture in zip(transparent, shown, strict=True):
-            stack[number] = np.asarray(picture)
+    if vanished and not is_any_visible:
+        background = clearest_background(vanished.values(), BACKGROUND)
+        for number, picture in vanished.items():
+            stack[number] = np.asarray(on(background, picture))
     return stack
 
 
@@ -202,14 +215,14 @@ def _in_srgb(frame: Any, size: Size) -> Pixels:
     def converted(layout: str) -> Any:
         return frame.to_ndarray(format=layout, width=size[0], height=size[1])
 
-    profile = SideDataContainer(frame).get("ICC_PROFILE")
+    profile = _side_data(frame, "ICC_PROFILE")
     if profile is None:
         conversion = colour.coded_conversion(frame.color_primaries, frame.color_trc)
     else:
-        conversion = colour.profile_conversion(bytes(profile), "RGB")
+        conversion = colour.profile_conversion(profile, "RGB")
     pixels: Pixels
     if frame.color_trc in colour.HDR:
-        deep = converted("rgb48le")
+        deep = _sixteen_bits(frame, size)
         pixels = np.asarray(colour.hdr_to_srgb(deep, frame.color_primaries, frame.color_trc))
     elif conversion:
         pixels = np.asarray(conversion(Image.fromarray(converted("rgb24"))))
@@ -218,3 +231,15 @@ def _in_srgb(frame: Any, size: Size) -> Pixels:
     if frame.format.has_palette or any(one.is_alpha for one in frame.format.components):
         return np.dstack([pixels, converted("rgba")[..., 3]])
     return pixels
+
+
+def _sixteen_bits(frame: Any, size: Size) -> NDArray[np.uint16]:
+    """FFmpeg's quick way is off by two levels of 255, of which HDR's curves would make twenty."""
+    exact = Interpolation.BILINEAR | Interpolation.ACCURATE_RND
+    deep: NDArray[np.uint16] = frame.to_ndarray(
+        format="rgb48le", width=size[0], height=size[1], interpolation=exact
+    )
+    if not frame.format.is_rgb:
+        deep = np.minimum(deep, WHITE_FROM_YUV)
+        deep += deep >> 8
+    return deep

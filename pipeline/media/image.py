@@ -15,7 +15,7 @@ from PIL import Image, ImageFile, TiffImagePlugin, UnidentifiedImageError
 from mmbatch.models.errors import RowError
 from mmbatch.pipeline.media import colour, metadata
 from mmbatch.pipeline.media.content import Content, open_content
-from mmbatch.pipeline.media.display import flattened, stretched_size
+from mmbatch.pipeline.media.display import clearest_background, is_blank, on, stretched_size
 from mmbatch.pipeline.media.metadata import Notes
 from mmbatch.pipeline.settings import ImageSettings, Limits
 
@@ -60,7 +60,10 @@ def decode_image(
             raise too_large from None
     if alpha:
         image.putalpha(alpha)
-        [image] = flattened([image], settings.background)
+        shown = on(settings.background, image)
+        if is_blank(shown):
+            shown = on(clearest_background([image], settings.background), image)
+        image = shown
     size = stretched_size(image.size, _pixel_shape(stored.notes))
     if size != image.size:
         if size[0] * size[1] > limits.pixels:
@@ -108,7 +111,7 @@ def _read_tiff(content: Content, frame: int) -> _Stored:
         with warnings.catch_warnings():
             warnings.simplefilter("error", UserWarning)
             return _load(content, frame, {})
-    except (Image.DecompressionBombError, MemoryError):
+    except (Image.DecompressionBombError, EOFError, MemoryError):
         raise
     except Exception:
         return _load(metadata.tiff_without_notes(_whole(content), frame), 0, {})
@@ -131,10 +134,12 @@ def _load(content: Content, frame: int, notes: Notes) -> _Stored:
         if isinstance(image, TiffImagePlugin.TiffImageFile):
             notes = _tiff_notes(image)
         else:
-            notes = image.info | notes
+            notes = {str(key): value for key, value in image.info.items()} | notes
         deep_layout = _deep_layout(image)
         image.load()
-        return _Stored(image, notes, deep_layout, content, frame)
+        is_premultiplied = image.mode == "RGBa"
+        pixels = image.convert("RGBA") if is_premultiplied else image
+        return _Stored(pixels, notes, deep_layout, content, frame)
 
 
 def _tiff_notes(image: TiffImagePlugin.TiffImageFile) -> Notes:

@@ -11,11 +11,13 @@ from contextlib import suppress
 from dataclasses import dataclass
 from typing import Any, Literal
 
+from mmbatch.models.errors import RowError
+
 Notes = dict[str, Any]  # with the keys of Pillow's `info`, where it has one
 
 LONGEST_NOTE = 1 << 24  # after decompression
 PNG_START = b"\x89PNG\r\n\x1a\n"
-PNG_TRANSPARENCY_BYTES = {b"\0": 2, b"\2": 6, b"\3": 1}  # the least, by the type of colour
+PNG_GREY, PNG_RGB, PNG_PALETTE = 0, 2, 3
 JPEG_START = b"\xff\xd8\xff"
 JPEG_SEGMENT = re.compile(b"\xff([\xc0-\xcf\xda-\xfe])(..)", re.DOTALL)
 JPEG_SCAN, JPEG_COMMENT, JPEG_NOTES = 0xDA, 0xFE, range(0xE0, 0xF0)
@@ -29,34 +31,44 @@ TIFF_PICTURE_TAGS = {
     *(322, 323, 324, 325, 332, 338, 339, 347, *range(512, 522), 529, 530, 531, 532, 34675),
 }
 TIFF_RESOLUTION_TAGS, TIFF_RATIONAL = (282, 283), 5
+TIFF_DISPENSABLE_TAGS = (ORIENTATION, *TIFF_RESOLUTION_TAGS, 34675)
 
 
 def split_png(file: bytes) -> tuple[bytes, Notes]:
     """The first frame with only the chunks that hold its pixels, and what the others say."""
-    kept = [PNG_START]
+    kept: list[bytes | memoryview] = [PNG_START]
     notes: Notes = {}
-    colour_type = b""
     position = len(PNG_START)
     while position + 8 <= len(file):
         length, kind = struct.unpack_from(">I4s", file, position)
-        chunk = file[position : position + length + 12]
+        chunk = memoryview(file)[position : position + length + 12]
         position += len(chunk)
-        if kind == b"IHDR":
-            colour_type = chunk[17:18]
         if kind in (b"IHDR", b"PLTE", b"IDAT"):
             kept.append(chunk)
             continue
         if kind == b"IEND":
             kept.append(chunk)
             break
-        body, checksum = chunk[8:-4], zlib.crc32(chunk[4:-4]).to_bytes(4)
+        body, checksum = bytes(chunk[8:-4]), zlib.crc32(chunk[4:-4]).to_bytes(4)
         if kind == b"tRNS":
-            if length >= PNG_TRANSPARENCY_BYTES.get(colour_type, 0):
-                kept.append(chunk[:-4] + checksum)
+            kept.append(_png_transparency(body, header=file[:26]))
         elif kind in (b"eXIf", b"tEXt", b"zTXt", b"iTXt") or checksum == chunk[-4:]:
             with suppress(ValueError, struct.error, zlib.error):
                 notes = _png_note(kind, body) | notes
     return b"".join(kept), notes
+
+
+def _png_transparency(body: bytes, header: bytes) -> bytes:
+    """The chunk as Pillow needs it, or nothing if it is too short for the type of colour."""
+    bits, colour_type = header[-2:]
+    if colour_type == PNG_GREY and len(body) >= 2:
+        if bits in (2, 4):  # Pillow scales the pixels to 8 bits, but not this value
+            top = 2**bits - 1
+            body = ((body[1] & top) * 255 // top).to_bytes(2)
+    elif colour_type != PNG_PALETTE and not (colour_type == PNG_RGB and len(body) >= 6):
+        return b""
+    chunk = b"tRNS" + body[:256]
+    return (len(chunk) - 4).to_bytes(4) + chunk + zlib.crc32(chunk).to_bytes(4)
 
 
 def _png_note(kind: bytes, body: bytes) -> Notes:
@@ -138,12 +150,16 @@ def tiff_without_notes(file: bytes, page: int) -> bytes:
     tiff = _Tiff.of(file)
     start = tiff.directory(page)
     entries = []
+    if tiff.end(start) > len(file):
+        raise RowError("the file is cut short")
     for entry in tiff.entries(start):
         tag, kind = tiff.number(entry, 2), tiff.number(entry + 2, 2)
         is_resolution = tag in TIFF_RESOLUTION_TAGS and kind == TIFF_RATIONAL
         is_needed = tag in TIFF_PICTURE_TAGS or is_resolution
         if is_needed and tiff.value_span(entry).stop <= len(file):
             entries.append(file[entry : entry + tiff.entry_bytes])
+        elif is_needed and tag not in TIFF_DISPENSABLE_TAGS:
+            raise RowError("the file is cut short")
     count = len(entries).to_bytes(tiff.count_bytes, tiff.order)
     directory = b"".join([count, *entries, bytes(tiff.offset_bytes)])
     patched = bytearray(file)
@@ -191,16 +207,19 @@ class _Tiff:
         start = self.number(self.offset_bytes, self.offset_bytes)
         for _ in range(page):
             if start:
-                length = self.count_bytes + self.number(start, self.count_bytes) * self.entry_bytes
-                start = self.number(start + length, self.offset_bytes)
+                start = self.number(self.end(start), self.offset_bytes)
         return start
+
+    def end(self, directory: int) -> int:
+        """Of its entries, where the next directory's offset follows."""
+        count = self.number(directory, self.count_bytes)
+        return directory + self.count_bytes + count * self.entry_bytes
 
     def entries(self, directory: int) -> Iterator[int]:
         """Where each one starts: a tag, a type, a count, and a value or its offset."""
         first = directory + self.count_bytes
-        end = first + min(self.number(directory, self.count_bytes), 0xFFFF) * self.entry_bytes
         if directory:
-            yield from range(first, min(end, len(self.file)), self.entry_bytes)
+            yield from range(first, min(self.end(directory), len(self.file)), self.entry_bytes)
 
     def value_span(self, entry: int) -> range:
         count = self.number(entry + 4, self.offset_bytes)

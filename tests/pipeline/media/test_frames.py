@@ -195,3 +195,9 @@ def test_transparent_frames_are_on_white_unless_they_would_vanish(level, behind)
     ):
         frame = decode(content, frames=4).frames[0]
         assert frame[8, [4, 28], 0].tolist() == pytest.approx([behind, level], abs=3)
+
+
+def test_hdr_in_eight_bits():
+    signal = levels(colours.pq(light(np.full((16, 16, 3), (90, 160, 220)), REC_2020)))
+    frame = shown(film(signal, layout="yuv420p", colorspace=9, color_primaries=9, color_trc=16))
+    assert frame[8, 8].tolist() == pytest.approx([90, 160, 220], abs=6)

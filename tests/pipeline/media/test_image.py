@@ -1,4 +1,5 @@
 import io
+import zlib
 
 import numpy as np
 import pytest
@@ -150,3 +151,9 @@ def test_each_page_has_its_own_mode_orientation_and_profile(tmp_path):
     expected = [Image.new("L", (4, 2), 128), pages[1][0], picture(1), pages[3][0]]
     for number, page in enumerate(expected):
         assert np.array_equal(pixels(tmp_path / "pages.tif", frame=number), page.convert("RGB"))
+
+
+def test_a_transparent_grey_of_two_bits():
+    header = chunk(b"IHDR", bytes([0, 0, 0, 2, 0, 0, 0, 1, 2, 0, 0, 0, 0]))
+    rest = chunk(b"tRNS", b"\0\1") + chunk(b"IDAT", zlib.compress(bytes([0, 0b01_10_0000])))
+    assert pixels(photo(0)[:8] + header + rest)[0, :, 0].tolist() == [255, 170]

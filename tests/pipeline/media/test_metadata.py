@@ -138,3 +138,11 @@ def test_a_cut_file_fails(kind, share):
     content = saved(Image.fromarray(PHOTO), kind, exif=exif(TURN))
     with pytest.raises((RowError, OSError, ValueError, SyntaxError, EOFError)):
         pixels(content[: int(len(content) * share)])
+
+
+def test_a_tiff_cut_in_its_last_tags_fails():
+    content = saved(
+        Image.fromarray(PHOTO).convert("L"), "TIFF", compression="tiff_lzw", tiffinfo={317: 2}
+    )
+    with pytest.raises(RowError, match="cut short"):
+        pixels(content[: content.rindex((317).to_bytes(2, "little"))])
