@@ -137,9 +137,7 @@ def _load(content: Content, frame: int, notes: Notes) -> _Stored:
             notes = {str(key): value for key, value in image.info.items()} | notes
         deep_layout = _deep_layout(image)
         image.load()
-        is_premultiplied = image.mode == "RGBa"
-        pixels = image.convert("RGBA") if is_premultiplied else image
-        return _Stored(pixels, notes, deep_layout, content, frame)
+        return _Stored(image, notes, deep_layout, content, frame)
 
 
 def _tiff_notes(image: TiffImagePlugin.TiffImageFile) -> Notes:
