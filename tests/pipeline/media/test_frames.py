@@ -11,6 +11,7 @@ from av.stream import Disposition
 from PIL import Image
 
 from mmbatch.models.errors import RowError
+from mmbatch.pipeline.media.colour import hdr_to_srgb
 from mmbatch.pipeline.settings import Limits
 from tests.pipeline.media.test_video import decode
 from tests.support import colours
@@ -197,7 +198,11 @@ def test_transparent_frames_are_on_white_unless_they_would_vanish(level, behind)
         assert frame[8, [4, 28], 0].tolist() == pytest.approx([behind, level], abs=3)
 
 
-def test_hdr_in_eight_bits():
-    signal = levels(colours.pq(light(np.full((16, 16, 3), (90, 160, 220)), REC_2020)))
-    frame = shown(film(signal, layout="yuv420p", colorspace=9, color_primaries=9, color_trc=16))
-    assert frame[8, 8].tolist() == pytest.approx([90, 160, 220], abs=6)
+def test_hdr_in_eight_bits_loses_no_more_than_its_rounding():
+    blue = np.full((16, 16, 3), (107, 120, 139), np.uint8)
+    content = film(blue, layout="yuv420p", colorspace=9, color_primaries=9, color_trc=16)
+    planes = next(av.open(io.BytesIO(content)).decode(video=0)).planes
+    y, u, v = (np.array([bytes(plane)[0] for plane in planes]) - [16, 128, 128]) / [219, 224, 224]
+    signal = np.array([[[y + 1.4746 * v, y - 0.1646 * u - 0.5714 * v, y + 1.8814 * u]]])
+    exact = hdr_to_srgb(levels(signal, np.uint16), primaries=9, transfer=16).getpixel((0, 0))
+    assert shown(content)[0, 0].tolist() == pytest.approx(exact, abs=1)

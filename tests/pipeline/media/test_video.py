@@ -165,8 +165,8 @@ def test_live_webm_files_of_different_codecs_are_joined(tmp_path):
     ],
 )
 def test_a_joined_recording_may_have_other_tracks(options):
-    second = counter(50, "mpegts", "libx264", 50, **options)
-    assert numbers(decode(counter(50, "mpegts", "libx264") + second, frames=4)) == [12, 37, 62, 87]
+    joined = counter(150, "mpegts", "libx264") + counter(50, "mpegts", "libx264", 150, **options)
+    assert numbers(decode(joined, frames=4)) == [25, 75, 125, 175]
 
 
 def test_joined_recordings_count_together_against_the_limit():
