@@ -30,8 +30,12 @@ FILE_HEADERS = (
     re.compile(rb"OggS\0\x02\0{8}.{4}\0{4}", re.DOTALL),
 )
 # MPEG-TS repeats a table of its programmes. The group is the first one's number and address.
-PROGRAMME_TABLE = rb"\x47\x40\0[\x10-\x1f]\0\0\xb0.{4}\0\0(?:\0\0..)?+(.{4})"
-HEADER_BYTES = 128
+PROGRAMME_TABLE = re.compile(rb"\x47\x40\0[\x10-\x1f]\0\0\xb0.{4}\0\0(?:\0\0..)?+(.{4})", re.DOTALL)
+# A map of one programme's tracks. The groups are the lengths of the map and of its notes.
+PROGRAMME_MAP = rb"\x47[\x40-\x5f].[\x10-\x1f]\0\x02\xb0(.)%b.\0\0..\xf0(.)"
+BROADCAST_VIDEO_CODECS = (0x01, 0x02, 0x10, 0x1B, 0x24)  # MPEG-1, -2 and -4, H.264 and HEVC
+BROADCAST_PACKET = 188
+HEADER_BYTES = 400  # enough for two such packets
 SEARCHED_AT_ONCE = 1 << 20
 MATROSKA_SIZE = re.compile(rb"\x18\x53\x80\x67\x01(?!\xff)(.{7})", re.DOTALL)
 OGG_LATER_PAGE = re.compile(rb"OggS\0[\0\x04]")
@@ -44,7 +48,7 @@ def open_container(content: Content, limits: Limits) -> Iterator[InputContainer]
             raise RowError("the file is cut short")
         stream.seek(0)
         options = {"format_whitelist": FORMATS, "protocol_whitelist": "none"}
-        options["merge_pmt_versions"] = "1"  # joined MPEG-TS may number its tracks anew
+        options["merge_pmt_versions"] = "1"  # joined MPEG-TS may number its sound track anew
         try:
             container = av.open(stream, "r", container_options=options, metadata_errors="ignore")
         except (av.FFmpegError, OSError, EOFError):
@@ -75,17 +79,34 @@ def joined_files(content: Content) -> list[range]:
 
 
 def _programmes(stream: BinaryIO, size: int) -> list[range]:
-    """FFmpeg plays on through joined MPEG-TS, unless the programme changes."""
-    table = re.compile(PROGRAMME_TABLE, re.DOTALL)
-    borders = []
-    position = _find(stream, table, 0, size)
-    while position < size:
-        borders.append(position)
-        stream.seek(position)
-        programme = re.escape(table.findall(stream.read(HEADER_BYTES))[0])
-        another = PROGRAMME_TABLE.replace(b"(.{4})", b"(?!" + programme + b").{4}")
-        position = _find(stream, re.compile(another, re.DOTALL), position, size)
-    return [range(*pair) for pair in pairwise([0, *borders[1:], size])]
+    """FFmpeg plays on through joined MPEG-TS, unless the programme or its video track changes."""
+    borders = [0]
+    programme = track = b""
+    for position, table in _matches(stream, PROGRAMME_TABLE, 0, size):
+        packets = table.string[table.start() : table.start() + HEADER_BYTES]
+        new_programme, new_track = table[1], _video_track(packets, number=table[1][:2])
+        is_other_programme = programme and new_programme != programme
+        is_other_track = track and new_track and new_track != track
+        if is_other_programme or is_other_track:
+            borders.append(position)
+            track = b""
+        programme, track = new_programme, new_track or track
+    return [range(*pair) for pair in pairwise([*borders, size])]
+
+
+def _video_track(packets: bytes, number: bytes) -> bytes:
+    """Its codec and address, if these packets hold the map of the programme with this number."""
+    found = re.search(PROGRAMME_MAP % re.escape(number), packets, re.DOTALL)
+    if not found:
+        return b""
+    checksum = found.start(1) + found[1][0] - 3
+    end = min(checksum, found.start() + BROADCAST_PACKET, len(packets))
+    entry = found.end() + found[2][0]
+    while entry + 5 <= end:
+        if packets[entry] in BROADCAST_VIDEO_CODECS:
+            return packets[entry : entry + 3]
+        entry += 5 + packets[entry + 4]
+    return b""
 
 
 def _least_end(stream: BinaryIO, start: int, size: int) -> int:
@@ -102,12 +123,17 @@ def _least_end(stream: BinaryIO, start: int, size: int) -> int:
 
 def _find(stream: BinaryIO, pattern: re.Pattern[bytes], start: int, size: int) -> int:
     """The position of the next match, or else `size`."""
+    return next((position for position, _ in _matches(stream, pattern, start, size)), size)
+
+
+def _matches(
+    stream: BinaryIO, pattern: re.Pattern[bytes], start: int, size: int
+) -> Iterator[tuple[int, re.Match[bytes]]]:
     for position in range(start, size, SEARCHED_AT_ONCE):
         stream.seek(position)
-        found = pattern.search(stream.read(SEARCHED_AT_ONCE + HEADER_BYTES))
-        if found:
-            return position + found.start()
-    return size
+        for found in pattern.finditer(stream.read(SEARCHED_AT_ONCE + HEADER_BYTES)):
+            if found.start() < SEARCHED_AT_ONCE:
+                yield position + found.start(), found
 
 
 def check_seconds(seconds: float, limits: Limits) -> None:
@@ -120,13 +146,14 @@ def check_seconds(seconds: float, limits: Limits) -> None:
 def packets_of(container: InputContainer, wanted: Any) -> Iterator[Any]:
     """One stream's packets. Once all are read, a file that ends before its stated length fails."""
     end = 0.0
+    ticks = [float(stream.time_base or 0) for stream in container.streams]  # fractions are slow
     for packet in demuxed(container):
         time = packet_time(packet)
-        if time is not None and packet.time_base:
-            length = float((packet.duration or 0) * packet.time_base)
-            if not length:  # some containers give the last frame none
-                length = _frame_seconds(packet.stream)
-            end = max(end, float(time * packet.time_base) + length)
+        if time is not None:
+            tick = ticks[packet.stream_index]
+            # Some containers give the last frame no length.
+            length = (packet.duration or 0) * tick or _frame_seconds(packet.stream)
+            end = max(end, time * tick + length)
         if packet.stream.index == wanted.index:
             if packet.is_corrupt and container.format.name.startswith(("mov", "matroska", "avi")):
                 raise RowError("the file is cut short or damaged")

@@ -206,3 +206,9 @@ def test_hdr_in_eight_bits_loses_no_more_than_its_rounding():
     signal = np.array([[[y + 1.4746 * v, y - 0.1646 * u - 0.5714 * v, y + 1.8814 * u]]])
     exact = hdr_to_srgb(levels(signal, np.uint16), primaries=9, transfer=16).getpixel((0, 0))
     assert shown(content)[0, 0].tolist() == pytest.approx(exact, abs=1)
+
+
+def test_a_joined_broadcast_may_change_its_codec():
+    second = film(picture(1), "mpegts", "mpeg2video", "yuv420p", rate=25)
+    frames = decode(film(picture(0), "mpegts") + second, frames=8).frames
+    assert max(distance(frame, picture(n // 4)) for n, frame in enumerate(frames)) < 6

@@ -167,6 +167,7 @@ def test_live_webm_files_of_different_codecs_are_joined(tmp_path):
 def test_a_joined_recording_may_have_other_tracks(options):
     joined = counter(150, "mpegts", "libx264") + counter(50, "mpegts", "libx264", 150, **options)
     assert numbers(decode(joined, frames=4)) == [25, 75, 125, 175]
+    assert numbers(decode(joined, frames=200)) == list(range(200))
 
 
 def test_joined_recordings_count_together_against_the_limit():
