@@ -43,6 +43,10 @@ class KVCache:
             dtype=placement.dtype,
         )
 
+    def clear(self, blocks: list[int]) -> None:
+        index = to_device(np.array(blocks, np.int64), self.layers.device)
+        self.layers.unflatten(1, (-1, self.block_tokens)).index_fill_(1, index, 0)
+
 
 class PagedIndex:
     """Where a step's tokens lie, in the packed batch and in the cache. Every kernel reads this."""

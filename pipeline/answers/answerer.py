@@ -7,7 +7,6 @@ from typing import Any
 
 import llguidance
 import llguidance.hf
-import numpy as np
 
 from mmbatch.models.errors import JobError, RowError, cause_of
 from mmbatch.models.families.base import Family
@@ -63,6 +62,10 @@ class Answerer:
                     f"the row needs at least {sequence.length} tokens of KV cache, more than there "
                     "are; raise engine.kv_tokens"
                 )
+            if sequence.is_spoiled:
+                raise RowError(
+                    "the model's logits are not finite; try a wider `precision`, such as float32"
+                )
             if self.rules.choices:
                 return self._chosen(sequence, self.rules.choices)
             text = self._json(sequence) if self._settings.schema_ else self._text(sequence)
@@ -116,8 +119,6 @@ class Answerer:
 
     def _chosen(self, sequence: Sequence, tree: ChoiceTree) -> Answer:
         assert sequence.scores is not None
-        if not np.isfinite(sequence.scores).all():
-            raise RowError("the model's logits are not finite; try a wider `precision`")
         decision = tree.decide(sequence.scores)
         logprobs = decision.logprobs if self.rules.logprobs else None
         return Answer(

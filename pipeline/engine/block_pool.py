@@ -77,6 +77,11 @@ class BlockPool:
             if self._listener:
                 self._listener("stored", parent, content)
 
+    def withdraw(self, block: int) -> None:
+        """Offer a held block no longer."""
+        if block in self._identity:
+            self._forget(block)
+
     def forget_all(self) -> None:
         """Ends the pool's use, and tells the listener that its blocks are gone."""
         for block in list(self._identity):

@@ -40,7 +40,7 @@ class ChoiceScorer:
             return None
         del self._open[ended.name]
         for branch in branches:
-            if branch.finish_reason != "stop":
+            if branch.finish_reason != "stop" or branch.is_spoiled:
                 return branch
         return ended
 

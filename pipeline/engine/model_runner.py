@@ -41,6 +41,8 @@ class ModelRunner:
         """The logits of the chunks that need them, in order; then those of scored places."""
         chunks = step.chunks
         graphs = self._graphs
+        if self._attention is FlashAttention and step.fresh:
+            self._cache.clear(step.fresh)  # it would load the NaN that a failed row left there
         if graphs and graphs.enabled and not step.copies and all(map(_decodes, chunks)):
             padding = [self._padding] * (graphs.padded_rows(len(chunks)) - len(chunks))
             return graphs(self._batch(chunks + padding, {}, embeddings))[: len(chunks)]

@@ -8,8 +8,12 @@ from blake3 import blake3
 from torch import Tensor
 
 from mmbatch.models.hardware import to_device
-from mmbatch.pipeline.engine.sequence import Sequence
+from mmbatch.pipeline.engine.sequence import NO_TOKEN, Sequence
 from mmbatch.pipeline.settings import Sampling
+
+# Beyond these, a temperature would be zero or infinite in float32, and make NaN of good logits.
+COLDEST = 1e-30
+HOTTEST = 1e30
 
 
 class Sampler:
@@ -29,7 +33,7 @@ class Sampler:
         tokens = self.pick(logits, sequences)
         if all(sequence.logprobs is None for sequence in sequences):
             return tokens.tolist()
-        logprobs = logits.float().log_softmax(-1).gather(1, tokens[:, None])[:, 0]
+        logprobs = logits.float().log_softmax(-1).gather(1, tokens.clamp(min=0)[:, None])[:, 0]
         # One transfer for both. A double holds any token exactly.
         picked, values = torch.stack([tokens.double(), logprobs.double()]).tolist()
         for sequence, value in zip(sequences, values, strict=True):
@@ -38,9 +42,10 @@ class Sampler:
         return list(map(int, picked))
 
     def pick(self, logits: Tensor, sequences: list[Sequence]) -> Tensor:
+        """Minus infinity only rules a token out, and any NaN becomes its row's largest logit."""
         if self._penalty != 1:
             logits = self._penalised(logits.float(), sequences)
-        tokens = logits.max(-1).indices  # several times as fast as argmax on a CPU
+        largest, tokens = logits.max(-1)  # several times as fast as argmax on a CPU
         rows_by_settings: dict[Sampling, list[int]] = defaultdict(list)
         for row, sequence in enumerate(sequences):
             settings = sequence.sampling or self.settings
@@ -50,7 +55,7 @@ class Sampler:
             places = to_device(np.array(rows), logits.device)
             probabilities = _probabilities(logits[places].float(), settings)
             tokens[places] = _drawn(probabilities, [sequences[row] for row in rows])
-        return tokens
+        return torch.where(largest.isfinite(), tokens, NO_TOKEN)
 
     def _penalised(self, scores: Tensor, sequences: list[Sequence]) -> Tensor:
         width = scores.shape[1]
@@ -84,14 +89,16 @@ def _within_grammars(logits: Tensor, sequences: list[Sequence]) -> Tensor:
 
 
 def _probabilities(scores: Tensor, settings: Sampling) -> Tensor:
-    scores = (scores - scores.amax(-1, keepdim=True)) / settings.temperature
+    temperature = min(max(settings.temperature, COLDEST), HOTTEST)
+    scores = (scores - scores.amax(-1, keepdim=True)) / temperature
     if settings.top_k:
         least = scores.topk(min(settings.top_k, scores.shape[-1])).values[:, -1:]
         scores = scores.masked_fill(scores < least, -torch.inf)
     probabilities = scores.softmax(-1)
     if settings.top_p < 1:
         ranked, order = probabilities.sort(descending=True)
-        ranked.masked_fill_(ranked.cumsum(-1) - ranked >= settings.top_p, 0)
+        unlikely = ranked.cumsum(-1) - ranked >= settings.top_p
+        ranked[:, 1:].masked_fill_(unlikely[:, 1:], 0)  # the likeliest stays, however small top_p is
         probabilities.scatter_(-1, order, ranked)
     return probabilities
 

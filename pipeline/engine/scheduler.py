@@ -40,6 +40,7 @@ class Step:
     chunks: list[Chunk] = field(default_factory=list)
     copies: dict[int, int] = field(default_factory=dict)  # target slot: source slot
     borrowed: list[int] = field(default_factory=list)  # sources of copies, held for this step
+    fresh: list[int] = field(default_factory=list)  # blocks that still hold an earlier row's KV
     ended: list[Sequence] = field(default_factory=list)
 
     @property
@@ -106,13 +107,18 @@ class Scheduler:
         sampled = [chunk.sequence for chunk in step.chunks if chunk.needs_logits]
         for sequence, token in zip(sampled, tokens, strict=True):
             sequence.append(token, self.end_tokens)
+        still_running = []
         for sequence in self.running:
             if sequence.branch and sequence.computed == sequence.length:
                 sequence.finish_reason = "stop"
-            if sequence.finish_reason:
+            if not sequence.finish_reason:
+                still_running.append(sequence)
+            elif sequence.chain and sequence.is_spoiled:
+                self._try_again_unshared(sequence)
+            else:
                 self._release(sequence)
                 step.ended.append(sequence)
-        self.running = [sequence for sequence in self.running if not sequence.finish_reason]
+        self.running = still_running
         return step.ended
 
     def restart(self, sequence: Sequence, chain: BlockChain | None) -> None:
@@ -120,6 +126,19 @@ class Scheduler:
         self._release(sequence)
         self.running.remove(sequence)
         sequence.chain = chain
+        self.waiting.appendleft(sequence)
+
+    def _try_again_unshared(self, sequence: Sequence) -> None:
+        """A NaN survives attention's weight of zero, so it spoils the tokens before it too.
+
+        Those may be a prefix that other rows share. So a spoiled sequence's blocks leave the prefix
+        cache, and it fails only if it is spoiled again when it has computed every token itself.
+        """
+        for block in sequence.blocks:
+            self.pool.withdraw(block)
+        self._release(sequence)
+        sequence.take_back_end()
+        sequence.chain = None
         self.waiting.appendleft(sequence)
 
     def _grow_running(self, step: Step) -> bool:
@@ -131,7 +150,7 @@ class Scheduler:
             if len(sequence.blocks) >= self._blocks_for(sequence):
                 index += 1
             elif self.pool.available:
-                sequence.blocks.append(self.pool.allocate())
+                sequence.blocks.append(self._fresh_block(step))
             else:
                 self._preempt_youngest(step)
                 preempted = True
@@ -170,7 +189,7 @@ class Scheduler:
         if copied:
             self.pool.hold(source)
             step.borrowed.append(source)
-        sequence.blocks = shared + [self.pool.allocate() for _ in range(fresh)]
+        sequence.blocks = shared + [self._fresh_block(step) for _ in range(fresh)]
         sequence.computed = len(shared) * self.block_tokens + copied
         target = sequence.blocks[len(shared)]
         for offset in range(copied):
@@ -178,6 +197,11 @@ class Scheduler:
             slot = source * self.block_tokens + offset
             step.copies[target * self.block_tokens + offset] = step.copies.get(slot, slot)
         return True
+
+    def _fresh_block(self, step: Step) -> int:
+        block = self.pool.allocate()
+        step.fresh.append(block)
+        return block
 
     def _cached_prefix(self, sequence: Sequence) -> CachedPrefix:
         chain = sequence.chain

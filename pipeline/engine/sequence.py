@@ -12,6 +12,9 @@ from mmbatch.pipeline.engine.block_keys import BlockChain
 from mmbatch.pipeline.engine.choice_tree import Branch, ChoiceTree, LogProbabilities
 from mmbatch.pipeline.settings import Sampling
 
+NO_TOKEN = -1
+"""What the sampler gives for logits that are not finite. It ends the sequence, and fails its row."""
+
 
 class Guide(Protocol):
     """Follows one sequence. It may rule tokens out, append some, and end the sequence."""
@@ -95,8 +98,26 @@ class Sequence:
         """Its length to the rotary embedding. A branch is scored as the prompt alone would be."""
         return self.first_with_logits + 1
 
+    @property
+    def is_spoiled(self) -> bool:
+        """Whether its logits were not finite. Ask only once it has ended."""
+        if self.branch and self.scores is not None:
+            return not np.isfinite(self.scores[self.branch.nodes]).all()
+        return NO_TOKEN in self.output
+
+    def take_back_end(self) -> None:
+        """Make a spoiled sequence what it was before its last step."""
+        self.finish_reason = None
+        if not self.branch:
+            self.output.pop()
+            if self.logprobs:
+                self.logprobs.pop()
+
     def append(self, token: int, end_tokens: frozenset[int]) -> None:
         self.output.append(token)
+        if token == NO_TOKEN:
+            self.finish_reason = "stop"
+            return
         if token in end_tokens:
             self.finish_reason = "stop"
         elif len(self.output) >= self.max_tokens:

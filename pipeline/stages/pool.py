@@ -42,5 +42,9 @@ class PoolStage:
         rows = torch.cat([item.flatten(0, -2)[:, : self._width] for item in items])
         if not len(rows):
             return Answer.failed("encode", "the recording is silent, so it has no embedding")
-        vector = F.normalize(rows.float().mean(0), dim=0)
+        mean = rows.float().mean(0)
+        if not 0 < mean.norm() < torch.inf:  # finite rows may still overflow in their sum
+            cause = "the embedding is zero or not finite; try a wider `precision`, such as float32"
+            return Answer.failed("encode", cause)
+        vector = F.normalize(mean, dim=0)
         return Answer(None, "stop", 0, 0, None, packed_details(embedding=vector.tolist()))

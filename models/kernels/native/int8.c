@@ -11,10 +11,11 @@ void quantise(const void *x, uint8_t *bytes, float *scales, float *offsets, int6
     float values[width + LANES];
     load(values, x, row * width, width, type);
     AT(values + width) = all(values[0]);
-    floats highs = AT(values), lows = -highs;
+    floats highs = AT(values), lows = -highs, faults = {0};
     for (int64_t n = 0; n < width; n += LANES) {
       highs = larger(highs, AT(values + n));
       lows = larger(lows, -AT(values + n));
+      faults += AT(values + n) * 0;
     }
     float high = highs[0], low = -lows[0];
     for (int n = 1; n < LANES; n++) high = MAX(high, highs[n]), low = MIN(low, -lows[n]);
@@ -22,7 +23,7 @@ void quantise(const void *x, uint8_t *bytes, float *scales, float *offsets, int6
     uint8_t *restrict out = bytes + row * width;
     for (int64_t n = 0; n < width; n++) out[n] = (int32_t)((values[n] - low) * inverse + 0.5f);
     scales[row] = scale;
-    offsets[row] = low;
+    offsets[row] = low + total(faults);  // bytes hold no NaN, so the offset passes it on
   }
 }
 

@@ -20,6 +20,7 @@ from mmbatch.pipeline.engine.sampler import Sampler
 from mmbatch.pipeline.engine.scheduler import Scheduler
 from mmbatch.pipeline.engine.sequence import Sequence
 from mmbatch.pipeline.settings import Sampling
+from tests.support.faulty import with_faulty_token
 from tests.support.jobs import SYSTEM, assert_matches, chat_of, questions
 from tests.support.media import picture
 
@@ -37,8 +38,9 @@ def paged_varlen(query, key, value, cu_seq_q, cu_seq_k, *, max_q, max_k, **optio
     for asking, pages, length in zip(
         query.split(cu_seq_q.diff().tolist()), table, used, strict=True
     ):
-        keys, values = (x[pages].flatten(0, 1)[:length].transpose(0, 1) for x in (key, value))
-        seen = torch.ones(len(asking), length, dtype=torch.bool).tril(length - len(asking))
+        pages = pages[: -(-length // key.shape[1])]  # whole pages are loaded, and then masked
+        keys, values = (x[pages].flatten(0, 1).transpose(0, 1) for x in (key, value))
+        seen = torch.ones(len(asking), keys.shape[1], dtype=torch.bool).tril(length - len(asking))
         attended = F.scaled_dot_product_attention(
             asking.transpose(0, 1), keys, values, seen, enable_gqa=True
         )
@@ -89,6 +91,14 @@ def test_adapters_and_trees_on_that_path(jobs, checkpoint, replays, monkeypatch)
     plain = jobs.run(rows, model=checkpoint("phi4"), prompt=None, tasks=tasks, logprobs=True)
     for column in ("a_logprobs", "b_scores"):
         assert fast.column(column) == [pytest.approx(x, abs=1e-4) for x in plain.column(column)]
+
+
+def test_a_failed_row_leaves_no_nan_in_its_pages(jobs, checkpoint, replays):
+    model = with_faulty_token(checkpoint("llama"), jobs.folder / "model", torch.nan)
+    rows = [{"a": f"{n} Is there{'~' * (n % 2)} a cat?" + " Why?" * (n % 3)} for n in range(8)]
+    engine = {"kv_tokens": 256, "max_sequences": 1, "prefix_cache": False}
+    result = jobs.run(rows, model=model, prompt="{a}", engine=engine)
+    assert [error is None for error in result.column("error")] == [True, False] * 4
 
 
 def absent(*arguments, **options):

@@ -67,6 +67,19 @@ def test_int8(lanes, dtype):
         torch.testing.assert_close(fused, plain, atol=0.12, rtol=0.02)
 
 
+@pytest.mark.parametrize("fault", [torch.nan, torch.inf, -torch.inf])
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])
+def test_int8_makes_no_number_of_a_fault(lanes, dtype, fault):
+    if not has_onednn_int8(dtype):
+        pytest.skip("torch lacks oneDNN's int8 product")
+    x = torch.randn(41, 40).to(dtype)
+    x.diagonal().fill_(fault)  # at each place of a row, and not in the last row
+    for kind in (FusedInt8Linear, Int8Linear):
+        layer = kind(torch.randn(8, 40).to(dtype), None)
+        for result in (layer(x), layer.gelu(x)):
+            assert result.isfinite().all(1).tolist() == [False] * 40 + [True]
+
+
 @pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])
 def test_rowwise_steps(lanes, dtype):
     def results(steps):
