@@ -19,6 +19,8 @@ from pydantic import (
     model_validator,
 )
 
+from mmbatch.pipeline.nesting import TOO_DEEP, TooNested, check_nesting, compose_yaml
+
 
 class Settings(BaseModel):
     model_config = ConfigDict(extra="forbid", frozen=True, allow_inf_nan=False)
@@ -98,8 +100,15 @@ def _read_schema(source: str | Path) -> Any:
             content = Path(source).read_bytes()
         if str(source).endswith((".yaml", ".yml")):
             # Not the job file's reader: it takes `enum: [yes, no]` for words, which changes hashes.
+            compose_yaml(yaml.SafeLoader(content))
             return yaml.safe_load(content)
-        return json.loads(content)
+        schema = json.loads(content)
+        check_nesting(schema)
+        return schema
+    except TooNested:
+        raise
+    except RecursionError:
+        raise TooNested(TOO_DEEP) from None
     except OSError as error:
         raise ValueError(f"the file can't be read: {error.strerror}") from None
     except (ValueError, yaml.YAMLError) as error:

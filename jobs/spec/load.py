@@ -15,6 +15,7 @@ from mmbatch.jobs.spec.locations import LONGEST_PATH, is_url
 from mmbatch.jobs.spec.task import Task
 from mmbatch.jobs.spec.yaml_reader import parse_yaml
 from mmbatch.models.errors import JobError, suggest
+from mmbatch.pipeline.nesting import TooNested, check_nesting
 
 URL_KEYS = ("input", "output", "media_root")
 PATH_KEYS = (*URL_KEYS, "store")
@@ -29,6 +30,8 @@ def load_job(
         keys = _with_full_paths(_read_file(Path(job)), Path(job).absolute().parent)
     else:
         keys = _with_full_paths(_as_dict(job or {}), Path.cwd())
+    _refuse_nested(keys)
+    _refuse_nested(overrides)
     keys = _merged(keys, _with_full_paths(overrides, Path.cwd()))
     try:
         return Job.model_validate(keys)
@@ -48,8 +51,20 @@ def parse_assignments(assignments: Iterable[str]) -> dict[str, Any]:
             value = parse_yaml(text, f"The value of --set {key}", key)
         for name in reversed(key.split(".")):
             value = {name: value}
+        _refuse_nested(value)
         overrides = _merged(overrides, value)
     return overrides
+
+
+def _refuse_nested(keys: Mapping[str, Any]) -> None:
+    """A dict may have come from YAML too."""
+    for key, value in keys.items():
+        if key == "input":  # from Python, it holds the data
+            continue
+        try:
+            check_nesting(value)
+        except TooNested as error:
+            raise JobError(f"`{key}` is refused: {error}.") from None
 
 
 def _takes_text(key: str) -> bool:

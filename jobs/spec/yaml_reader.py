@@ -6,6 +6,7 @@ from typing import Any
 import yaml
 
 from mmbatch.models.errors import JobError
+from mmbatch.pipeline.nesting import TooNested, compose_yaml
 
 _TEXT = "tag:yaml.org,2002:str"
 _BOOL = "tag:yaml.org,2002:bool"
@@ -20,12 +21,14 @@ def parse_yaml(text: str | bytes, what: str, key: str = "") -> Any:
     """`what` names the text in an error. `key` is the job key whose value the text is."""
     try:
         loader = yaml.SafeLoader(text)
-        root = loader.get_single_node()
+        root = compose_yaml(loader)
         if root is None:
             return None
         _keep_words(root, tuple(key.split(".")), set())
         return loader.construct_document(root)
-    except (yaml.YAMLError, ValueError, RecursionError) as error:
+    except TooNested as error:
+        raise JobError(f"{what} is refused: {error}.") from None
+    except (yaml.YAMLError, ValueError) as error:
         raise JobError(
             f"{what} is not valid YAML: {error}\n"
             "Text that starts with { or holds ': ' needs quotes, as in prompt: \"{image}Why?\"."

@@ -7,24 +7,16 @@ from typing import Any
 from llguidance import LLMatcher
 
 from mmbatch.models.errors import JobError
+from mmbatch.pipeline.answers.references import check_expansion, subschemas
 
 LARGEST_INTEGER = 2**53 - 1
 # One fixed spacing: given a choice, small models pad their answer until max_tokens.
 _SPACING: Any = {"whitespace_flexible": False, "item_separator": ", ", "key_separator": ": "}
-_KEYWORDS_WITH_A_SCHEMA = ("items", "additionalProperties")
-_KEYWORDS_WITH_SCHEMAS = (
-    "anyOf",
-    "oneOf",
-    "allOf",
-    "prefixItems",
-    "properties",
-    "$defs",
-    "definitions",
-)
 
 
 def grammar_of(schema: dict[str, Any]) -> str:
     """Refuses a schema that no answer could meet, or that llguidance can't enforce."""
+    check_expansion(schema)
     narrowed = copy.deepcopy(schema)
     # The parts of an allOf each name some of the fields, so none of them may forbid the rest.
     _narrow(narrowed, forbid_other_fields="allOf" not in json.dumps(schema))
@@ -54,17 +46,5 @@ def _narrow(schema: Any, *, forbid_other_fields: bool) -> None:
         schema.setdefault("type", "object")
         if forbid_other_fields and schema.keys().isdisjoint({"anyOf", "oneOf", "$ref"}):
             schema["additionalProperties"] = False
-    for subschema in _subschemas(schema):
+    for subschema in subschemas(schema, "$defs", "definitions"):
         _narrow(subschema, forbid_other_fields=forbid_other_fields)
-
-
-def _subschemas(schema: dict[str, Any]) -> list[Any]:
-    subschemas = []
-    for keyword, value in schema.items():
-        if keyword in _KEYWORDS_WITH_A_SCHEMA:
-            subschemas.append(value)
-        elif keyword in _KEYWORDS_WITH_SCHEMAS and isinstance(value, dict):
-            subschemas.extend(value.values())
-        elif keyword in _KEYWORDS_WITH_SCHEMAS and isinstance(value, list):
-            subschemas.extend(value)
-    return subschemas

@@ -6,6 +6,7 @@ from typing import Any
 import pyarrow as pa
 
 from mmbatch.models.errors import JobError, RowError, suggest
+from mmbatch.pipeline.answers.references import check_expansion, resolve
 
 _SCALARS = {
     "string": pa.string(),
@@ -20,6 +21,7 @@ _TYPE_KEYWORDS = {"type", "properties", "items", "enum", "const", "$ref", "anyOf
 def arrow_type(schema: dict[str, Any]) -> pa.DataType:
     """Refuses a schema whose answers have no one type."""
     try:
+        check_expansion(schema)
         return _type_of(schema, schema, "the answer", ())
     except (TypeError, AttributeError, LookupError, pa.ArrowException) as error:
         raise JobError(f"it is not a valid JSON Schema ({error!r:.100})") from error
@@ -58,7 +60,7 @@ def _type_of(schema: Any, root: Any, place: str, followed: tuple[str, ...]) -> p
     if reference:
         if reference in followed:
             raise JobError(f"{place} is recursive, and no column's type is")
-        types.append(_type_of(_resolve(reference, root), root, place, (*followed, reference)))
+        types.append(_type_of(resolve(reference, root), root, place, (*followed, reference)))
     values = _listed_values(schema)
     if values:
         return _common_type([pa.infer_type([value]) for value in values], place)
@@ -130,18 +132,3 @@ def _common_type(types: list[pa.DataType], place: str) -> pa.DataType:
     except pa.ArrowException:
         listed = " or ".join(dict.fromkeys(map(str, types)))
         raise JobError(f"{place} may be {listed:.120}, and a column has one type") from None
-
-
-def _resolve(reference: str, root: Any) -> Any:
-    """The registry has no way to retrieve a document, so nothing is ever fetched."""
-    # Imported here, so that a job without references starts sooner.
-    from referencing import Registry, Resource
-    from referencing.exceptions import PointerToNowhere, Unresolvable
-
-    resolver = Registry[Any]().resolver_with_root(Resource.opaque(root))
-    try:
-        return resolver.lookup(reference).contents
-    except (PointerToNowhere, ValueError):
-        raise JobError(f"it is not a valid JSON Schema ('{reference}' leads nowhere)") from None
-    except Unresolvable:
-        raise JobError(f"'{reference}' lies outside the schema; put it under $defs") from None
