@@ -14,7 +14,7 @@ from torch import Tensor
 
 from mmbatch.models.families.reference import Reference
 from mmbatch.models.hardware import Placement
-from mmbatch.models.inputs.chat import ChatFormat, LaidOutItem
+from mmbatch.models.inputs.chat import ChatFormat, LaidOutItem, TemplateOptions
 from mmbatch.models.inputs.layout import ItemLayout, Prompt, find_runs
 from mmbatch.models.inputs.message import Message
 from mmbatch.models.inputs.processed import Processed
@@ -76,8 +76,10 @@ class Family(ABC):
                 media = ImageOps.pad(media, size, color="white")
         return self.process(modality, media)
 
-    def prompt(self, messages: Sequence[Message[LaidOutItem]]) -> Prompt:
-        return self.chat.prompt(messages)
+    def prompt(
+        self, messages: Sequence[Message[LaidOutItem]], options: TemplateOptions = None
+    ) -> Prompt:
+        return self.chat.prompt(messages, options)
 
     def video_defaults(self) -> tuple[float, int]:
         """Frames a second, and the most frames."""
@@ -113,7 +115,10 @@ class Family(ABC):
 
     @cached_property
     def chat(self) -> ChatFormat:
-        return ChatFormat(self.chat_tokenizer, self.chat_template(), self.placeholders())
+        return self.chat_format(self.chat_template())
+
+    def chat_format(self, template: str | None) -> ChatFormat:
+        return ChatFormat(self.chat_tokenizer, template, self.placeholders(), self.context_tokens)
 
     @property
     def context_tokens(self) -> int:

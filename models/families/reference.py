@@ -2,6 +2,7 @@
 
 from typing import Any
 
+from mmbatch.models.inputs.chat import prompt_ending
 from mmbatch.models.inputs.processed import AUDIO_RATE, Video
 from mmbatch.models.inputs.processor_settings import video_arguments
 
@@ -14,6 +15,9 @@ class Reference:
         self.model = model
         self.processor = processor
         self.settings = settings
+        # A batch line's own, set before each row.
+        self.template_options: dict[str, Any] = {}
+        self.repetition_penalty: float | None = None
 
     def text(self, chat: TransformersMessages) -> str:
         takes_parts = hasattr(self.processor, "tokenizer")  # a text model's template takes strings
@@ -22,9 +26,8 @@ class Reference:
             parts = [_without_media(part) for part in message["content"]]
             content = parts if takes_parts else "".join(part["text"] for part in parts)
             bare.append({**message, "content": content})
-        return str(
-            self.processor.apply_chat_template(bare, add_generation_prompt=True, tokenize=False)
-        )
+        arguments = prompt_ending(chat) | self.template_options
+        return str(self.processor.apply_chat_template(bare, tokenize=False, **arguments))
 
     def inputs(self, chat: TransformersMessages) -> Any:
         arguments: dict[str, Any] = {}
@@ -60,6 +63,8 @@ class Reference:
         return self.processor.decode(tokens[0, length:], skip_special_tokens=True).strip(), length
 
     def generate(self, inputs: Any, max_tokens: int) -> Any:
+        if self.repetition_penalty:
+            inputs = {**inputs, "repetition_penalty": self.repetition_penalty}
         return self.model.generate(
             **inputs, max_new_tokens=max_tokens, do_sample=False, num_beams=1, use_cache=True
         )

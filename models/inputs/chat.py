@@ -1,10 +1,13 @@
 """Turns messages into a prompt through the model's own chat template."""
 
 import functools
+import inspect
 import json
 import re
-from collections.abc import Iterable, Sequence
+from collections import defaultdict
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
+from itertools import accumulate, pairwise
 from typing import Any
 
 import numpy as np
@@ -12,13 +15,25 @@ from jinja2 import TemplateError
 from tokenizers import Tokenizer
 
 from mmbatch.models.errors import JobError, RowError
-from mmbatch.models.inputs.layout import ItemKey, ItemLayout, PlacedItem, Prompt, spread_positions
+from mmbatch.models.inputs.layout import (
+    ItemKey,
+    ItemLayout,
+    PlacedItem,
+    Prompt,
+    check_fits,
+    spread_positions,
+)
+from mmbatch.models.inputs.length import PIECE_CHARACTERS, least_token_counts
 from mmbatch.models.inputs.message import Message, items_of
 
 # Put inside a control token's spelling, this noncharacter hides it from the tokenizer.
 BREAK = "\ufdd0"
 LITERAL_BREAK = f"{BREAK}\ufdd1"
 SPLIT_TOKEN = f"{BREAK}\ufdd2"
+MESSAGES_AT_FIRST = 1024
+
+TemplateOptions = Mapping[str, Any] | None
+"""A row's own arguments for the chat template: its variables, and how the prompt ends."""
 
 
 @dataclass(frozen=True)
@@ -37,12 +52,19 @@ class ChatFormat:
     neighbours, and misses placeholders that are not in the vocabulary.
     """
 
-    def __init__(self, tokenizer: Any, template: str | None, placeholders: dict[str, str]) -> None:
+    def __init__(
+        self,
+        tokenizer: Any,
+        template: str | None,
+        placeholders: dict[str, str],
+        context_tokens: int,
+    ) -> None:
         """`placeholders` holds the text that the template writes for each modality."""
         if not template:
             raise JobError("The model has no chat template. Use its instruction-tuned version.")
         self._tokenizer = tokenizer
         self._template = template
+        self._context_tokens = context_tokens
         self._backend = Tokenizer.from_str(tokenizer.backend_tokenizer.to_str())
         self._backend.no_truncation()
         self._backend.no_padding()
@@ -52,18 +74,38 @@ class ChatFormat:
             if token.special or re.fullmatch(r"<.+>", token.content)
         }
         self.control_ids = set(self._control)
+        added = tokenizer.added_tokens_decoder.values()
+        self._takes_space_before = {token.content for token in added if token.lstrip}
+        self._takes_space_after = {token.content for token in added if token.rstrip}
         self._placeholders = placeholders
         self._placeholder = _any_of(placeholders.values())
         self._reserved = _any_of([*self._control.values(), *placeholders.values()])
         self._takes_parts = self._template_takes_parts()
 
-    def prompt(self, messages: Sequence[Message[LaidOutItem]]) -> Prompt:
+    def prompt(
+        self, messages: Sequence[Message[LaidOutItem]], options: TemplateOptions = None
+    ) -> Prompt:
+        count = MESSAGES_AT_FIRST
+        while count < len(messages):  # a hopeless chat is given up before all of it is rendered
+            if messages[count - 1].role == "user":
+                text, _ = self._text_and_anchors(messages[:count], options)
+                self._check_length(text)
+                count *= 2
+            count += 1
+        text, anchors = self._text_and_anchors(messages, options)
+        self._check_length(text)
+        return self._expand(text, anchors)
+
+    def _text_and_anchors(
+        self, messages: Sequence[Message[LaidOutItem]], options: TemplateOptions
+    ) -> tuple[str, dict[int, LaidOutItem]]:
+        """The prompt as text, and each item by the character at which it stands."""
         items = items_of(messages)
         chat = [
             {"role": message.role, "content": list(map(self._content, message.parts))}
             for message in messages
         ]
-        texts = self._placeholder.split(self.render(chat))
+        texts = self._placeholder.split(self.render(chat, options))
         if len(texts) != len(items) + 1:
             raise RowError(
                 f"the model's chat template placed {len(texts) - 1} of the {len(items)} media items"
@@ -75,7 +117,13 @@ class ChatFormat:
             text += item.layout.text_before
             anchors[len(text)] = item
             text += self._control[item.layout.token_ids[0]] + item.layout.text_after + following
-        return self._expand(text, anchors)
+        return text, anchors
+
+    def _check_length(self, text: str) -> None:
+        """A hopeless text is given up after about one context of it."""
+        if len(text) > PIECE_CHARACTERS:
+            for least_tokens in accumulate(self._least_token_counts(text)):
+                check_fits(least_tokens, self._context_tokens)
 
     def cut_item(self, expansion: str) -> tuple[str, list[int], str]:
         """An item's expansion as: text, the tokens between its outermost control tokens, text."""
@@ -85,15 +133,15 @@ class ChatFormat:
         tokens = self._backend.encode(expansion[start:stop], add_special_tokens=False).ids
         return expansion[:start], tokens, expansion[stop:]
 
-    def render(self, chat: list[dict[str, Any]]) -> str:
+    def render(self, chat: list[dict[str, Any]], options: TemplateOptions = None) -> str:
         """Messages in transformers' form as text. Some templates take each as one string."""
         if self._takes_parts:
-            return self._apply_template(chat)
+            return self._apply_template(chat, options)
         as_strings = []
         for message in chat:
             text = "".join(map(self._spelling, message["content"]))
             as_strings.append({**message, "content": text})
-        return self._apply_template(as_strings)
+        return self._apply_template(as_strings, options)
 
     def _spelling(self, part: dict[str, str]) -> str:
         return part["text"] if part["type"] == "text" else self._placeholders[part["type"]]
@@ -102,23 +150,58 @@ class ChatFormat:
         content = [{"type": "image"}, {"type": "text", "text": LITERAL_BREAK}]
         try:
             rendered = self._apply_template([{"role": "user", "content": content}])
-        except (TemplateError, TypeError):
+        except (TemplateError, TypeError, RowError):
             return False
         return LITERAL_BREAK in rendered and self._placeholder.search(rendered) is not None
 
-    def _apply_template(self, chat: list[dict[str, Any]]) -> str:
-        rendered: str = self._tokenizer.apply_chat_template(
-            chat, chat_template=self._template, add_generation_prompt=True, tokenize=False
-        )
+    def _apply_template(self, chat: list[dict[str, Any]], options: TemplateOptions = None) -> str:
+        arguments = prompt_ending(chat)
+        for name, value in (options or {}).items():
+            if name not in arguments and name in self._library_arguments:
+                raise RowError(f"`chat_template_kwargs` can't set `{name}`")
+            arguments[name] = self._escaped(value) if isinstance(value, str) else value
+        try:
+            rendered: str = self._tokenizer.apply_chat_template(
+                chat, chat_template=self._template, tokenize=False, **arguments
+            )
+        except ValueError as error:  # whose later sentences quote the whole chat
+            raise RowError(f"the model's chat template failed: {error!s:.120}") from None
         return rendered
+
+    @functools.cached_property
+    def _library_arguments(self) -> set[str]:
+        """Names that mean something to transformers, and so are no variables of the template."""
+        parameters = inspect.signature(self._tokenizer.apply_chat_template).parameters
+        return {*parameters, "messages", "conversations"}
 
     def _content(self, part: str | LaidOutItem) -> dict[str, str]:
         if isinstance(part, LaidOutItem):
             return {"type": part.modality}
-        text = part.replace(BREAK, LITERAL_BREAK)
+        return {"type": "text", "text": self._escaped(part)}
+
+    def _escaped(self, text: str) -> str:
+        text = text.replace(BREAK, LITERAL_BREAK)
         while self._reserved.search(text):  # one spelling may hold another
-            text = self._reserved.sub(lambda found: SPLIT_TOKEN.join(found[0]), text)
-        return {"type": "text", "text": text}
+            text = self._reserved.sub(_split_spelling, text)
+        return text
+
+    def _least_token_counts(self, text: str) -> Iterator[int]:
+        """Their sum is no more than the tokens that `_expand` would give."""
+        controls = ["", *self._reserved.findall(text), ""]
+        plain = []
+        for (before, after), between in zip(
+            pairwise(controls), self._reserved.split(text), strict=True
+        ):
+            if before in self._takes_space_after:
+                between = between.lstrip()
+            if after in self._takes_space_before:
+                between = between.rstrip()
+            if BREAK in between:
+                yield from least_token_counts(_unescaped(between), self._without_control)
+            else:
+                plain.append(between)
+            plain.append(after)
+        yield from least_token_counts("".join(plain), self._backend)
 
     def _expand(self, text: str, anchors: dict[int, LaidOutItem]) -> Prompt:
         encoding = self._backend.encode(text, add_special_tokens=False)
@@ -153,7 +236,7 @@ class ChatFormat:
         return Prompt(token_ids, tuple(placed), positions)
 
     def _as_text(self, escaped: str) -> list[int]:
-        text = escaped.replace(SPLIT_TOKEN, "").replace(LITERAL_BREAK, BREAK)
+        text = _unescaped(escaped)
         ids: list[int] = self._without_control.encode(text, add_special_tokens=False).ids
         return ids
 
@@ -167,6 +250,20 @@ class ChatFormat:
         return tokenizer
 
 
+def prompt_ending(chat: list[dict[str, Any]]) -> dict[str, Any]:
+    """As arguments of `apply_chat_template`. The model continues a last message that is its own."""
+    continues = chat[-1]["role"] == "assistant"
+    return {"continue_final_message": continues, "add_generation_prompt": not continues}
+
+
+def _split_spelling(found: re.Match[str]) -> str:
+    return found[0][0] + SPLIT_TOKEN + found[0][1:]
+
+
+def _unescaped(text: str) -> str:
+    return text.replace(SPLIT_TOKEN, "").replace(LITERAL_BREAK, BREAK)
+
+
 def _item_between(anchors: dict[int, LaidOutItem], start: int, stop: int) -> LaidOutItem | None:
     for character in range(start, stop):
         if character in anchors:
@@ -175,5 +272,9 @@ def _item_between(anchors: dict[int, LaidOutItem], start: int, stop: int) -> Lai
 
 
 def _any_of(spellings: Iterable[str]) -> re.Pattern[str]:
-    longest_first = sorted(set(spellings), key=len, reverse=True)
-    return re.compile("|".join(map(re.escape, longest_first)) or "(?!)")
+    """Grouped by their starts, so that a "<" in a text is not tried against each of hundreds."""
+    endings = defaultdict(list)
+    for spelling in sorted(set(spellings), key=len, reverse=True):
+        endings[re.escape(spelling[:2])].append(re.escape(spelling[2:]))
+    groups = [f"{start}(?:{'|'.join(rest)})" for start, rest in endings.items()]
+    return re.compile("|".join(groups) or "(?!)")
