@@ -11,6 +11,7 @@ import llguidance.hf
 from mmbatch.models.errors import JobError, RowError, cause_of
 from mmbatch.models.families.base import Family
 from mmbatch.pipeline.answers.grammar import grammar_of
+from mmbatch.pipeline.answers.line_settings import LineSettings
 from mmbatch.pipeline.answers.schema_types import arrow_type, fitted
 from mmbatch.pipeline.engine.choice_tree import ChoiceTree
 from mmbatch.pipeline.engine.guides import GrammarGuide, StopGuide
@@ -42,7 +43,7 @@ class Answerer:
     A row that can't be answered gets a failed `Answer`, and raises nothing.
     """
 
-    def __init__(self, settings: AnswerSettings, vocabulary: Vocabulary, *, typed: bool) -> None:
+    def __init__(self, settings: LineSettings, vocabulary: Vocabulary, *, typed: bool) -> None:
         """`typed` says that the answer must fit its schema's Arrow type."""
         self._settings = settings
         self._vocabulary = vocabulary
@@ -53,7 +54,14 @@ class Answerer:
         tree = None
         if settings.choices:
             tree = ChoiceTree(settings.choices, vocabulary.encode)
-        self.rules = Rules(sampling, settings.logprobs, self._guide_factory(), tree)
+        self.rules = Rules(
+            sampling,
+            settings.logprobs,
+            self._guide_factory(),
+            tree,
+            settings.min_p,
+            settings.repetition_penalty,
+        )
 
     def answer(self, sequence: Sequence) -> Answer:
         try:
@@ -66,6 +74,8 @@ class Answerer:
                 raise RowError(
                     "the model's logits are not finite; try a wider `precision`, such as float32"
                 )
+            if sequence.finish_reason == "stuck":
+                raise RowError("the schema was too complex to follow to the answer's end")
             if self.rules.choices:
                 return self._chosen(sequence, self.rules.choices)
             text = self._json(sequence) if self._settings.schema_ else self._text(sequence)
@@ -81,15 +91,15 @@ class Answerer:
 
     def _guide_factory(self) -> Callable[[], Guide] | None:
         settings = self._settings
-        if settings.schema_:
-            matcher = llguidance.LLMatcher(
-                self._vocabulary.for_grammars, grammar_of(settings.schema_), log_level=0
-            )
+        grammar = _grammar(settings)
+        if grammar:
+            matcher = llguidance.LLMatcher(self._vocabulary.for_grammars, grammar, log_level=0)
             if matcher.is_error():
                 raise JobError(f"The schema can't be enforced: {matcher.get_error():.300}")
             return partial(GrammarGuide, matcher)
-        if settings.stop:
-            return partial(StopGuide, settings.stop, self._vocabulary.to_text)
+        if settings.stop or settings.stop_token_ids:
+            to_text = self._vocabulary.to_text
+            return partial(StopGuide, settings.stop, settings.stop_token_ids, to_text)
         return None
 
     def _text(self, sequence: Sequence) -> str:
@@ -105,8 +115,6 @@ class Answerer:
                 f"the JSON answer was cut off by max_tokens ({sequence.max_tokens}); raise it, or "
                 "bound the schema with maxLength and maxItems"
             )
-        if sequence.finish_reason == "stuck":
-            raise RowError("the schema was too complex to follow to the answer's end")
         ends = self._vocabulary.for_grammars.eos_tokens
         tokens = [token for token in sequence.output if token not in ends]
         text = self._vocabulary.for_grammars.decode_str(tokens).strip()
@@ -130,6 +138,16 @@ class Answerer:
         )
 
 
+def _grammar(settings: LineSettings) -> str | None:
+    if settings.schema_:
+        return grammar_of(settings.schema_)
+    if settings.guided_choice:
+        return llguidance.grammar_from("choice", json.dumps(settings.guided_choice))
+    if settings.guided_regex:
+        return llguidance.grammar_from("regex", settings.guided_regex)
+    return None
+
+
 class Answerers:
     """Gives the answerer for a request's task and options.
 
@@ -139,7 +157,7 @@ class Answerers:
 
     def __init__(self, family: Family, tasks: Iterable[AnswerSettings]) -> None:
         self._vocabulary = Vocabulary(family)
-        self._tasks = list(tasks)
+        self._tasks = [LineSettings.model_construct(**dict(task)) for task in tasks]
         self._by_task = [Answerer(task, self._vocabulary, typed=True) for task in self._tasks]
         self._by_options = lru_cache(64)(self._with_options)
 
@@ -151,7 +169,7 @@ class Answerers:
     def _with_options(self, task: int, options: str) -> Answerer:
         shared = self._tasks[task]
         try:
-            settings = AnswerSettings.model_validate(shared.model_dump() | json.loads(options))
+            settings = LineSettings.model_validate(shared.model_dump() | json.loads(options))
             return Answerer(settings, self._vocabulary, typed=shared.schema_ is not None)
         except ValueError as error:
             raise RowError(f"the row's own schema or settings: {cause_of(error)}") from error

@@ -7,20 +7,24 @@ from mmbatch.pipeline.engine.sequence import Sequence
 
 
 class StopGuide:
-    """Ends a sequence once its text holds a stop string. It rules no token out."""
+    """Ends a sequence once its text holds a stop string, or at a stop token."""
 
-    def __init__(self, stops: list[str], to_text: Callable[[list[int]], str]) -> None:
+    def __init__(
+        self, stops: list[str], stop_tokens: list[int], to_text: Callable[[list[int]], str]
+    ) -> None:
         self._stops = stops
+        self._stop_tokens = set(stop_tokens)
         self._to_text = to_text
         # No token is shorter than a byte, and the first of a slice may lose its leading space.
-        self._tail_tokens = max(len(stop.encode()) for stop in stops) + 4
+        self._tail_tokens = max((len(stop.encode()) for stop in stops), default=0) + 4
 
     def allowed(self) -> None:
         return None
 
     def follow(self, sequence: Sequence) -> None:
         tail = self._to_text(sequence.output[-self._tail_tokens :])
-        if any(stop in tail for stop in self._stops):
+        is_at_stop_token = not self._stop_tokens.isdisjoint(sequence.output[-1:])
+        if is_at_stop_token or any(stop in tail for stop in self._stops):
             sequence.finish_reason = "stop"
 
 

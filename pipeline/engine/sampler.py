@@ -43,29 +43,35 @@ class Sampler:
 
     def pick(self, logits: Tensor, sequences: list[Sequence]) -> Tensor:
         """Minus infinity only rules a token out, and any NaN becomes its row's largest logit."""
-        if self._penalty != 1:
-            logits = self._penalised(logits.float(), sequences)
+        rows_by_penalty: dict[float, list[int]] = defaultdict(list)
+        for row, sequence in enumerate(sequences):
+            rows_by_penalty[sequence.repetition_penalty or self._penalty].append(row)
+        for penalty, rows in rows_by_penalty.items():
+            if penalty != 1:
+                logits = _penalised(logits.float(), rows, sequences, penalty)
         largest, tokens = logits.max(-1)  # several times as fast as argmax on a CPU
-        rows_by_settings: dict[Sampling, list[int]] = defaultdict(list)
+        rows_by_settings: dict[tuple[Sampling, float], list[int]] = defaultdict(list)
         for row, sequence in enumerate(sequences):
             settings = sequence.sampling or self.settings
             if settings.temperature:
-                rows_by_settings[settings].append(row)
-        for settings, rows in rows_by_settings.items():
+                rows_by_settings[settings, sequence.min_p].append(row)
+        for (settings, min_p), rows in rows_by_settings.items():
             places = to_device(np.array(rows), logits.device)
-            probabilities = _probabilities(logits[places].float(), settings)
+            probabilities = _probabilities(logits[places].float(), settings, min_p)
             tokens[places] = _drawn(probabilities, [sequences[row] for row in rows])
         return torch.where(largest.isfinite(), tokens, NO_TOKEN)
 
-    def _penalised(self, scores: Tensor, sequences: list[Sequence]) -> Tensor:
-        width = scores.shape[1]
-        places = []
-        for row, sequence in enumerate(sequences):
-            places += [row * width + token for token in sequence.seen_tokens()]
-        seen = to_device(np.array(places), scores.device)
-        values = scores.take(seen)
-        penalised = torch.where(values < 0, values * self._penalty, values / self._penalty)
-        return scores.put(seen, penalised)
+
+def _penalised(
+    scores: Tensor, rows: list[int], sequences: list[Sequence], penalty: float
+) -> Tensor:
+    width = scores.shape[1]
+    places = []
+    for row in rows:
+        places += [row * width + token for token in sequences[row].seen_tokens()]
+    seen = to_device(np.array(places), scores.device)
+    values = scores.take(seen)
+    return scores.put(seen, torch.where(values < 0, values * penalty, values / penalty))
 
 
 def _within_grammars(logits: Tensor, sequences: list[Sequence]) -> Tensor:
@@ -88,7 +94,7 @@ def _within_grammars(logits: Tensor, sequences: list[Sequence]) -> Tensor:
     return logits.masked_fill(allowed == 0, -torch.inf)
 
 
-def _probabilities(scores: Tensor, settings: Sampling) -> Tensor:
+def _probabilities(scores: Tensor, settings: Sampling, min_p: float) -> Tensor:
     temperature = min(max(settings.temperature, COLDEST), HOTTEST)
     scores = (scores - scores.amax(-1, keepdim=True)) / temperature
     if settings.top_k:
@@ -98,8 +104,13 @@ def _probabilities(scores: Tensor, settings: Sampling) -> Tensor:
     if settings.top_p < 1:
         ranked, order = probabilities.sort(descending=True)
         unlikely = ranked.cumsum(-1) - ranked >= settings.top_p
-        ranked[:, 1:].masked_fill_(unlikely[:, 1:], 0)  # the likeliest stays, however small top_p is
+        ranked[:, 1:].masked_fill_(
+            unlikely[:, 1:], 0
+        )  # the likeliest stays, however small top_p is
         probabilities.scatter_(-1, order, ranked)
+    if min_p:
+        least = min_p * probabilities.amax(-1, keepdim=True)
+        probabilities.masked_fill_(probabilities < least, 0)
     return probabilities
 
 

@@ -13,7 +13,7 @@ from mmbatch.pipeline.engine.choice_tree import Branch, ChoiceTree, LogProbabili
 from mmbatch.pipeline.settings import Sampling
 
 NO_TOKEN = -1
-"""What the sampler gives for logits that are not finite. It ends the sequence, and fails its row."""
+"""What the sampler gives for logits that are not finite. It fails the sequence's row."""
 
 
 class Guide(Protocol):
@@ -34,6 +34,8 @@ class Rules:
     logprobs: bool = False
     new_guide: Callable[[], Guide] | None = None
     choices: ChoiceTree | None = None
+    min_p: float = 0.0
+    repetition_penalty: float | None = None  # None for the model's own
 
 
 @dataclass(eq=False)
@@ -53,6 +55,8 @@ class Sequence:
     computed: int = 0  # tokens whose KV is in `blocks` once the scheduled step has run
     finish_reason: Literal["stop", "length", "no room", "stuck"] | None = None
     sampling: Sampling | None = None  # None for the sampler's own
+    min_p: float = 0.0
+    repetition_penalty: float | None = None
     guide: Guide | None = None
     logprobs: list[float] | None = None
     branch: Branch | None = None  # with one, `output` holds its tokens, and none is sampled
@@ -71,6 +75,8 @@ class Sequence:
         """`room` is what the model's context leaves for the answer."""
         sequence = cls(name, prompt, chain, min(rules.sampling.max_tokens, room), seed)
         sequence.sampling = rules.sampling
+        sequence.min_p = rules.min_p
+        sequence.repetition_penalty = rules.repetition_penalty
         if rules.logprobs:
             sequence.logprobs = []
         if rules.new_guide:
