@@ -9,6 +9,7 @@ import typer
 from mmbatch.jobs.cli import demo, encode, plan, report, run, store, verify
 from mmbatch.jobs.cli.exit_codes import BROKE_OFF, REFUSED
 from mmbatch.jobs.cli.job_flags import with_job_flags
+from mmbatch.jobs.cluster.logs import prepare_log
 from mmbatch.models.errors import JobError, RunError
 
 STOPPING_SIGNALS = (signal.SIGINT, signal.SIGTERM)
@@ -35,6 +36,7 @@ class _Interrupted(BaseException):
 def main() -> None:
     for number in STOPPING_SIGNALS:
         signal.signal(number, _interrupt)
+    prepare_log()
     try:
         app()
     except JobError as error:

@@ -1,5 +1,6 @@
 """Sends calls through a Dask client, and keeps track of the workers that are there."""
 
+import asyncio
 import itertools
 import logging
 import threading
@@ -11,6 +12,7 @@ from typing import Any, Generic
 
 from distributed import Client, Future, KilledWorker
 from distributed.client import AllExit
+from distributed.comm.core import CommClosedError
 
 from mmbatch.jobs.cluster.on_worker import CannotStart, call_stage
 from mmbatch.jobs.cluster.workers import DECODE, MODEL, Pending, Result, Role, Worker, WorkerLost
@@ -20,9 +22,19 @@ from mmbatch.pipeline.protocol import Setup
 logger = logging.getLogger("mmbatch")
 
 
+def hide_closed_connections() -> None:
+    """Dask logs them with a traceback, also after its cluster has closed. The driver says what a
+    lost worker or scheduler means for the run.
+    """
+    names = [name for name in logging.root.manager.loggerDict if name.startswith("distributed")]
+    for name in [*names, "asyncio", "tornado.application"]:
+        logging.getLogger(name).addFilter(_is_news)
+
+
 def _is_news(record: logging.LogRecord) -> bool:
-    """A fetch that timed out leaves a coroutine behind in Dask, which raises if its worker dies."""
-    return not (record.exc_info and isinstance(record.exc_info[1], AllExit))
+    # A fetch that timed out leaves a coroutine behind, which raises AllExit if its worker dies.
+    endings = (AllExit, CommClosedError, asyncio.CancelledError)
+    return not (record.exc_info and isinstance(record.exc_info[1], endings))
 
 
 class DaskCluster:
@@ -31,7 +43,6 @@ class DaskCluster:
     """
 
     def __init__(self, client: Client) -> None:
-        logging.getLogger("asyncio").addFilter(_is_news)
         self._client = client
         self._workers: list[Worker] = []  # replaced and never changed, since other threads read it
         self._gone: set[str] = set()

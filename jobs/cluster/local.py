@@ -11,7 +11,7 @@ from contextlib import ExitStack, suppress
 import dask
 from distributed import Client, LocalCluster
 
-from mmbatch.jobs.cluster.client import DaskCluster
+from mmbatch.jobs.cluster.client import DaskCluster, hide_closed_connections
 from mmbatch.jobs.cluster.on_worker import host_cores
 from mmbatch.jobs.cluster.supervisor import DASK_SETTINGS, LOOPBACK
 from mmbatch.jobs.cluster.workers import DECODE, MODEL, Role, Worker
@@ -22,6 +22,7 @@ class LocalDaskCluster(DaskCluster):
     """Dask's own way to start workers would run the caller's script again in each."""
 
     def __init__(self) -> None:
+        hide_closed_connections()
         self._counts: dict[Role, int] = {MODEL: 0, DECODE: 0}
         with ExitStack() as stack:
             stack.enter_context(dask.config.set(DASK_SETTINGS))
@@ -38,6 +39,7 @@ class LocalDaskCluster(DaskCluster):
                 # -P keeps files in the working directory from shadowing libraries.
                 [sys.executable, "-P", "-m", "mmbatch.jobs.cluster.supervisor", address, scratch],
                 stdin=subprocess.PIPE,
+                stdout=2,  # standard output is for the summary
                 bufsize=0,
                 start_new_session=True,  # Ctrl-C is for the driver, which commits first
                 env=_worker_environment(),

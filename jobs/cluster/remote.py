@@ -7,7 +7,7 @@ from importlib.metadata import version
 import dask
 from distributed import Client, fire_and_forget
 
-from mmbatch.jobs.cluster.client import DaskCluster
+from mmbatch.jobs.cluster.client import DaskCluster, hide_closed_connections
 from mmbatch.jobs.cluster.on_worker import CannotStart, end_run
 from mmbatch.jobs.cluster.supervisor import CLIENT_SETTINGS
 from mmbatch.jobs.cluster.workers import Worker
@@ -22,6 +22,7 @@ class RemoteDaskCluster(DaskCluster):
     """An unfit worker refuses the job before it begins. One that joins later is left out."""
 
     def __init__(self, address: str, run_id: str) -> None:
+        hide_closed_connections()
         self._run_id = run_id
         self._begun = False
         self._settings = ExitStack()

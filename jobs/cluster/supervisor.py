@@ -23,6 +23,7 @@ from typing import Any, NamedTuple, NoReturn
 import dask
 from distributed import Worker
 
+from mmbatch.jobs.cluster.logs import add_times
 from mmbatch.models.kernels.native.build import compiled
 
 LOOPBACK: dict[str, Any] = {"host": "127.0.0.1", "protocol": "tcp://"}
@@ -154,6 +155,7 @@ def main() -> None:
     # A call's exception, and the loss of a peer, reach the user through the driver.
     for name in ("distributed", "tornado.application", "asyncio"):
         logging.getLogger(name).setLevel(logging.CRITICAL)
+    add_times()
     dask.config.set(DASK_SETTINGS)
     with ThreadPoolExecutor(1) as beside:  # its thread has ended before the first fork
         beside.submit(compiled)  # a worker that finds no kernels tries again, and says why
