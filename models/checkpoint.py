@@ -1,8 +1,11 @@
 """Finds a model's files and fingerprints them, without importing torch."""
 
 import json
+import time
+from contextlib import ExitStack
 from dataclasses import dataclass
 from pathlib import Path
+from typing import Any
 
 from blake3 import blake3
 
@@ -73,10 +76,18 @@ def _download(model: str, revision: str | None, patterns: list[str]) -> Path:
     from huggingface_hub import snapshot_download
     from huggingface_hub.utils.tqdm import tqdm
 
+    shown_from = time.monotonic() + 2
+    bars = ExitStack()  # the library leaves some open, with the cursor in the middle of a line
+
     class BarOnlyForLongDownloads(tqdm):
         def __init__(self, *args: object, **options: object) -> None:
-            options |= {"delay": 2, "leave": False, "disable": None}
+            options |= {"leave": False, "disable": None}
             super().__init__(*args, **options)  # type: ignore[no-untyped-call]
+            bars.callback(self.close)
+
+        def display(self, *args: Any, **options: Any) -> Any:
+            """The library's own refreshes would pass over tqdm's `delay`."""
+            return time.monotonic() >= shown_from and super().display(*args, **options)
 
     try:
         folder = snapshot_download(
@@ -91,4 +102,6 @@ def _download(model: str, revision: str | None, patterns: list[str]) -> Path:
             f"The model '{model}' is not a folder, and can't be fetched from the hub. Check its "
             f"name, its revision and your access to it.\n{cause_of(error)[:300]}"
         ) from error
+    finally:
+        bars.close()
     return Path(str(folder))

@@ -52,6 +52,7 @@ class _Driver:
         self._checked = checked
         self._breaker = CircuitBreaker(job.allow_failed)
         self._stats = resources.enter_context(closing(RunStats(checked.started)))
+        self._progress = resources.enter_context(closing(ProgressDisplay(job.progress)))
         self._folder = None
         kept_names = []
         if job.output and mode is not Mode.ENCODE:
@@ -81,7 +82,6 @@ class _Driver:
             self._output = Output(
                 self._folder, self._ledger, self._kept, self._settings, answer_columns
             )
-        self._progress = resources.enter_context(closing(ProgressDisplay(job.progress)))
 
     def run(self) -> dict[str, Any]:
         output = self._output

@@ -119,6 +119,8 @@ def _plain_answers(job: Job, excluded: Location | None, wanted: set[int]) -> lis
             messages = _decoded_messages(scanned, decoding)
             options = json.loads(scanned.request.options or "{}")
             max_tokens = options.get("max_tokens", job.max_tokens)
+            reference.template_options = options.get("chat_template_kwargs", {})
+            reference.repetition_penalty = options.get("repetition_penalty")
             try:
                 answers.append(_PlainAnswer(*reference.answer(messages, max_tokens)))
             except (ValueError, RuntimeError) as error:  # such as for "<image>" in a text cell

@@ -28,9 +28,8 @@ def read_messages(cell: Any, column: str) -> list[Message[CellItem]]:
             messages.append(_read_message(message, column))
         except RowError as error:
             raise RowError(f"message {number}: {error}") from None
-    last_role = messages[-1].role
-    if last_role != "user":
-        raise RowError(f"the last message is the {last_role}'s, so there is nothing to answer")
+    if messages[-1].role == "system":
+        raise RowError("the last message is the system's, so there is nothing to answer")
     return messages
 
 

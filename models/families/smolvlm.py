@@ -14,7 +14,7 @@ from torch import Tensor
 from mmbatch.models.errors import JobError
 from mmbatch.models.families.base import EMBEDDINGS, Embeddings, Encoder, Family
 from mmbatch.models.hardware import Placement
-from mmbatch.models.inputs.chat import ChatFormat, LaidOutItem
+from mmbatch.models.inputs.chat import ChatFormat, LaidOutItem, TemplateOptions
 from mmbatch.models.inputs.layout import Prompt
 from mmbatch.models.inputs.message import Message, items_of
 from mmbatch.models.inputs.pixels import KEEP_BYTES, pack_pixels, unpack_pixels
@@ -42,17 +42,19 @@ class SmolVLM(Family):
                 "change. `processor.size` sets how many tiles an image gets."
             )
 
-    def prompt(self, messages: Sequence[Message[LaidOutItem]]) -> Prompt:
+    def prompt(
+        self, messages: Sequence[Message[LaidOutItem]], options: TemplateOptions = None
+    ) -> Prompt:
         has_video = any(item.modality == "video" for item in items_of(messages))
         chat = self._video_chat if has_video else self.chat
-        return chat.prompt(messages)
+        return chat.prompt(messages, options)
 
     @cached_property
     def _video_chat(self) -> ChatFormat:
         """The published template drops videos, so the processor swaps in this one for them."""
         from transformers.models.smolvlm.processing_smolvlm import DEFAULT_CHAT_TEMPLATE
 
-        return ChatFormat(self.chat_tokenizer, DEFAULT_CHAT_TEMPLATE, self.placeholders())
+        return self.chat_format(DEFAULT_CHAT_TEMPLATE)
 
     def video_defaults(self) -> tuple[float, int]:
         return self.setting("video", "fps") or 1.0, self.setting("video", "num_frames") or 64

@@ -8,13 +8,12 @@ from mmbatch.models.inputs.chat import LaidOutItem
 from mmbatch.models.inputs.layout import check_fits
 from mmbatch.models.inputs.message import Message
 from mmbatch.models.inputs.processed import Processed
+from mmbatch.pipeline.answers.line_settings import template_options
 from mmbatch.pipeline.media.content import check_unchanged
 from mmbatch.pipeline.media.isolated import DECODER
 from mmbatch.pipeline.protocol import SHIPMENT_BYTES, Prepared, Setup, Shard
 from mmbatch.pipeline.request import Answer, Item, Request
 from mmbatch.pipeline.stages.handoff import Handoff
-
-MOST_CHARACTERS_PER_TOKEN = 256
 
 
 class _ItemFailure(NamedTuple):
@@ -80,7 +79,6 @@ class PrepareStage:
                 parts: list[str | LaidOutItem] = []
                 for part in message.parts:
                     if isinstance(part, str):
-                        least_tokens += len(part) // MOST_CHARACTERS_PER_TOKEN
                         parts.append(part)
                     else:
                         if work.needs_decoding(part.item):
@@ -94,7 +92,7 @@ class PrepareStage:
                     # A hopeless row stops here, before the rest is decoded or tokenised.
                     check_fits(least_tokens, self._context_tokens)
                 messages.append(Message(message.role, parts))
-            prompt = self.family.prompt(messages)
+            prompt = self.family.prompt(messages, template_options(request.options))
             check_fits(len(prompt.token_ids), self._context_tokens)
         except Exception as error:  # a chat template may raise anything
             return Answer.failed("prompt", cause_of(error))

@@ -19,7 +19,7 @@ from mmbatch.models.families.phi4 import official
 from mmbatch.models.families.phi4.reference import Phi4Reference, adapter_for
 from mmbatch.models.families.reference import Reference
 from mmbatch.models.hardware import Placement, to_device
-from mmbatch.models.inputs.chat import LaidOutItem
+from mmbatch.models.inputs.chat import LaidOutItem, TemplateOptions
 from mmbatch.models.inputs.layout import Prompt, embedding_count
 from mmbatch.models.inputs.message import Message, items_of
 from mmbatch.models.inputs.processed import AUDIO_RATE, Processed
@@ -37,9 +37,11 @@ class Phi4(Family):
     def placeholders(self) -> dict[str, str]:
         return {"image": self.processor.image_token, "audio": self.processor.audio_token}
 
-    def prompt(self, messages: Sequence[Message[LaidOutItem]]) -> Prompt:
+    def prompt(
+        self, messages: Sequence[Message[LaidOutItem]], options: TemplateOptions = None
+    ) -> Prompt:
         adapter = adapter_for({item.modality for item in items_of(messages)})
-        return dataclasses.replace(super().prompt(messages), adapter=adapter)
+        return dataclasses.replace(super().prompt(messages, options), adapter=adapter)
 
     def process(self, modality: str, media: Any) -> Processed:
         if modality == "image":

@@ -6,6 +6,7 @@ from typing import Any
 import torch
 import torch.nn.functional as F
 from torch import Tensor
+from transformers import RepetitionPenaltyLogitsProcessor
 
 from mmbatch.models.families.base import Family
 from mmbatch.models.families.reference import Reference, TransformersMessages, parts_of
@@ -39,7 +40,7 @@ class Phi4Reference(Reference):
 
     def text(self, chat: TransformersMessages) -> str:
         self._active = adapter_for({part["type"] for part in parts_of(chat)})
-        return self._family.chat.render(chat)
+        return self._family.chat.render(chat, self.template_options)
 
     @torch.inference_mode()
     def generate(self, inputs: Any, max_tokens: int) -> Any:
@@ -48,9 +49,10 @@ class Phi4Reference(Reference):
         hidden = self.model.embed_tokens_extend(
             token_ids, self.model.embed_tokens(token_ids), **inputs
         )
+        penalise = RepetitionPenaltyLogitsProcessor(self.repetition_penalty or 1.0)
         for _ in range(max_tokens):
             last = self.model(inputs_embeds=hidden, use_cache=False).last_hidden_state[:, -1:]
-            token = F.linear(last, self._head).argmax(-1)
+            token = penalise(token_ids, F.linear(last, self._head)[:, 0]).argmax(-1, keepdim=True)
             token_ids = torch.cat([token_ids, token], 1)
             if int(token) in self._family.end_tokens:
                 break

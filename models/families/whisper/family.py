@@ -16,7 +16,7 @@ from mmbatch.models.families.reference import Reference
 from mmbatch.models.families.whisper.reference import WhisperReference
 from mmbatch.models.families.whisper.windows import is_steady, speech_windows
 from mmbatch.models.hardware import Placement, to_device
-from mmbatch.models.inputs.chat import LaidOutItem
+from mmbatch.models.inputs.chat import LaidOutItem, TemplateOptions
 from mmbatch.models.inputs.layout import ItemLayout, Prompt
 from mmbatch.models.inputs.message import Message, items_of
 from mmbatch.models.inputs.processed import AUDIO_RATE, Processed, Samples
@@ -65,7 +65,9 @@ class Whisper(Family):
             generation.no_timestamps_token_id,
         ]
 
-    def prompt(self, messages: Sequence[Message[LaidOutItem]]) -> Prompt:
+    def prompt(
+        self, messages: Sequence[Message[LaidOutItem]], options: TemplateOptions = None
+    ) -> Prompt:
         items = items_of(messages)
         if len(items) != 1:
             raise RowError(f"Whisper takes one recording in a row, not {len(items)}")

@@ -83,7 +83,7 @@ def test_a_bad_conversation_fails_alone(jobs):
         "no list": None,
         "role": [{"role": "robot", "content": "a"}],
         "no content": [{"role": "user"}],
-        "nothing to answer": [user(text("a")), {"role": "assistant", "content": "b"}],
+        "nothing to answer": [user(text("a")), {"role": "system", "content": "b"}],
         "'file' are not supported": [user({"type": "file"})],
         "no URL": [user({"type": "image"})],
         "takes no audio": [user(linked("audio", b"a"))],
