@@ -49,9 +49,8 @@ class MessageReader:
                 messages.append(self._read_message(message))
             except RowError as error:
                 raise RowError(f"message {number}: {error}") from None
-        last_role = messages[-1].role
-        if last_role != "user":
-            raise RowError(f"the last message is the {last_role}'s, so there is nothing to answer")
+        if messages[-1].role == "system":
+            raise RowError("the last message is the system's, so there is nothing to answer")
         return messages
 
     def _read_message(self, message: Any) -> Message[CellItem]:

@@ -191,7 +191,7 @@ def _warn_of(archives: list[InputFile]) -> None:
 
 def _prefers_media(wanted: Sequence[str], parquet_files: list[InputFile]) -> bool:
     """Whether media files, if there are any, are the rows even where tables lie among them."""
-    if not wanted or not set(wanted) <= set(FOLDER_COLUMNS):
+    if not set(wanted) <= set(FOLDER_COLUMNS):
         return False
     return all(map(_is_part_of_another_output, parquet_files))
 

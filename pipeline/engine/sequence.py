@@ -12,6 +12,9 @@ from mmbatch.pipeline.engine.block_keys import BlockChain
 from mmbatch.pipeline.engine.choice_tree import Branch, ChoiceTree, LogProbabilities
 from mmbatch.pipeline.settings import Sampling
 
+NO_TOKEN = -1
+"""What the sampler gives for logits that are not finite. It fails the sequence's row."""
+
 
 class Guide(Protocol):
     """Follows one sequence. It may rule tokens out, append some, and end the sequence."""
@@ -31,6 +34,8 @@ class Rules:
     logprobs: bool = False
     new_guide: Callable[[], Guide] | None = None
     choices: ChoiceTree | None = None
+    min_p: float = 0.0
+    repetition_penalty: float | None = None  # None for the model's own
 
 
 @dataclass(eq=False)
@@ -50,6 +55,8 @@ class Sequence:
     computed: int = 0  # tokens whose KV is in `blocks` once the scheduled step has run
     finish_reason: Literal["stop", "length", "no room", "stuck"] | None = None
     sampling: Sampling | None = None  # None for the sampler's own
+    min_p: float = 0.0
+    repetition_penalty: float | None = None
     guide: Guide | None = None
     logprobs: list[float] | None = None
     branch: Branch | None = None  # with one, `output` holds its tokens, and none is sampled
@@ -68,6 +75,8 @@ class Sequence:
         """`room` is what the model's context leaves for the answer."""
         sequence = cls(name, prompt, chain, min(rules.sampling.max_tokens, room), seed)
         sequence.sampling = rules.sampling
+        sequence.min_p = rules.min_p
+        sequence.repetition_penalty = rules.repetition_penalty
         if rules.logprobs:
             sequence.logprobs = []
         if rules.new_guide:
@@ -95,8 +104,26 @@ class Sequence:
         """Its length to the rotary embedding. A branch is scored as the prompt alone would be."""
         return self.first_with_logits + 1
 
+    @property
+    def is_spoiled(self) -> bool:
+        """Whether its logits were not finite. Ask only once it has ended."""
+        if self.branch and self.scores is not None:
+            return not np.isfinite(self.scores[self.branch.nodes]).all()
+        return NO_TOKEN in self.output
+
+    def take_back_end(self) -> None:
+        """Make a spoiled sequence what it was before its last step."""
+        self.finish_reason = None
+        if not self.branch:
+            self.output.pop()
+            if self.logprobs:
+                self.logprobs.pop()
+
     def append(self, token: int, end_tokens: frozenset[int]) -> None:
         self.output.append(token)
+        if token == NO_TOKEN:
+            self.finish_reason = "stop"
+            return
         if token in end_tokens:
             self.finish_reason = "stop"
         elif len(self.output) >= self.max_tokens:
