@@ -20,6 +20,10 @@ class Checkpoint:
     folder: Path
     family: FamilyEntry
 
+    def engine_obstacle(self) -> str | None:
+        """Why the engine can't run this model, if it can't."""
+        return self.family.engine_obstacle
+
     def fingerprint(self) -> str:
         """A hash of the weights, configuration and tokenizer: their content, not their place."""
         combined = blake3()

@@ -3,7 +3,7 @@
 import enum
 from dataclasses import dataclass, field
 from pathlib import Path
-from typing import TYPE_CHECKING, Any, Protocol
+from typing import TYPE_CHECKING, Any, Literal, Protocol
 
 from mmbatch.models.checkpoint import Checkpoint
 from mmbatch.models.errors import JobError, cause_of
@@ -28,6 +28,7 @@ if TYPE_CHECKING:
 SHIPMENT_BYTES = 64 << 20
 """Once a shard's processed items pass this, its other requests are deferred."""
 
+BackendName = Literal["engine", "transformers", "server"]
 Layouts = dict[Item, ItemLayout]
 Handoffs = dict[RequestHash, bytes]
 
@@ -55,6 +56,7 @@ class Setup:
 
     run_id: str
     mode: Mode
+    backend: BackendName
     checkpoint: Checkpoint
     fingerprint: str  # of the checkpoint
     processor: dict[str, Any]

@@ -3,6 +3,7 @@
 from collections.abc import Callable
 from typing import Concatenate, Final, Literal, NamedTuple, ParamSpec, Protocol, TypeVar
 
+from mmbatch.pipeline.backends import make_backend, make_preparer
 from mmbatch.pipeline.protocol import Backend, Preparer, Setup
 
 Role = Literal["decode", "model"]
@@ -82,14 +83,9 @@ class Cluster(Protocol):
 
 
 def build_stage(setup: Setup, worker: Worker) -> Stage:
-    """The stages import torch, so only a worker imports them."""
     if worker.role == DECODE:
         from mmbatch.pipeline.media.isolated import DECODER
 
         DECODER.start()  # it comes up during the imports below
-        from mmbatch.pipeline.stages.prepare import PrepareStage
-
-        return PrepareStage(setup)
-    from mmbatch.pipeline.stages.replica import Replica
-
-    return Replica(setup, worker.number)
+        return make_preparer(setup)
+    return make_backend(setup, worker.number)

@@ -181,6 +181,7 @@ class _Driver:
         report = self._stats.report(self._job.describe(), finished=finished)
         if self._labels:
             report.update(score_tasks(self._job.all_tasks, self._ledger))
+        report["backend"] = self._setup.backend
         report["columns"] = self._checked.columns.kinds
         if self._folder:
             self._folder.write_report(json.dumps(report, indent=2) + "\n")

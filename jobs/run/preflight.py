@@ -13,6 +13,7 @@ from typing import Any
 
 from mmbatch.jobs.output.answer_columns import AnswerColumns
 from mmbatch.jobs.output.parts import own_columns
+from mmbatch.jobs.run.backend_choice import choose_backend
 from mmbatch.jobs.scan.columns import Columns, resolve_columns, unused_media
 from mmbatch.jobs.scan.digests import ItemDigests
 from mmbatch.jobs.scan.locator import Locator
@@ -81,6 +82,7 @@ def make_setup(job: Job, checkpoint: Checkpoint, mode: Mode, run_id: str = "") -
     return Setup(
         run_id=run_id,
         mode=mode,
+        backend=choose_backend(job.backend, checkpoint),
         checkpoint=checkpoint,
         fingerprint=checkpoint.fingerprint(),
         processor=job.processor,

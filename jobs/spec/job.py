@@ -20,6 +20,7 @@ from mmbatch.jobs.spec.input_settings import CsvSettings, DatasetSettings, Fetch
 from mmbatch.jobs.spec.locations import Location, is_url, without_secrets
 from mmbatch.jobs.spec.task import Task
 from mmbatch.models.cache_folder import default_store
+from mmbatch.pipeline.server_settings import ServerSettings
 from mmbatch.pipeline.settings import (
     AudioSettings,
     EngineSettings,
@@ -40,6 +41,9 @@ class Job(Task):
     output: Location | None = None
     model: str = Field(min_length=1)
     revision: str | None = None
+    adapter: str | None = Field(default=None, min_length=1)
+    backend: Literal["auto", "engine", "transformers", "server"] = "auto"
+    server: ServerSettings | None = None
     tasks: dict[str, Task] = Field(default_factory=dict)
     media: dict[str, Literal["image", "video", "audio", "text"]] = Field(default_factory=dict)
     media_root: Location | None = None

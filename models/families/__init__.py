@@ -17,6 +17,7 @@ class FamilyEntry:
     modalities: tuple[str, ...]
     subfolders: tuple[str, ...] = ()  # that hold more of the model
     transcribes: bool = False  # takes one recording, and no text
+    engine_obstacle: str | None = None  # why only transformers' `generate` runs it
 
     def family_class(self) -> "type[Family]":
         module, name = self.class_path.rsplit(".", 1)

@@ -1,0 +1,32 @@
+"""Builds the stages of the job's back end. Each is imported only where it runs."""
+
+from mmbatch.pipeline.protocol import Backend, Preparer, Setup
+
+
+def make_preparer(setup: Setup) -> Preparer:
+    if setup.backend == "server":
+        from mmbatch.pipeline.server.prepare import ServerPreparer
+
+        return ServerPreparer(setup)
+    if setup.backend == "transformers":
+        from mmbatch.pipeline.plain.prepare import PlainPreparer
+
+        return PlainPreparer(setup)
+    from mmbatch.pipeline.stages.prepare import PrepareStage
+
+    return PrepareStage(setup)
+
+
+def make_backend(setup: Setup, number: int) -> Backend:
+    """`number` counts the model workers of this host."""
+    if setup.backend == "server":
+        from mmbatch.pipeline.server.backend import ServerBackend
+
+        return ServerBackend(setup)
+    if setup.backend == "transformers":
+        from mmbatch.pipeline.plain.backend import PlainBackend
+
+        return PlainBackend(setup, number)
+    from mmbatch.pipeline.stages.replica import Replica
+
+    return Replica(setup, number)
