@@ -1,10 +1,11 @@
 """Checks the sizes that a file states, in formats whose length FFmpeg takes from what is there."""
 
 import io
-from typing import BinaryIO
+from typing import BinaryIO, NamedTuple
 
 UNKNOWN_WAV_SIZE = 0x7FFF0000  # writers that can't seek back leave at least this
 WAV_HEADER = 44  # some writers count it as data
+WAV_CHUNK_HEADER = 8
 LARGEST_OGG_PAGE = 65_307
 OGG_PAGE_HEADER = 27  # its last byte counts the segment sizes that follow it
 MP4_BOX_HEADER = 8
@@ -12,24 +13,72 @@ ID3_HEADER = 10
 XING_HAS_FRAMES_AND_BYTES = 0b11
 
 
+class WavData(NamedTuple):
+    start: int
+    stated_size: int
+    sample_size: int  # of all channels; in a compressed WAV, the size of a block
+
+
 def is_cut_short(stream: BinaryIO) -> bool:
-    head = stream.read(4096)
+    head = stream.read(12)
     size = stream.seek(0, io.SEEK_END)
     if head[:4] == b"RIFF" and head[8:12] == b"WAVE":
-        return _is_wav_cut(head, size)
+        return _is_wav_cut(stream, size)
     if head[:4] == b"OggS":
         return _is_ogg_cut(stream, size)
     if head[4:8] == b"ftyp":
         return _is_mp4_cut(stream, size)
-    return _stated_mp3_size(stream, head) > size
+    return stated_mp3_size(stream, 0) > size
 
 
-def _is_wav_cut(head: bytes, size: int) -> bool:
-    data_start = head.find(b"data", 12)
-    if data_start < 0:
+def read_at(stream: BinaryIO, position: int, count: int) -> bytes:
+    stream.seek(position)
+    return stream.read(count)
+
+
+def wav_data(stream: BinaryIO, start: int) -> WavData | None:
+    """The samples of the WAV that begins at `start`. None if its chunks don't lead to them."""
+    position = start + 12
+    sample_size = 1
+    while (chunk := read_at(stream, position, 24))[:4].strip(b"\0"):
+        size = int.from_bytes(chunk[4:WAV_CHUNK_HEADER], "little")
+        position += WAV_CHUNK_HEADER
+        if chunk[:4] == b"data":
+            return WavData(position, size, sample_size)
+        if chunk[:4] == b"fmt ":
+            sample_size = max(1, int.from_bytes(chunk[20:22], "little"))
+        position += size
+        if size % 2 and read_at(stream, position, 1) == b"\0":  # some writers forget the padding
+            position += 1
+    return None
+
+
+def after_id3_tags(stream: BinaryIO, position: int) -> int:
+    while (header := read_at(stream, position, ID3_HEADER))[:3] == b"ID3":
+        size = 0
+        for byte in header[6:]:  # seven bits in each
+            size = (size << 7) + byte
+        position += ID3_HEADER + size
+    return position
+
+
+def stated_mp3_size(stream: BinaryIO, start: int) -> int:
+    """The byte count that most MP3 encoders note in their first frame, or zero."""
+    head = read_at(stream, after_id3_tags(stream, start), 64)
+    tag = max(head.find(b"Xing", 0, 48), head.find(b"Info", 0, 48))
+    if head[:1] != b"\xff" or tag < 0:
+        return 0
+    flags = int.from_bytes(head[tag + 4 : tag + 8])
+    if flags & XING_HAS_FRAMES_AND_BYTES != XING_HAS_FRAMES_AND_BYTES:
+        return 0
+    return int.from_bytes(head[tag + 12 : tag + 16])
+
+
+def _is_wav_cut(stream: BinaryIO, size: int) -> bool:
+    data = wav_data(stream, 0)
+    if data is None or data.stated_size >= UNKNOWN_WAV_SIZE:
         return False
-    stated = int.from_bytes(head[data_start + 4 : data_start + 8], "little")
-    return stated < UNKNOWN_WAV_SIZE and data_start + 8 + stated > size + WAV_HEADER
+    return data.start + data.stated_size > size + WAV_HEADER
 
 
 def _is_ogg_cut(stream: BinaryIO, size: int) -> bool:
@@ -62,20 +111,3 @@ def _is_mp4_cut(stream: BinaryIO, size: int) -> bool:
     ends_inside_header = 0 < size - media_end < MP4_BOX_HEADER
     ends_before_fragment_media = box_type == b"moof"
     return media_end > size or ends_inside_header or ends_before_fragment_media
-
-
-def _stated_mp3_size(stream: BinaryIO, head: bytes) -> int:
-    """The byte count that most MP3 encoders note in their first frame, or zero."""
-    if head[:3] == b"ID3":
-        id3_size = 0
-        for byte in head[6:ID3_HEADER]:  # seven bits in each
-            id3_size = (id3_size << 7) + byte
-        stream.seek(ID3_HEADER + id3_size)
-        head = stream.read(64)
-    tag = max(head.find(b"Xing", 0, 48), head.find(b"Info", 0, 48))
-    if head[:1] != b"\xff" or tag < 0:
-        return 0
-    flags = int.from_bytes(head[tag + 4 : tag + 8])
-    if flags & XING_HAS_FRAMES_AND_BYTES != XING_HAS_FRAMES_AND_BYTES:
-        return 0
-    return int.from_bytes(head[tag + 12 : tag + 16])
