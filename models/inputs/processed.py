@@ -1,16 +1,19 @@
 """An item on its way to the encoder: decoded, then processed."""
 
-from dataclasses import dataclass
-from typing import Any
+from dataclasses import dataclass, replace
+from typing import Any, Self
 
 import numpy as np
 from numpy.typing import NDArray
 
 from mmbatch.models.inputs.layout import ItemLayout, embedding_count
+from mmbatch.models.inputs.spool import Spool
 
 AUDIO_RATE = 16_000
 Samples = NDArray[np.float32]
 """Decoded audio: one channel at `AUDIO_RATE`."""
+Recording = Samples | Spool
+"""A slice of either is `Samples`."""
 
 
 @dataclass(frozen=True)
@@ -26,7 +29,8 @@ class Video:
 class Processed:
     modality: str
     layout: ItemLayout
-    arrays: dict[str, NDArray[Any]]  # the encoder's input, in its smallest exact form
+    # The encoder's input, in its smallest exact form: arrays, or for a long recording a `Spool`.
+    arrays: dict[str, Any]
     windows: int = 1  # how often the prompt is computed for it
 
     @property
@@ -37,3 +41,14 @@ class Processed:
     @property
     def size(self) -> int:
         return sum(array.nbytes for array in self.arrays.values())
+
+    def some_windows(self, start: int, stop: int) -> Self:
+        """Of a recording whose arrays have a row for each window."""
+        arrays = {name: array[start:stop] for name, array in self.arrays.items()}
+        return replace(self, arrays=arrays, windows=min(stop, self.windows) - start)
+
+    def keep_on_host(self) -> None:
+        """Its receiver runs on this host, so spools need not be copied to it."""
+        for array in self.arrays.values():
+            if isinstance(array, Spool):
+                array.stays_on_host = True

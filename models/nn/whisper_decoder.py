@@ -13,6 +13,11 @@ from mmbatch.models.nn.weights import Weights
 from mmbatch.models.nn.whisper_encoder import EPSILON
 
 
+def lacks_language(start_tokens: list[int]) -> bool:
+    """Until it is known, the language's place holds the first token again."""
+    return start_tokens[1] == start_tokens[0]
+
+
 class _CrossAttention:
     """Attention to the encoder's output itself, with the key and value weights moved to the
     queries' side. So no window is projected, no keys are kept, and a step reads half as much.
@@ -81,23 +86,33 @@ class SpeechDecoder:
         ]
         self._norm = LayerNorm(weights.under("layer_norm"), EPSILON)
         self._head = make_linear(self._tokens if head is None else head, None)
-        self._generation = generation
+        self.generation = generation
         self._languages = sorted(getattr(generation, "lang_to_id", {}).values())
         self._cache: list[Tensor] = []
         self._windows = torch.empty(0)
 
-    def begin(self, windows: Tensor, start_tokens: list[int]) -> tuple[Tensor, list[float]]:
-        """The first logits, and for each window the model's belief that it holds no speech."""
+    def opening_logits(self, windows: Tensor) -> Tensor:
+        """Those after the first token, which name the language. This ends any earlier batch."""
         self._windows = windows.to(self.placement.device)
         self._cache = []
-        token_ids = torch.tensor([start_tokens] * len(windows)).to(self.placement.device)
-        opening = self._logits(token_ids[:, :1]).float()
-        no_speech = opening.softmax(-1)[:, self._generation.no_timestamps_token_id - 1]
-        if start_tokens[1] == start_tokens[0]:
+        first_tokens = torch.full((len(windows), 1), self.generation.decoder_start_token_id)
+        return self._logits(first_tokens.to(self.placement.device)).float()
+
+    def begin(self, windows: Tensor, start_tokens: list[list[int]]) -> tuple[Tensor, list[float]]:
+        """The first logits, and for each window the model's belief that it holds no speech.
+
+        A window whose start tokens leave the language open gets the likeliest.
+        """
+        opening = self.opening_logits(windows)
+        no_speech = opening.softmax(-1)[:, self.generation.no_timestamps_token_id - 1]
+        token_ids = torch.tensor(start_tokens).to(self.placement.device)
+        if any(map(lacks_language, start_tokens)):
             languages = torch.tensor(self._languages).to(self.placement.device)
-            token_ids[:, 1] = languages[opening[:, languages].argmax(-1)]
+            likeliest = languages[opening[:, languages].argmax(-1)]
+            is_open = token_ids[:, 1] == token_ids[:, 0]
+            token_ids[:, 1] = torch.where(is_open, likeliest, token_ids[:, 1])
         logits = self._suppress(self._logits(token_ids[:, 1:]))
-        logits[:, self._generation.begin_suppress_tokens or []] = -torch.inf
+        logits[:, self.generation.begin_suppress_tokens or []] = -torch.inf
         return logits, no_speech.tolist()
 
     def advance(self, kept: list[int], tokens: list[int]) -> Tensor:
@@ -120,5 +135,5 @@ class SpeechDecoder:
         return self._head(self._norm(hidden.view(*token_ids.shape, -1)[:, -1]))
 
     def _suppress(self, logits: Tensor) -> Tensor:
-        logits[:, self._generation.suppress_tokens or []] = -torch.inf
+        logits[:, self.generation.suppress_tokens or []] = -torch.inf
         return logits

@@ -1,35 +1,67 @@
 """The engine's counterpart for speech models, which share no prefix: batches of windows."""
 
 from collections import deque
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass
-from typing import NamedTuple
+from itertools import islice
+from typing import NamedTuple, Protocol
 
 import torch
 from torch import Tensor
 
 from mmbatch.models.families.base import EMBEDDINGS, Embeddings
-from mmbatch.models.families.whisper.family import STEADY
+from mmbatch.models.families.whisper.family import STEADY, is_stored_by_window
+from mmbatch.models.families.whisper.language import language_votes, settled_language
 from mmbatch.models.inputs.layout import ItemKey, Prompt
-from mmbatch.models.nn.whisper_decoder import SpeechDecoder
+from mmbatch.models.nn.whisper_decoder import SpeechDecoder, lacks_language
 from mmbatch.pipeline.engine.active_embeddings import ActiveEmbeddings
 from mmbatch.pipeline.engine.sampler import Sampler
 from mmbatch.pipeline.engine.sequence import Rules, Sequence
 from mmbatch.pipeline.settings import EngineSettings
 
 NO_SPEECH = 0.6  # a steady window is silent if the model gives "no speech" more than this
+VOTERS = 8  # windows whose language is guessed at once; fixed, so that no batch size changes it
 
 
-class _Window(NamedTuple):
-    sequence: Sequence
-    encoded: Tensor
-    is_steady: bool
+class Encodings(Protocol):
+    """The encoder's output for each window of a recording."""
+
+    def read(self, number: int) -> Tensor | None:
+        """None if it is lost."""
+
+    def close(self) -> None: ...
+
+
+class LateMiss(Exception):
+    """A request's encodings were lost while it was open. It has left the transcriber."""
+
+    def __init__(self, name: bytes) -> None:
+        self.name = name
+
+
+class _HeldEncodings(NamedTuple):
+    windows: Tensor
+
+    def read(self, number: int) -> Tensor:
+        return self.windows[number]
+
+    def close(self) -> None:
+        """They go with their recording."""
 
 
 @dataclass(eq=False)
 class _Recording:
     whole: Sequence
     windows: list[Sequence]
+    steady: list[bool]
+    encodings: Encodings
+    start_tokens: list[int]
+
+    def encoded(self, number: int) -> Tensor:
+        encoded = self.encodings.read(number)
+        if encoded is None:
+            raise LateMiss(self.whole.name)
+        return encoded
 
     def joined(self) -> Sequence:
         """`whole`, with the tokens of all windows."""
@@ -45,6 +77,11 @@ class _Recording:
         return whole
 
 
+class _Window(NamedTuple):
+    recording: _Recording
+    number: int
+
+
 class Transcriber:
     """Windows of all recordings share batches. `max_tokens` holds for each window.
 
@@ -52,9 +89,16 @@ class Transcriber:
     """
 
     def __init__(
-        self, decoder: SpeechDecoder, settings: EngineSettings, sampler: Sampler, halvings: int = 0
+        self,
+        decoder: SpeechDecoder,
+        settings: EngineSettings,
+        sampler: Sampler,
+        open_stored: Callable[[ItemKey], Encodings],
+        halvings: int = 0,
     ) -> None:
+        """`open_stored` gives the encodings of a recording that is stored by window."""
         self._decoder = decoder
+        self._open_stored = open_stored
         self._sampler = sampler
         default_size = 16 if decoder.placement.device.type == "cpu" else 64
         full_size = settings.max_sequences or default_size
@@ -81,17 +125,22 @@ class Transcriber:
         rules: Rules | None = None,
     ) -> None:
         rules = rules or Rules(self._sampler.settings)
-        tensors = embeddings[prompt.attended[0]]
+        key = prompt.attended[0]
+        tensors = embeddings[key]
+        steady = tensors[STEADY].tolist()
         room = self._decoder.context_tokens - len(prompt.token_ids)
-        windows = []
-        encoded_windows = zip(tensors[EMBEDDINGS], tensors[STEADY].tolist(), strict=True)
-        for number, (encoded, is_steady) in enumerate(encoded_windows):
-            sequence = Sequence.under(rules, name, prompt, None, room, seed + number.to_bytes(4))
-            windows.append(sequence)
-            self._waiting.append(_Window(sequence, encoded, is_steady))
+        windows = [
+            Sequence.under(rules, name, prompt, None, room, seed + number.to_bytes(4))
+            for number in range(len(steady))
+        ]
         whole_prompt = Prompt(prompt.token_ids * len(windows))
         whole = Sequence.under(rules, name, whole_prompt, None, room, b"")
-        self._recordings.append(_Recording(whole, windows))
+        encodings: Encodings = _HeldEncodings(tensors[EMBEDDINGS])
+        if is_stored_by_window(tensors):
+            encodings = self._open_stored(key)
+        recording = _Recording(whole, windows, steady, encodings, list(prompt.token_ids))
+        self._recordings.append(recording)
+        self._waiting.extend(_Window(recording, number) for number in range(len(windows)))
 
     @torch.inference_mode()
     def step(self) -> list[Sequence]:
@@ -99,32 +148,59 @@ class Transcriber:
         if self._running:
             self._continue_batch()
         elif self._waiting:
-            self._begin_batch()
+            try:
+                self._begin_batch()
+            except LateMiss as miss:
+                self._drop(miss.name)
+                raise
         if _have_ended(self._running):
             self._running = []
         ended = []
         while self._recordings and _have_ended(self._recordings[0].windows):
-            ended.append(self._recordings.popleft().joined())
+            recording = self._recordings.popleft()
+            recording.encodings.close()
+            ended.append(recording.joined())
         return ended
 
     def close(self) -> None:
-        """It caches nothing."""
+        while self._recordings:
+            self._recordings.popleft().encodings.close()
+
+    def _drop(self, name: bytes) -> None:
+        dropped = next(one for one in self._recordings if one.whole.name == name)
+        dropped.encodings.close()
+        self._recordings.remove(dropped)
+        self._waiting = deque(one for one in self._waiting if one.recording is not dropped)
 
     def _begin_batch(self) -> None:
-        size = min(len(self._waiting), self._batch_size)
-        batch = [self._waiting.popleft() for _ in range(size)]
-        self._running = [window.sequence for window in batch]
-        start_tokens = self._running[0].prompt.token_ids
-        logits, no_speech = self._decoder.begin(
-            torch.stack([window.encoded for window in batch]), start_tokens
-        )
-        self.prefill_tokens += size * len(start_tokens)
+        batch = list(islice(self._waiting, self._batch_size))
+        for recording, _ in batch:
+            if len(recording.windows) > 1 and lacks_language(recording.start_tokens):
+                recording.start_tokens[1] = self._language_of(recording)
+        encoded = torch.stack([recording.encoded(number) for recording, number in batch])
+        for _ in batch:  # only now, since a late miss leaves the others waiting
+            self._waiting.popleft()
+        self._running = [recording.windows[number] for recording, number in batch]
+        start_tokens = [recording.start_tokens for recording, _ in batch]
+        logits, no_speech = self._decoder.begin(encoded, start_tokens)
+        self.prefill_tokens += sum(map(len, start_tokens))
         self._sample(logits)
-        for window, probability in zip(batch, no_speech, strict=True):
+        for (recording, number), probability in zip(batch, no_speech, strict=True):
             # The probability alone would drop short words, to which small models give up to 0.8.
-            if window.is_steady and probability > NO_SPEECH:
-                window.sequence.output = []
-                window.sequence.finish_reason = "stop"
+            if recording.steady[number] and probability > NO_SPEECH:
+                recording.windows[number].output = []
+                recording.windows[number].finish_reason = "stop"
+
+    def _language_of(self, recording: _Recording) -> int:
+        """All windows vote, but those of hiss or hum only if there is no other."""
+        voters = [number for number, is_steady in enumerate(recording.steady) if not is_steady]
+        voters = voters or list(range(len(recording.windows)))
+        generation = self._decoder.generation
+        votes = []
+        for start in range(0, len(voters), VOTERS):
+            encoded = torch.stack(list(map(recording.encoded, voters[start : start + VOTERS])))
+            votes.append(language_votes(self._decoder.opening_logits(encoded), generation))
+        return settled_language(votes, generation)
 
     def _continue_batch(self) -> None:
         kept = [row for row, sequence in enumerate(self._running) if not sequence.finish_reason]

@@ -1,5 +1,6 @@
 """Decodes in a child process, so that a file which crashes or hangs a decoder fails alone."""
 
+import logging
 import os
 import pickle
 import re
@@ -8,20 +9,25 @@ import subprocess
 import sys
 import threading
 import time
+from collections.abc import Iterator
 from contextlib import suppress
-from typing import Any
+from pathlib import Path
+from typing import Any, BinaryIO
 
 from mmbatch.models.errors import RowError, cause_of
+from mmbatch.models.inputs.spool import gathered
 from mmbatch.pipeline.media.content import Content
 from mmbatch.pipeline.settings import Decoding
 
 _QUOTED_BYTES = re.compile("\\bb['\"].*['\"]")  # decoders quote what they could not read
+logger = logging.getLogger("mmbatch")
 
 
 class IsolatedDecoder:
     """The child imports no torch, so replacing it takes a fraction of a second.
 
     It decodes one item at a time. Whatever goes wrong with an item is a `RowError`.
+    A recording comes in pieces, and a long one is returned as a `Spool`.
     """
 
     def __init__(self) -> None:
@@ -44,20 +50,18 @@ class IsolatedDecoder:
             for _ in range(2):  # the first death may not be this file's doing
                 child = self.start()
                 try:
-                    media, cause = _exchange(child, (modality, content, decoding))
-                except (OSError, EOFError, pickle.UnpicklingError):
+                    return _exchange(child, modality, content, decoding)
+                except _Refused as refusal:
+                    raise RowError(str(refusal)) from None
+                except _ChildLost:
                     status = self._end(child)
                     if status == -signal.SIGALRM:
                         raise RowError(
                             f"it took over limits.decode_seconds ({limits.decode_seconds:g})"
                         ) from None
-                    continue
                 except BaseException:  # its late reply must not be taken for the next file's
                     self._end(child)
                     raise
-                if cause:
-                    raise RowError(cause)
-                return media
         raise RowError(f"the file crashed the decoder (status {status})")
 
     @staticmethod
@@ -68,13 +72,60 @@ class IsolatedDecoder:
         return child.wait()
 
 
-def _exchange(child: subprocess.Popen[bytes], arguments: object) -> tuple[Any, str | None]:
-    """Sends the arguments of `decode`. The reply is the media, or else why there is none."""
+class _Refused(Exception):
+    """The child has said why the item can't be decoded, and waits for the next."""
+
+
+class _ChildLost(Exception):
+    pass
+
+
+def _exchange(
+    child: subprocess.Popen[bytes], modality: str, content: Content, decoding: Decoding
+) -> Any:
+    replies = _replies(child, modality, content, decoding)
+    if modality == "audio":
+        return gathered(replies)
+    (media,) = replies
+    return media
+
+
+def _replies(
+    child: subprocess.Popen[bytes], modality: str, content: Content, decoding: Decoding
+) -> Iterator[Any]:
+    """Sends the arguments of `decode`, and yields the media, or its pieces."""
     assert child.stdin and child.stdout
-    pickle.dump(arguments, child.stdin, protocol=5)
-    child.stdin.flush()
-    media, cause = pickle.load(child.stdout)
-    return media, cause
+    try:
+        pickle.dump((modality, content, decoding), child.stdin, protocol=5)
+        child.stdin.flush()
+        while True:
+            kind, value = pickle.load(child.stdout)
+            if kind == "end":
+                return
+            if kind == "error":
+                raise _Refused(value)
+            if kind == "warning":
+                name = content if isinstance(content, Path) else f"A cell of {len(content)} bytes"
+                logger.warning("%s: %s", name, value)
+            else:
+                yield value
+    except (OSError, EOFError, pickle.UnpicklingError):
+        raise _ChildLost from None
+
+
+class _Replies(logging.Handler):
+    """The child's end of the pipe. Warnings go through it too, so that they name their file."""
+
+    def __init__(self, pipe: BinaryIO) -> None:
+        super().__init__(logging.WARNING)
+        self._pipe = pipe
+
+    def send(self, kind: str, value: Any = None) -> None:
+        pickle.dump((kind, value), self._pipe, protocol=5)
+        self._pipe.flush()
+
+    def emit(self, record: logging.LogRecord) -> None:
+        self.send("warning", record.getMessage())
 
 
 def _exit_with(parent: int) -> None:
@@ -86,23 +137,30 @@ def _exit_with(parent: int) -> None:
 def _serve() -> None:
     """The child's whole life."""
     threading.Thread(target=_exit_with, args=[int(sys.argv[1])], daemon=True).start()
-    replies = os.fdopen(os.dup(1), "wb")
+    replies = _Replies(os.fdopen(os.dup(1), "wb"))
     os.dup2(2, 1)  # what a codec prints must not get into the replies
+    logger.addHandler(replies)
+    from mmbatch.pipeline.media.audio import stream_audio
     from mmbatch.pipeline.media.decode import decode
+
+    def answer(modality: str, content: Content, decoding: Decoding) -> None:
+        # With no handler the alarm ends the process, even inside a codec that never returns.
+        signal.setitimer(signal.ITIMER_REAL, decoding.limits.decode_seconds)
+        ending: tuple[str, str | None] = ("end", None)
+        try:
+            if modality == "audio":
+                for samples in stream_audio(content, decoding.limits, decoding.context_seconds):
+                    replies.send("media", samples)
+            else:
+                replies.send("media", decode(modality, content, decoding))
+        except Exception as error:  # decoders raise all kinds of errors on bad bytes
+            ending = ("error", _QUOTED_BYTES.sub("...", cause_of(error)))
+        signal.setitimer(signal.ITIMER_REAL, 0)
+        replies.send(*ending)
 
     with suppress(EOFError, BrokenPipeError, pickle.UnpicklingError):
         while True:
-            modality, content, decoding = pickle.load(sys.stdin.buffer)
-            # With no handler the alarm ends the process, even inside a codec that never returns.
-            signal.setitimer(signal.ITIMER_REAL, decoding.limits.decode_seconds)
-            try:
-                reply: tuple[Any, str | None] = decode(modality, content, decoding), None
-            except Exception as error:  # decoders raise all kinds of errors on bad bytes
-                reply = None, _QUOTED_BYTES.sub("...", cause_of(error))
-            signal.setitimer(signal.ITIMER_REAL, 0)
-            pickle.dump(reply, replies, protocol=5)
-            replies.flush()
-            del reply, content  # an idle child holds no media
+            answer(*pickle.load(sys.stdin.buffer))
     os._exit(0)
 
 

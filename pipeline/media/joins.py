@@ -38,6 +38,7 @@ def _pattern(*alternatives: bytes) -> re.Pattern[bytes]:
 _ID3 = rb"ID3[\x02-\x04]\0[\0\x40\x80\xc0][\0-\x7f]{4}"
 _XING = rb"\xff[\xe2-\xfb].{2,4}\0{9,32}(?:Xing|Info)\0\0\0"
 _APE = rb"APETAGEX\xd0\x07\0\0.{11}[\0\x80]\0{8}"  # the footer
+ID3 = _pattern(_ID3)
 APE = _pattern(_APE)
 MPEG_AUDIO = _pattern(rb"\xff[\xe0-\xff]")  # a frame of MP3 or of ADTS AAC
 MPEG_AUDIO_MARK = _pattern(_ID3, _XING, _APE)
@@ -47,6 +48,8 @@ OGG = _pattern(rb"OggS\0\x02\0{8}")  # a stream's first page
 MP4 = _pattern(rb"\0\0..ftyp")
 TS = _pattern(rb"\x47.{187}\x47")
 TS_PROGRAM_MAP = _pattern(rb"\x47[\x40-\x5f].[\x10-\x1f]\0\x02[\xb0-\xb3]...\xc1\0\0")  # version 0
+# In a broadcast of several programs, a map that was not seen before is no sign of a join.
+TS_ONE_PROGRAM = _pattern(rb"\x47\x40\0[\x10-\x1f]\0\0\xb0[\x0d\x11]")
 NOT_ZERO = _pattern(rb"[^\0]")
 # These stand at the start of a file, and nowhere else in it.
 SIGNATURES = (
@@ -140,10 +143,14 @@ class _File:
     def has(self, pattern: re.Pattern[bytes], position: int) -> bool:
         return bool(pattern.match(self.read(position, 2 * TS_PACKET)))
 
-    def find_all(self, pattern: re.Pattern[bytes], start: int) -> Iterator[int]:
-        for position in range(start, self.size, SEARCH_BYTES):
-            for match in pattern.finditer(self.read(position, SEARCH_BYTES + LONGEST_SIGNATURE)):
-                if match.start() < SEARCH_BYTES:
+    def find_all(
+        self, pattern: re.Pattern[bytes], start: int, stop: int | None = None
+    ) -> Iterator[int]:
+        stop = self.size if stop is None else stop
+        for position in range(start, stop, SEARCH_BYTES):
+            count = min(SEARCH_BYTES, stop - position)
+            for match in pattern.finditer(self.read(position, count + LONGEST_SIGNATURE)):
+                if match.start() < count:
                     yield position + match.start()
 
     def find(self, pattern: re.Pattern[bytes], start: int) -> int:
@@ -158,10 +165,20 @@ def _segment_at(file: _File, start: int) -> tuple[list[Piece], int]:
         return _wav_segment(file, body)
     end = _end_by_format(file, body)
     if end is not None:
+        end = _before_next_id3(file, body, end)
         return [range(body, _before_tags(file, end))], end
     if body > start or file.has(MPEG_AUDIO, body):
         return _mpeg_audio_segment(file, start, body)
     return [range(start, file.size)], file.size
+
+
+def _before_next_id3(file: _File, start: int, end: int) -> int:
+    """A tag that stands before the next file belongs to that one."""
+    if end < file.size:
+        for mark in file.find_all(ID3, start, end):
+            if after_id3_tags(file.stream, mark) == end:
+                return mark
+    return end
 
 
 def _before_tags(file: _File, end: int) -> int:
@@ -222,8 +239,8 @@ def _ts_end(file: _File, start: int) -> int:
         program_map = packet[1:3] + packet[5 : 8 + sum(packet[7:8])]
         if program_map in maps:
             has_seen_all = True
-        elif has_seen_all:
-            return position - TS_PACKET  # the list of programs comes just before
+        elif has_seen_all and file.has(TS_ONE_PROGRAM, position - TS_PACKET):
+            return position - TS_PACKET
         maps.add(program_map)
     return file.size
 

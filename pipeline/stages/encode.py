@@ -8,9 +8,9 @@ import safetensors.torch
 import torch
 
 from mmbatch.models.errors import RowError, cause_of
-from mmbatch.models.families.base import Embeddings, Encoder, Family
+from mmbatch.models.families.base import EMBEDDINGS, Embeddings, Encoder, Family
 from mmbatch.models.hardware import Placement, return_freed_memory
-from mmbatch.models.inputs.layout import ItemLayout, check_embedding_count
+from mmbatch.models.inputs.layout import ItemKey, ItemLayout, check_embedding_count
 from mmbatch.models.inputs.processed import Processed
 from mmbatch.pipeline.keys import ItemKeys
 from mmbatch.pipeline.protocol import Encoded, Prepared, StoreLookup
@@ -19,6 +19,10 @@ from mmbatch.pipeline.store.store import Store
 
 Outcomes = dict[Item, bytes | str]
 """Each item's embeddings as safetensors, or why it has none."""
+
+MOST_WINDOWS_IN_ENTRY = 8  # a longer recording is stored by window
+WINDOWS_AT_ONCE = 16
+ENCODER_ERRORS = (RuntimeError, ValueError, IndexError, MemoryError)
 
 
 class EncodeStage:
@@ -42,7 +46,7 @@ class EncodeStage:
         entries = {}
         stored = []
         errors = {}
-        for item, outcome in self._encode_all(shipped).items():
+        for item, outcome in self._encode_all(prepared).items():
             if isinstance(outcome, str):
                 errors[item] = outcome
             else:
@@ -59,16 +63,37 @@ class EncodeStage:
             units=sum(shipped[item].units for item in stored),
         )
 
-    def _encode_all(self, items: dict[Item, Processed]) -> Outcomes:
+    def _encode_all(self, prepared: Prepared) -> Outcomes:
+        outcomes: Outcomes = {}
         batches: dict[str, dict[Item, Processed]] = defaultdict(dict)
-        for item, processed in items.items():
+        for item, processed in prepared.shipped.items():
+            if processed.windows > MOST_WINDOWS_IN_ENTRY:
+                outcomes[item] = self._encode_by_window(prepared.keys[item], processed)
+                continue
             # The encoder of images also takes video.
             modality = "audio" if item.modality == "audio" else "image"
             batches[modality][item] = processed
-        outcomes: Outcomes = {}
         for modality, batch in batches.items():
             outcomes.update(_encode_batch(self._encoder(modality), batch))
         return outcomes
+
+    def _encode_by_window(self, key: ItemKey, recording: Processed) -> bytes | str:
+        """Stores a few windows at a time. The recording's own entry has all but their rows."""
+        encoder = self._encoder("audio")
+        remainders = defaultdict(list)
+        for start in range(0, recording.windows, WINDOWS_AT_ONCE):
+            try:
+                with torch.inference_mode():
+                    (tensors,) = encoder([recording.some_windows(start, start + WINDOWS_AT_ONCE)])
+                rows = tensors[EMBEDDINGS]
+                windows = [_serialised(recording.layout, {EMBEDDINGS: one}) for one in rows]
+            except ENCODER_ERRORS as error:
+                return cause_of(error)
+            self._store.put_windows(key, start, windows)
+            for name, tensor in (tensors | {EMBEDDINGS: rows[:0].clone()}).items():
+                remainders[name].append(tensor)
+        joined = {name: torch.cat(pieces) for name, pieces in remainders.items()}
+        return _serialised(recording.layout, joined)
 
     def _encoder(self, modality: str) -> Encoder:
         """Loaded on the first miss: a run on a warm store never loads these weights."""
@@ -86,7 +111,7 @@ def _encode_batch(encoder: Encoder, items: dict[Item, Processed]) -> Outcomes:
         for item, embeddings in zip(items, encoder(list(items.values())), strict=True):
             outcomes[item] = _serialised(items[item].layout, embeddings)
         return outcomes
-    except (RuntimeError, ValueError, IndexError, MemoryError) as error:
+    except ENCODER_ERRORS as error:
         if len(items) == 1:
             return dict.fromkeys(items, cause_of(error))
     for item, processed in items.items():

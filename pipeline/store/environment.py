@@ -73,6 +73,11 @@ class Environment:
         """Run `action` in a transaction, again from its start if the map had to grow."""
         return self._transact(action, write=True)
 
+    def forget_pages(self) -> None:
+        """Pages that were read count as the process's memory until the file is mapped anew."""
+        with self._lock:
+            self._lmdb.set_mapsize(self._lmdb.info()["map_size"])
+
     def compact(self) -> bool:
         """Give free pages back to the disk. False if another process has the store open."""
         with self._lock, self._files.alone() as alone:

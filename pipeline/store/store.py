@@ -4,6 +4,7 @@ import logging
 from collections.abc import Iterable, Mapping
 from contextlib import suppress
 from functools import partial
+from itertools import takewhile
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -18,6 +19,7 @@ from mmbatch.pipeline.store.pins import add_pin, pinned_keys
 
 STORE_VERSION = 1
 CHECKSUM_BYTES = 16
+KEY_BYTES = 32  # of an item's key; that of a window has its number after these
 LAYOUTS = "descriptors"  # the name under which format 1 stores that table
 TENSORS = "tensors"
 logger = logging.getLogger("mmbatch")
@@ -33,6 +35,7 @@ class Store:
 
     Pinned entries are never evicted, so the store may pass its cap until they are released.
     An entry's layout, tensors and size are written and deleted in one transaction.
+    A long recording's windows are written before its entry, and used, pinned and deleted with it.
     """
 
     def __init__(self, folder: Path, capacity: int) -> None:
@@ -61,8 +64,9 @@ class Store:
         def action(txn: Any) -> tuple[bytes, dict[ItemKey, ItemLayout]]:
             layouts = self._layouts(txn, wanted)
             for key in layouts:
-                size = self._unmark(txn, key)
-                self._mark_used(txn, key, size)
+                for own_key in self._with_windows(txn, key):
+                    size = self._unmark(txn, own_key)
+                    self._mark_used(txn, own_key, size)
             return add_pin(txn, self._tables["pins"], wanted), layouts
 
         pin, layouts = self._environment.write(action)
@@ -93,11 +97,16 @@ class Store:
 
         def action(txn: Any) -> None:
             for key, (layout, tensors) in entries.items():
-                self._unmark(txn, key)
-                values = {LAYOUTS: msgpack.packb(layout.to_record()), TENSORS: tensors}
-                for table, value in values.items():
-                    txn.put(key, _checksum(key, value) + value, db=self._tables[table])
-                self._mark_used(txn, key, sum(map(len, values.values())))
+                record = msgpack.packb(layout.to_record())
+                self._write(txn, key, {LAYOUTS: record, TENSORS: tensors})
+            self._evict(txn)
+
+        self._environment.write(action)
+
+    def put_windows(self, key: ItemKey, first_number: int, windows: list[bytes]) -> None:
+        def action(txn: Any) -> None:
+            for number, tensors in enumerate(windows, first_number):
+                self._write(txn, _window_key(key, number), {TENSORS: tensors})
             self._evict(txn)
 
         self._environment.write(action)
@@ -108,9 +117,14 @@ class Store:
             self._environment.write(lambda txn: self._delete(txn, key))
         return found
 
+    def window(self, key: ItemKey, number: int) -> bytes | None:
+        found = self.tensors(_window_key(key, number))
+        self._environment.forget_pages()
+        return found
+
     def usage(self) -> Usage:
         def action(txn: Any) -> Usage:
-            return Usage(txn.stat(self._tables["usage"])["entries"], self._counter(txn, b"bytes"))
+            return Usage(txn.stat(self._tables[LAYOUTS])["entries"], self._counter(txn, b"bytes"))
 
         return self._environment.read(action)
 
@@ -168,7 +182,23 @@ class Store:
         if not cursor.set_range(after + b"\0"):
             return None
         key = cursor.key()
-        return key, all(self._read(txn, table, key) for table in (LAYOUTS, TENSORS))
+        tables = [TENSORS] if len(key) > KEY_BYTES else [LAYOUTS, TENSORS]
+        return key, all(self._read(txn, table, key) for table in tables)
+
+    def _with_windows(self, txn: Any, key: ItemKey) -> list[ItemKey]:
+        """The keys that are here of an item and its windows. `key` is any of them."""
+        item_key = key[:KEY_BYTES]
+        cursor = txn.cursor(self._tables["usage"])
+        if not cursor.set_range(item_key):
+            return []
+        following = cursor.iternext(values=False)
+        return list(takewhile(lambda found: found[:KEY_BYTES] == item_key, following))
+
+    def _write(self, txn: Any, key: ItemKey, values: dict[str, bytes]) -> None:
+        self._unmark(txn, key)
+        for table, value in values.items():
+            txn.put(key, _checksum(key, value) + value, db=self._tables[table])
+        self._mark_used(txn, key, sum(map(len, values.values())))
 
     def _read(self, txn: Any, table: str, key: ItemKey) -> bytes | None:
         stored: bytes | None = txn.get(key, db=self._tables[table])
@@ -188,13 +218,14 @@ class Store:
         cursor = txn.cursor(self._tables["by_age"])
         while self._counter(txn, b"bytes") > self._capacity and cursor.set_range(age + b"\0"):
             age, key = cursor.item()
-            if key not in pinned:
+            if key[:KEY_BYTES] not in pinned:
                 self._delete(txn, key)
 
     def _delete(self, txn: Any, key: ItemKey) -> None:
-        self._unmark(txn, key)
-        txn.delete(key, db=self._tables[LAYOUTS])
-        txn.delete(key, db=self._tables[TENSORS])
+        for own_key in {key, *self._with_windows(txn, key)}:
+            self._unmark(txn, own_key)
+            txn.delete(own_key, db=self._tables[LAYOUTS])
+            txn.delete(own_key, db=self._tables[TENSORS])
 
     def _mark_used(self, txn: Any, key: ItemKey, size: int) -> None:
         age = self._add_to_counter(txn, b"clock", 1).to_bytes(8)
@@ -219,6 +250,10 @@ class Store:
         value = self._counter(txn, name) + change
         txn.put(name, value.to_bytes(8), db=self._tables["meta"])
         return value
+
+
+def _window_key(key: ItemKey, number: int) -> ItemKey:
+    return ItemKey(key + number.to_bytes(4))
 
 
 def _checksum(key: ItemKey, value: bytes) -> bytes:

@@ -41,6 +41,12 @@ class Phi4(Family):
         adapter = adapter_for({item.modality for item in items_of(messages)})
         return dataclasses.replace(super().prompt(messages), adapter=adapter)
 
+    def context_seconds(self) -> float:
+        extractor = self.processor.audio_processor
+        frames_per_token = extractor.audio_compression_rate * extractor.audio_downsample_rate
+        frames = self.context_tokens * frames_per_token / extractor.audio_feat_stride
+        return float(frames * extractor.hop_length / AUDIO_RATE)
+
     def process(self, modality: str, media: Any) -> Processed:
         if modality == "image":
             # Floats: the global view is resized after normalisation, and overshoots a byte.
@@ -50,7 +56,7 @@ class Phi4(Family):
             token = self.processor.image_token_id
         else:
             extractor = self.processor.audio_processor
-            samples = np.pad(media, (0, max(0, extractor.win_length - len(media))))
+            samples = np.pad(media[:], (0, max(0, extractor.win_length - len(media))))
             output = extractor([samples], sampling_rate=AUDIO_RATE, return_tensors="pt")
             expansion = self.processor.replace_audio_token(output, 0)
             token = self.processor.audio_token_id

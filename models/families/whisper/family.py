@@ -1,6 +1,6 @@
 """Whisper: audio is no part of the prompt. The decoder attends to each window's encoding."""
 
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from functools import cached_property, partial
 from typing import Any
 
@@ -14,12 +14,13 @@ from mmbatch.models.errors import JobError, RowError, suggest
 from mmbatch.models.families.base import EMBEDDINGS, Embeddings, Encoder, Family
 from mmbatch.models.families.reference import Reference
 from mmbatch.models.families.whisper.reference import WhisperReference
-from mmbatch.models.families.whisper.windows import is_steady, speech_windows
+from mmbatch.models.families.whisper.windows import is_steady, stream_speech_windows
 from mmbatch.models.hardware import Placement, to_device
 from mmbatch.models.inputs.chat import LaidOutItem
 from mmbatch.models.inputs.layout import ItemLayout, Prompt
 from mmbatch.models.inputs.message import Message, items_of
 from mmbatch.models.inputs.processed import AUDIO_RATE, Processed, Samples
+from mmbatch.models.inputs.spool import gathered
 from mmbatch.models.kernels.per_core import map_groups
 from mmbatch.models.nn.weights import Weights
 from mmbatch.models.nn.whisper_decoder import SpeechDecoder
@@ -27,6 +28,11 @@ from mmbatch.models.nn.whisper_encoder import SpeechEncoder
 
 STEADY = "steady"
 """Stored beside the embeddings: for each window, whether its level hardly changes."""
+
+
+def is_stored_by_window(tensors: Embeddings) -> bool:
+    """A long recording's own entry has only its flags. Each window has another."""
+    return len(tensors[EMBEDDINGS]) < len(tensors.get(STEADY, ()))
 
 
 class Whisper(Family):
@@ -73,14 +79,16 @@ class Whisper(Family):
 
     def process(self, modality: str, media: Any) -> Processed:
         extractor = self.processor.feature_extractor
-        windows = speech_windows(media, extractor.n_samples)
-        features = [_features(extractor, window) for window in windows]
-        shape = (len(features), extractor.feature_size, extractor.nb_max_frames)
-        arrays = {
-            "features": np.array(features, np.float32).reshape(shape),
-            STEADY: np.array(list(map(is_steady, windows)), bool),
-        }
-        return Processed(modality, ItemLayout((), ()), arrays, len(windows))
+        steady = []
+
+        def features() -> Iterator[NDArray[np.float32]]:
+            yield np.empty((0, extractor.feature_size, extractor.nb_max_frames), np.float32)
+            for window in stream_speech_windows(media, extractor.n_samples):
+                steady.append(is_steady(window))
+                yield _features(extractor, window)[None].astype(np.float32)
+
+        arrays = {"features": gathered(features()), STEADY: np.array(steady, bool)}
+        return Processed(modality, ItemLayout((), ()), arrays, len(steady))
 
     def load_encoder(self, placement: Placement, modality: str) -> Encoder:
         weights = Weights(self.folder, placement).under("model.encoder")
@@ -113,7 +121,7 @@ def _encode(
     def encode(group: Tensor) -> Tensor:
         return encoder(to_device(group, placement.device).to(placement.dtype)).cpu()
 
-    features = torch.cat([torch.tensor(item.arrays["features"]) for item in items])
+    features = torch.cat([torch.tensor(item.arrays["features"][:]) for item in items])
     group_size = 1 if placement.device.type == "cpu" else 16
     groups = [features[start : start + group_size] for start in range(0, len(features), group_size)]
     nothing = torch.empty((0, *shape), dtype=placement.dtype)

@@ -107,6 +107,10 @@ def test_the_default_track_gives_way_only_if_it_is_nearly_silent(tracks, chosen)
         ("w64", "pcm_s16le"),
         ("mp4", "aac"),
         ("webm", "libopus"),
+        ("avi", "pcm_s16le"),
+        ("flv", "aac"),
+        ("asf", "aac"),
+        ("vob", "mp2"),
     ],
     ids=str,
 )
