@@ -78,7 +78,7 @@ class Setup:
 
     def decoding(self, family: "Family") -> Decoding:
         video = self.video.with_defaults(*family.video_defaults())
-        return Decoding(self.image, video, self.limits)
+        return Decoding(self.image, video, self.limits, context_seconds=family.context_seconds())
 
     def item_keys(self, arithmetic: str) -> ItemKeys:
         """`arithmetic` is the precision that the replica's hardware makes of the job's."""

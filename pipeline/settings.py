@@ -182,3 +182,4 @@ class Decoding:
     video: VideoSettings
     limits: Limits
     frame: int = 0  # of an image file that has several, such as the pages of a TIFF
+    context_seconds: float = float("inf")  # the longest recording that the model can take

@@ -2,11 +2,12 @@
 
 import base64
 import io
+from itertools import pairwise
 
 import numpy as np
 from PIL import Image, ImageDraw
 
-from mmbatch.models.inputs.processed import Samples
+from mmbatch.models.inputs.processed import Recording
 from mmbatch.pipeline.media.content import Content
 from mmbatch.pipeline.media.isolated import DECODER
 from mmbatch.pipeline.settings import Decoding, ImageSettings, Limits, VideoSettings
@@ -43,8 +44,10 @@ def _contact_sheet(frames: list[Image.Image]) -> Image.Image:
     return sheet
 
 
-def _waveform(samples: Samples) -> Image.Image:
-    peaks = np.array([np.abs(piece).max(initial=0) for piece in np.array_split(samples, SIDE)])
+def _waveform(recording: Recording) -> Image.Image:
+    edges = [len(recording) * x // SIDE for x in range(SIDE + 1)]
+    pieces = (recording[start:stop] for start, stop in pairwise(edges))
+    peaks = np.array([np.abs(piece).max(initial=0) for piece in pieces])
     image = Image.new("RGB", (SIDE, SIDE // 2), "white")
     middle = SIDE // 4
     pen = ImageDraw.Draw(image)

@@ -83,6 +83,10 @@ class Family(ABC):
         """Frames a second, and the most frames."""
         return 2.0, 64
 
+    def context_seconds(self) -> float:
+        """The longest recording that could fit in a prompt."""
+        return math.inf
+
     def chat_template(self) -> str | None:
         template: str | None = self.processor.chat_template or self.chat_tokenizer.chat_template
         return template

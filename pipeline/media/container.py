@@ -8,7 +8,7 @@ import av
 from av.container import InputContainer
 
 from mmbatch.models.errors import RowError
-from mmbatch.pipeline.media.content import Content, open_content
+from mmbatch.pipeline.media.content import Openable, open_content
 from mmbatch.pipeline.media.framing import is_cut_short
 from mmbatch.pipeline.settings import Limits
 
@@ -21,7 +21,7 @@ MISSING_SECONDS = 0.25
 
 
 @contextmanager
-def open_container(content: Content, limits: Limits) -> Iterator[InputContainer]:
+def open_container(content: bytes | Openable, limits: Limits) -> Iterator[InputContainer]:
     with open_content(content) as stream:
         if is_cut_short(stream):
             raise RowError("the file is cut short")

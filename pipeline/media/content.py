@@ -4,7 +4,7 @@ import errno
 import io
 import stat
 from pathlib import Path
-from typing import BinaryIO
+from typing import BinaryIO, Literal, Protocol
 
 from blake3 import blake3
 
@@ -15,7 +15,13 @@ from mmbatch.pipeline.settings import Limits
 Content = bytes | Path
 
 
-def open_content(content: Content) -> BinaryIO:
+class Openable(Protocol):
+    """A file, or a segment of one."""
+
+    def open(self, mode: Literal["rb"]) -> BinaryIO: ...
+
+
+def open_content(content: bytes | Openable) -> BinaryIO:
     if isinstance(content, bytes):
         return io.BytesIO(content)
     return content.open("rb")

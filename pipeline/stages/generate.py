@@ -12,7 +12,7 @@ from mmbatch.models.hardware import is_out_of_memory, return_freed_memory
 from mmbatch.models.inputs.layout import ItemKey
 from mmbatch.pipeline.answers.answerer import Answerer, Answerers
 from mmbatch.pipeline.engine.engine import Engine
-from mmbatch.pipeline.engine.transcriber import Transcriber
+from mmbatch.pipeline.engine.transcriber import LateMiss, Transcriber
 from mmbatch.pipeline.protocol import Generated, Handoffs
 from mmbatch.pipeline.request import Answer, RequestHash
 from mmbatch.pipeline.stages.handoff import Handoff
@@ -74,6 +74,10 @@ class GenerateStage:
         computed_before = self._engine.prefill_tokens
         try:
             ended = self._engine.step()
+        except LateMiss as miss:
+            del self._open[RequestHash(miss.name)]
+            result.missed.append(RequestHash(miss.name))
+            return True
         except (RuntimeError, MemoryError) as error:
             if is_out_of_memory(error):
                 return False

@@ -7,6 +7,8 @@ import torch
 import torch.nn.functional as F
 
 from mmbatch.models.families.base import EMBEDDINGS
+from mmbatch.models.families.whisper.family import STEADY, is_stored_by_window
+from mmbatch.models.inputs.layout import ItemKey
 from mmbatch.pipeline.protocol import Generated, Handoffs
 from mmbatch.pipeline.request import Answer, packed_details
 from mmbatch.pipeline.stages.handoff import Handoff
@@ -29,16 +31,32 @@ class PoolStage:
         result = Generated()
         for request, record in handoffs.items():
             keys = sorted(Handoff.from_bytes(record).prompt.item_keys)
-            stored = list(filter(None, map(self._store.tensors, keys)))
-            if len(stored) < len(keys):
+            items = list(map(self._rows, keys))
+            found = [rows for rows in items if rows is not None]
+            if len(found) < len(keys):
                 result.missed.append(request)
             else:
-                result.answers[request] = self._pooled(stored)
+                result.answers[request] = self._pooled(found)
         result.seconds = time.perf_counter() - started
         return result
 
-    def _pooled(self, stored: list[bytes]) -> Answer:
-        items = (safetensors.torch.load(tensors)[EMBEDDINGS] for tensors in stored)
+    def _rows(self, key: ItemKey) -> torch.Tensor | None:
+        """None on a late miss. A long recording gives each window's mean: all are equally long."""
+        stored = self._store.tensors(key)
+        if not stored:
+            return None
+        tensors = safetensors.torch.load(stored)
+        if not is_stored_by_window(tensors):
+            return tensors[EMBEDDINGS]
+        means = []
+        for number in range(len(tensors[STEADY])):
+            stored = self._store.window(key, number)
+            if not stored:
+                return None
+            means.append(safetensors.torch.load(stored)[EMBEDDINGS].float().mean(0))
+        return torch.stack(means)
+
+    def _pooled(self, items: list[torch.Tensor]) -> Answer:
         rows = torch.cat([item.flatten(0, -2)[:, : self._width] for item in items])
         if not len(rows):
             return Answer.failed("encode", "the recording is silent, so it has no embedding")

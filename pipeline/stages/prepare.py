@@ -46,6 +46,7 @@ class PrepareStage:
         self.family.check()
         self._decoding = setup.decoding(self.family)
         self._context_tokens = self.family.context_tokens
+        self._is_local = setup.remote is None
 
     def prepare(self, shard: Shard) -> Prepared:
         """Only items of rows that can be answered are shipped, and no more than a cap of bytes."""
@@ -115,4 +116,7 @@ class PrepareStage:
             work.failures[item] = _ItemFailure(stage, cause_of(error))
 
     def _process(self, modality: str, media: Any) -> Processed:
-        return self.family.process_any(modality, media)
+        processed = self.family.process_any(modality, media)
+        if self._is_local:
+            processed.keep_on_host()
+        return processed

@@ -28,6 +28,7 @@ from mmbatch.pipeline.request import Item
 from mmbatch.pipeline.stages.encode import EncodeStage
 from mmbatch.pipeline.stages.generate import EngineFactory, GenerateStage
 from mmbatch.pipeline.stages.pool import PoolStage
+from mmbatch.pipeline.stages.stored_windows import StoredWindows
 from mmbatch.pipeline.store.store import Store
 
 
@@ -94,5 +95,6 @@ class Replica:
         if isinstance(decoder, Decoder):
             make_engine = partial(Engine, decoder, setup.engine, sampler, setup.fingerprint, events)
         else:
-            make_engine = partial(Transcriber, decoder, setup.engine, sampler)
+            open_stored = partial(StoredWindows, self._store)
+            make_engine = partial(Transcriber, decoder, setup.engine, sampler, open_stored)
         return GenerateStage(make_engine, self._store, answerers, setup.commit_seconds)
