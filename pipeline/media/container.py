@@ -1,11 +1,8 @@
 """Opens video and audio containers, safely, and notices those that were cut short."""
 
-import io
-import re
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
-from itertools import pairwise
-from typing import Any, BinaryIO
+from typing import Any
 
 import av
 from av.container import InputContainer
@@ -23,22 +20,6 @@ ESTIMATED_LENGTH = ("mp3", "aac", "ac3", "amr", "mpeg", "mpegts", "asf", "ogg")
 # Their stated length is the last clock less the first, which is any number if they were joined.
 BROADCAST_FORMATS = ("mpeg", "mpegts")
 MISSING_SECONDS = 0.25
-# How Matroska, FLV and Ogg start. FFmpeg stops, or loses its way, where one starts again.
-FILE_HEADERS = (
-    re.compile(rb"\x1a\x45\xdf\xa3.{1,40}?\x42\x82.{1,8}?(webm|matroska)", re.DOTALL),
-    re.compile(rb"FLV\x01[\0-\x05]\0\0\0\x09\0{4}"),
-    re.compile(rb"OggS\0\x02\0{8}.{4}\0{4}", re.DOTALL),
-)
-# MPEG-TS repeats a table of its programmes. The group is the first one's number and address.
-PROGRAMME_TABLE = re.compile(rb"\x47\x40\0[\x10-\x1f]\0\0\xb0.{4}\0\0(?:\0\0..)?+(.{4})", re.DOTALL)
-# A map of one programme's tracks. The groups are the lengths of the map and of its notes.
-PROGRAMME_MAP = rb"\x47[\x40-\x5f].[\x10-\x1f]\0\x02\xb0(.)%b.\0\0..\xf0(.)"
-BROADCAST_VIDEO_CODECS = (0x01, 0x02, 0x10, 0x1B, 0x24)  # MPEG-1, -2 and -4, H.264 and HEVC
-BROADCAST_PACKET = 188
-HEADER_BYTES = 400  # enough for two such packets
-SEARCHED_AT_ONCE = 1 << 20
-MATROSKA_SIZE = re.compile(rb"\x18\x53\x80\x67\x01(?!\xff)(.{7})", re.DOTALL)
-OGG_LATER_PAGE = re.compile(rb"OggS\0[\0\x04]")
 
 
 @contextmanager
@@ -62,78 +43,6 @@ def open_container(content: bytes | Openable, limits: Limits) -> Iterator[InputC
                 yield container
             except av.FFmpegError as error:
                 raise RowError(f"the file is damaged: {error.strerror}") from None
-
-
-def joined_files(content: Content) -> list[range]:
-    """Where each file lies, if several with headers of their own were written end to end."""
-    with open_content(content) as stream:
-        head = stream.read(HEADER_BYTES)
-        size = stream.seek(0, io.SEEK_END)
-        if b"\x47" in (head[:1], head[4:5]):  # MPEG-TS, with or without a time before each packet
-            return _programmes(stream, size)
-        header = next((one for one in FILE_HEADERS if one.match(head)), None)
-        borders = [0]
-        while header and borders[-1] < size:
-            borders.append(_find(stream, header, _least_end(stream, borders[-1], size), size))
-    return [range(*pair) for pair in pairwise(borders)] or [range(size)]
-
-
-def _programmes(stream: BinaryIO, size: int) -> list[range]:
-    """FFmpeg plays on through joined MPEG-TS, unless the programme or its video track changes."""
-    borders = [0]
-    programme = track = b""
-    for position, table in _matches(stream, PROGRAMME_TABLE, 0, size):
-        packets = table.string[table.start() : table.start() + HEADER_BYTES]
-        new_programme, new_track = table[1], _video_track(packets, number=table[1][:2])
-        is_other_programme = programme and new_programme != programme
-        is_other_track = track and new_track and new_track != track
-        if is_other_programme or is_other_track:
-            borders.append(position)
-            track = b""
-        programme, track = new_programme, new_track or track
-    return [range(*pair) for pair in pairwise([*borders, size])]
-
-
-def _video_track(packets: bytes, number: bytes) -> bytes:
-    """Its codec and address, if these packets hold the map of the programme with this number."""
-    found = re.search(PROGRAMME_MAP % re.escape(number), packets, re.DOTALL)
-    if not found:
-        return b""
-    checksum = found.start(1) + found[1][0] - 3
-    end = min(checksum, found.start() + BROADCAST_PACKET, len(packets))
-    entry = found.end() + found[2][0]
-    while entry + 5 <= end:
-        if packets[entry] in BROADCAST_VIDEO_CODECS:
-            return packets[entry : entry + 3]
-        entry += 5 + packets[entry + 4]
-    return b""
-
-
-def _least_end(stream: BinaryIO, start: int, size: int) -> int:
-    """Past the headers that a file may hold: one for each Ogg track, or a Matroska attachment's."""
-    stream.seek(start)
-    head = stream.read(HEADER_BYTES)
-    if head.startswith(b"OggS"):
-        return _find(stream, OGG_LATER_PAGE, start, size)
-    stated = MATROSKA_SIZE.search(head)
-    if stated:
-        return start + stated.end() + int.from_bytes(stated[1])
-    return start + 1
-
-
-def _find(stream: BinaryIO, pattern: re.Pattern[bytes], start: int, size: int) -> int:
-    """The position of the next match, or else `size`."""
-    return next((position for position, _ in _matches(stream, pattern, start, size)), size)
-
-
-def _matches(
-    stream: BinaryIO, pattern: re.Pattern[bytes], start: int, size: int
-) -> Iterator[tuple[int, re.Match[bytes]]]:
-    for position in range(start, size, SEARCHED_AT_ONCE):
-        stream.seek(position)
-        for found in pattern.finditer(stream.read(SEARCHED_AT_ONCE + HEADER_BYTES)):
-            if found.start() < SEARCHED_AT_ONCE:
-                yield position + found.start(), found
 
 
 def check_seconds(seconds: float, limits: Limits) -> None:

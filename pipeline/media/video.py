@@ -18,13 +18,13 @@ from mmbatch.pipeline.media.container import (
     BROADCAST_FORMATS,
     check_seconds,
     demuxed,
-    joined_files,
     open_container,
     packet_time,
     packets_of,
 )
-from mmbatch.pipeline.media.content import Content, open_content
+from mmbatch.pipeline.media.content import Content
 from mmbatch.pipeline.media.frames import Frame, Track, stacked
+from mmbatch.pipeline.media.joins import Segment, segments_of
 from mmbatch.pipeline.settings import Limits, VideoSettings
 
 KEPT_PIXELS = 300_000_000  # over all kept frames; every model shrinks them far below this
@@ -61,7 +61,8 @@ class _Recording:
 def decode_video(content: Content, settings: VideoSettings, limits: Limits) -> Video:
     indexes = []
     seconds = 0.0
-    for file in _files(content):
+    files = list(segments_of(content))
+    for file in files:
         with open_container(file, limits) as container:
             indexes.append(_read_index(container, limits))
         seconds += indexes[-1].duration
@@ -70,25 +71,13 @@ def decode_video(content: Content, settings: VideoSettings, limits: Limits) -> V
     wanted = _wanted_times(whole, settings)
     numbers = [bisect_left(whole.times, time) for time in wanted]
     for may_skip in (True, False):  # some containers can't seek to a keyframe exactly
-        with closing(
-            _numbered_frames(content, indexes, numbers, limits, may_skip=may_skip)
-        ) as found:
+        with closing(_numbered_frames(files, indexes, numbers, limits, may_skip=may_skip)) as found:
             frames = stacked(found, len(wanted), KEPT_PIXELS)
         if frames is not None:
             return Video(
                 frames, [float(time * whole.tick) for time in wanted], float(whole.duration)
             )
     raise RowError("the clip is damaged: some of its frames can't be decoded")
-
-
-def _files(content: Content) -> Iterator[Content]:
-    spans = joined_files(content)
-    if len(spans) == 1:
-        yield content
-        return
-    with open_content(content) as stream:
-        for span in spans:
-            yield stream.read(len(span))
 
 
 def _end_to_end(indexes: list[_Index]) -> _Index:
@@ -104,11 +93,16 @@ def _end_to_end(indexes: list[_Index]) -> _Index:
 
 
 def _numbered_frames(
-    content: Content, indexes: list[_Index], numbers: list[int], limits: Limits, *, may_skip: bool
+    files: list[Segment],
+    indexes: list[_Index],
+    numbers: list[int],
+    limits: Limits,
+    *,
+    may_skip: bool,
 ) -> Generator[Frame, None, None]:
     """`numbers` count through all the files. A frame that can't be reached is left out."""
     first = 0
-    for file, index in zip(_files(content), indexes, strict=True):
+    for file, index in zip(files, indexes, strict=True):
         own = numbers[bisect_left(numbers, first) : bisect_left(numbers, first + len(index.times))]
         wanted = [index.times[number - first] for number in own]
         first += len(index.times)
