@@ -8,11 +8,11 @@ from typing import TYPE_CHECKING
 from mmbatch.jobs.spec.input_settings import FetchSettings
 from mmbatch.pipeline.keys import Digest
 from mmbatch.pipeline.media.content import Content, check_size, hash_content
-from mmbatch.pipeline.media.pages import START_BYTES
+from mmbatch.pipeline.media.pictures.pages import START_BYTES
 from mmbatch.pipeline.settings import Limits
 
 if TYPE_CHECKING:
-    from mmbatch.jobs.scan.downloads import Downloads
+    from mmbatch.jobs.scan.fetch.downloads import Downloads
 
 REMEMBERED_FILES = 100_000
 
@@ -74,7 +74,7 @@ class ItemDigests:
     def _started_downloads(self) -> "Downloads":
         """An input without URLs pays for no threads and no imports."""
         if self._downloads is None:
-            from mmbatch.jobs.scan.downloads import Downloads
+            from mmbatch.jobs.scan.fetch.downloads import Downloads
 
             self._downloads = Downloads(self._fetch, self._limits)
         return self._downloads

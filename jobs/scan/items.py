@@ -4,8 +4,8 @@ from mmbatch.jobs.scan.cells import CellItem
 from mmbatch.jobs.scan.clips import Clip
 from mmbatch.jobs.scan.digests import ItemDigests, LazyContent, loaded
 from mmbatch.pipeline.media.content import Content, as_bytes
-from mmbatch.pipeline.media.frame_lists import pack_frames
-from mmbatch.pipeline.media.pages import TIFF_STARTS, page_frames
+from mmbatch.pipeline.media.pictures.frame_lists import pack_frames
+from mmbatch.pipeline.media.pictures.pages import TIFF_STARTS, page_frames
 from mmbatch.pipeline.request import HashedItem, Item, View
 
 

@@ -2,11 +2,11 @@
 
 from typing import Any
 
-from mmbatch.pipeline.media import frame_lists
 from mmbatch.pipeline.media.audio import decode_audio
 from mmbatch.pipeline.media.content import Content
-from mmbatch.pipeline.media.image import decode_image
-from mmbatch.pipeline.media.video import decode_video
+from mmbatch.pipeline.media.pictures import frame_lists
+from mmbatch.pipeline.media.pictures.image import decode_image
+from mmbatch.pipeline.media.pictures.video import decode_video
 from mmbatch.pipeline.settings import Decoding
 
 

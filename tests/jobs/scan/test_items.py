@@ -9,7 +9,7 @@ from PIL import Image, TiffImagePlugin
 from mmbatch.jobs.run.feeder import Feeder
 from mmbatch.jobs.run.ingest import Ingestion
 from mmbatch.models.errors import RowError
-from mmbatch.pipeline.media.pages import page_frames
+from mmbatch.pipeline.media.pictures.pages import page_frames
 from tests.jobs.scan.test_messages import ask, text, user
 from tests.support.jobs import assert_matches, chat_of
 from tests.support.media import clip, movie, photo, picture, saved

@@ -9,9 +9,9 @@ from contextlib import closing
 import fsspec
 import pytest
 
-from mmbatch.jobs.scan import addresses, http
-from mmbatch.jobs.scan.addresses import is_public
-from mmbatch.jobs.scan.downloads import Downloads
+from mmbatch.jobs.scan.fetch import addresses, http
+from mmbatch.jobs.scan.fetch.addresses import is_public
+from mmbatch.jobs.scan.fetch.downloads import Downloads
 from mmbatch.jobs.spec.input_settings import FetchSettings
 from mmbatch.models.errors import RowError
 from mmbatch.pipeline.settings import Limits

@@ -11,7 +11,7 @@ from av.stream import Disposition
 from PIL import Image
 
 from mmbatch.models.errors import RowError
-from mmbatch.pipeline.media.colour import hdr_to_srgb
+from mmbatch.pipeline.media.pictures.colour import hdr_to_srgb
 from mmbatch.pipeline.settings import Limits
 from tests.pipeline.media.test_video import decode
 from tests.support import colours

@@ -6,7 +6,7 @@ import pytest
 from PIL import Image, TiffImagePlugin
 
 from mmbatch.models.errors import RowError
-from mmbatch.pipeline.media.image import decode_image
+from mmbatch.pipeline.media.pictures.image import decode_image
 from mmbatch.pipeline.settings import ImageSettings, Limits
 from tests.support.colours import SRGB, chunk, distance, png, rgb_profile
 from tests.support.media import photo, picture, saved

@@ -4,7 +4,7 @@ import random
 
 import pytest
 
-from mmbatch.pipeline.media.image import FORMATS
+from mmbatch.pipeline.media.pictures.image import FORMATS
 from mmbatch.pipeline.media.sniff import modality_of_start
 from tests.support.media import clip, compressed, melody, picture, saved
 

@@ -3,9 +3,9 @@ import pytest
 from PIL import Image
 
 from mmbatch.models.errors import RowError
-from mmbatch.pipeline.media import video
 from mmbatch.pipeline.media.container import open_container, packets_of
-from mmbatch.pipeline.media.frames import Track
+from mmbatch.pipeline.media.pictures import video
+from mmbatch.pipeline.media.pictures.frames import Track
 from mmbatch.pipeline.settings import Limits, VideoSettings
 from tests.support.media import clip, compressed, melody, movie, picture
 
@@ -121,6 +121,7 @@ JOINABLE = [
     ("matroska", "libx264"),
     ("webm", "libvpx"),
     ("flv", "libx264"),
+    ("mp4", "libx264"),
 ]
 
 

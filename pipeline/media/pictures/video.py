@@ -23,8 +23,8 @@ from mmbatch.pipeline.media.container import (
     packets_of,
 )
 from mmbatch.pipeline.media.content import Content
-from mmbatch.pipeline.media.frames import Frame, Track, stacked
 from mmbatch.pipeline.media.joins import Segment, segments_of
+from mmbatch.pipeline.media.pictures.frames import Frame, Track, stacked
 from mmbatch.pipeline.settings import Limits, VideoSettings
 
 KEPT_PIXELS = 300_000_000  # over all kept frames; every model shrinks them far below this

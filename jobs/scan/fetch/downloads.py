@@ -13,12 +13,12 @@ from urllib.parse import urlsplit
 
 from blake3 import blake3
 
-from mmbatch.jobs.scan.addresses import HOW_TO_ALLOW, public_addresses
-from mmbatch.jobs.scan.http import PIECE_BYTES, HttpClient, too_slow
+from mmbatch.jobs.scan.fetch.addresses import HOW_TO_ALLOW, public_addresses
+from mmbatch.jobs.scan.fetch.http import PIECE_BYTES, HttpClient, too_slow
 from mmbatch.jobs.spec.input_settings import FetchSettings
 from mmbatch.models.errors import RowError
 from mmbatch.pipeline.keys import Digest
-from mmbatch.pipeline.media.pages import START_BYTES
+from mmbatch.pipeline.media.pictures.pages import START_BYTES
 from mmbatch.pipeline.scratch import scratch_database
 from mmbatch.pipeline.settings import Limits
 

@@ -21,8 +21,8 @@ def pack_frames(frames: Iterable[bytes]) -> bytes:
 def decode_frames(content: bytes, decoding: Decoding) -> Video:
     """The user has chosen the frames, so all are kept, up to `frames` or `max_frames`."""
     # The driver packs frames, and should not pay for these imports.
-    from mmbatch.pipeline.media.image import decode_image
-    from mmbatch.pipeline.media.video import KEPT_PIXELS
+    from mmbatch.pipeline.media.pictures.image import decode_image
+    from mmbatch.pipeline.media.pictures.video import KEPT_PIXELS
 
     frames = msgpack.unpackb(content.removeprefix(MARK))
     settings = decoding.video

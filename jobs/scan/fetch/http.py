@@ -15,7 +15,7 @@ from urllib3 import BaseHTTPResponse, exceptions
 from urllib3.connection import HTTPConnection, HTTPSConnection
 from urllib3.util import Retry, Url, make_headers, parse_url
 
-from mmbatch.jobs.scan.addresses import public_addresses
+from mmbatch.jobs.scan.fetch.addresses import public_addresses
 from mmbatch.jobs.spec.input_settings import FetchSettings
 from mmbatch.models.errors import RowError
 

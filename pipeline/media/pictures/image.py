@@ -13,10 +13,15 @@ import pillow_heif
 from PIL import Image, ImageFile, TiffImagePlugin, UnidentifiedImageError
 
 from mmbatch.models.errors import RowError
-from mmbatch.pipeline.media import colour, metadata
 from mmbatch.pipeline.media.content import Content, open_content
-from mmbatch.pipeline.media.display import clearest_background, is_blank, on, stretched_size
-from mmbatch.pipeline.media.metadata import Notes
+from mmbatch.pipeline.media.pictures import colour, metadata
+from mmbatch.pipeline.media.pictures.display import (
+    clearest_background,
+    is_blank,
+    on,
+    stretched_size,
+)
+from mmbatch.pipeline.media.pictures.metadata import Notes
 from mmbatch.pipeline.settings import ImageSettings, Limits
 
 # Not every format that Pillow knows: EPS, for one, would run Ghostscript on a cell's bytes.

@@ -16,8 +16,13 @@ from numpy.typing import NDArray
 from PIL import Image
 
 from mmbatch.models.errors import RowError
-from mmbatch.pipeline.media import colour
-from mmbatch.pipeline.media.display import clearest_background, is_blank, on, stretched_size
+from mmbatch.pipeline.media.pictures import colour
+from mmbatch.pipeline.media.pictures.display import (
+    clearest_background,
+    is_blank,
+    on,
+    stretched_size,
+)
 from mmbatch.pipeline.settings import Limits
 
 Pixels = NDArray[np.uint8]  # [height, width, RGB or RGBA]
