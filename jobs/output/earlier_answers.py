@@ -12,11 +12,25 @@ from mmbatch.pipeline.request import Answer, RequestHash
 
 
 def load_answers(folder: OutputFiles, ledger: Ledger, settings: dict[str, Any]) -> None:
+    if folder.is_discarded():
+        return
     for path in folder.parts() + folder.parts_set_aside():
         with open_part(folder, path) as (footer, rows):
             if footer.answers:
                 _refuse_changes(folder.shown, footer.settings, settings)
                 ledger.learn(_successful_answers(rows))
+
+
+def may_hold_answers(folder: OutputFiles) -> bool:
+    """A part that is damaged, or from a newer release, may."""
+    for path in folder.parts() + folder.parts_set_aside():
+        try:
+            with open_part(folder, path) as (footer, _):
+                if footer.answers:
+                    return True
+        except JobError:
+            return True
+    return False
 
 
 def _successful_answers(rows: Iterable[AnsweredRow]) -> Iterator[tuple[RequestHash, Answer]]:

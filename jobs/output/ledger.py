@@ -8,6 +8,8 @@ from typing import NamedTuple
 from mmbatch.pipeline.request import Answer, RequestHash
 from mmbatch.pipeline.scratch import Appender, scratch_database
 
+NOT_ANSWERED_YET = Answer(None, "error", 0, 0, "not answered yet: the run has not reached this row")
+
 
 class AnsweredRow(NamedTuple):
     """With one request, and its answer, for each task."""
@@ -39,7 +41,9 @@ class Ledger:
             """
             CREATE TABLE slots (slot INTEGER PRIMARY KEY, request BLOB);
             CREATE TABLE labels (slot INTEGER PRIMARY KEY, label TEXT);
-            CREATE TABLE placed (row_index INTEGER PRIMARY KEY);
+            CREATE TABLE placed (row_index INTEGER PRIMARY KEY, part TEXT);
+            CREATE INDEX placed_by_part ON placed (part) WHERE part IS NOT NULL;
+            CREATE TABLE shown_errors (part, request, error, PRIMARY KEY (part, request));
             CREATE TABLE answers (
                 request BLOB UNIQUE, response TEXT, finish_reason TEXT,
                 prompt_tokens INTEGER, output_tokens INTEGER, error TEXT, details BLOB
@@ -107,14 +111,99 @@ class Ledger:
         requests = [request for (request,) in self._database.execute(query, (row.row_index,))]
         return requests == row.requests
 
-    def place(self, row_indices: Iterable[int]) -> None:
-        self._database.executemany("INSERT INTO placed VALUES (?)", ((row,) for row in row_indices))
+    def place(self, part: str, rows: list[AnsweredRow]) -> None:
+        """Notes that a part holds these rows. Its name is needed only if some have failed."""
+        failed = [row for row in rows if row.failure]
+        name = part if failed else None
+        self._database.executemany(
+            "INSERT INTO placed VALUES (?, ?)", ((row.row_index, name) for row in rows)
+        )
+        self.note_errors(part, failed)
+
+    def assign(self, pairs: Iterable[tuple[int, str, bool]]) -> None:
+        """Takes a row's index, the part that is to hold it, and whether it may lack an answer."""
+        query = f"""
+            INSERT INTO placed SELECT ?1, ?2 WHERE ?3 OR {self._task_count} = (
+                SELECT count(*) FROM slots CROSS JOIN answers USING (request)
+                WHERE slot >= ?1 * {self._task_count} AND slot < (?1 + 1) * {self._task_count}
+            )
+        """
+        self._database.executemany(query, pairs)
+
+    def hand_over(self, part: str, other: str, after_row: int) -> None:
+        """Gives a part's later rows to another."""
+        query = "UPDATE placed SET part = ? WHERE part = ? AND row_index > ?"
+        if self._database.execute(query, (other, part, after_row)).rowcount:
+            query = (
+                "INSERT INTO shown_errors SELECT ?, request, error FROM shown_errors WHERE part = ?"
+            )
+            self._database.execute(query, (other, part))
+
+    def note_errors(self, part: str, rows: Iterable[AnsweredRow]) -> None:
+        """Those that a part shows. They stand until their requests have been tried again."""
+        for row in rows:
+            for request, answer in zip(row.requests, row.answers, strict=True):
+                if answer.error:
+                    values = (part, request, answer.error)
+                    self._database.execute("REPLACE INTO shown_errors VALUES (?, ?, ?)", values)
+
+    def part_of(self, row_index: int) -> str | None:
+        """The part that holds a row which has been tried again."""
+        query = "SELECT part FROM placed WHERE row_index = ?"
+        found = self._database.execute(query, (row_index,)).fetchone()
+        return found[0] if found else None
+
+    def is_news_to(self, part: str, row: AnsweredRow) -> bool:
+        """Whether the row has now gone otherwise than its part shows."""
+        query = "SELECT 1 FROM shown_errors WHERE part = ? AND request = ? AND error IS NOT ?"
+        for request, answer in zip(row.requests, row.answers, strict=True):
+            if self._database.execute(query, (part, request, answer.error)).fetchone():
+                return True
+        return False
+
+    def rows_in(self, part: str) -> Iterator[AnsweredRow]:
+        """As they are now. A request without an answer has its earlier error, or a stand-in."""
+        query = f"""
+            SELECT row_index, slots.request, shown_errors.error, response, finish_reason,
+                prompt_tokens, output_tokens, answers.error, details
+            FROM placed
+            CROSS JOIN slots ON slot >= row_index * {self._task_count}
+                AND slot < (row_index + 1) * {self._task_count}
+            LEFT JOIN answers USING (request)
+            LEFT JOIN shown_errors USING (part, request)
+            WHERE placed.part = ? ORDER BY row_index, slot
+        """
+        for row_index, slots in groupby(self._database.execute(query, (part,)), itemgetter(0)):
+            row = AnsweredRow(row_index, [], [])
+            for _, request, shown_error, *fields in slots:
+                answer = Answer(*fields)
+                if answer.finish_reason is None:
+                    answer = NOT_ANSWERED_YET._replace(error=shown_error or NOT_ANSWERED_YET.error)
+                row.requests.append(request)
+                row.answers.append(answer)
+            yield row
+
+    def not_placed(self) -> Iterator[tuple[int, list[RequestHash]]]:
+        """The index and the requests of each row that no part holds."""
+        query = f"""
+            SELECT slot / {self._task_count} AS row_index, request FROM slots
+            WHERE row_index NOT IN (SELECT row_index FROM placed) ORDER BY slot
+        """
+        for row_index, slots in groupby(self._database.execute(query), itemgetter(0)):
+            yield row_index, [request for _, request in slots]
+
+    def answers_to(self, requests: Iterable[RequestHash]) -> Iterator[tuple[RequestHash, Answer]]:
+        """Leaves out the requests that have none, or have failed."""
+        query = "SELECT * FROM answers WHERE request = ? AND error IS NULL"
+        for request in requests:
+            for _, *answer in self._database.execute(query, (request,)):
+                yield request, Answer(*answer)
 
     def answered_but_not_placed(self) -> Iterator[AnsweredRow]:
         return self._whole_rows(
             f"""
             slots CROSS JOIN answers USING (request)
-            WHERE slot / {self._task_count} NOT IN placed
+            WHERE slot / {self._task_count} NOT IN (SELECT row_index FROM placed)
             """
         )
 

@@ -1,5 +1,6 @@
 """The format of one output part: its columns, and the record in its footer."""
 
+import io
 import json
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
@@ -15,7 +16,7 @@ from mmbatch.jobs.output.ledger import AnsweredRow
 from mmbatch.jobs.sources.features import features_of, with_features
 from mmbatch.models.errors import JobError, cause_of
 from mmbatch.pipeline.keys import hash_fields
-from mmbatch.pipeline.request import Answer
+from mmbatch.pipeline.request import Answer, RequestHash
 
 OUTPUT_VERSION = 2
 FOOTER_KEY = b"mmbatch"
@@ -73,8 +74,42 @@ def write_part(
         writer.add_key_value_metadata({FOOTER_KEY: footer.to_json()})
 
 
+@dataclass(frozen=True)
+class StoredPart:
+    footer: Footer
+    file: pq.ParquetFile
+
+    def rows(self) -> Iterator[AnsweredRow]:
+        return _read_rows(self.file, self.footer.tasks)
+
+    def requests(self) -> set[RequestHash]:
+        names = [task.outcome("request_hash") for task in self.footer.tasks]
+        requests: set[str] = set()
+        for batch in batches_of_part(self.file, names):
+            for column in batch.columns:
+                requests.update(column.to_pylist())
+        return {RequestHash(bytes.fromhex(request)) for request in requests}
+
+    def kept(self, input_names: list[str]) -> dict[str, pa.ChunkedArray]:
+        """Those of the input's columns that the part has, by their names in the input."""
+        output_names = _kept_names(input_names, own_columns(self.footer.tasks))
+        leaves = _leaves(self.file, list(output_names.values()))
+        table = self.file.reader.read_all(leaves, use_threads=False)
+        return {
+            name: table[output_name]
+            for name, output_name in output_names.items()
+            if output_name in table.column_names
+        }
+
+
 @contextmanager
 def open_part(folder: OutputFiles, name: str) -> Iterator[tuple[Footer, Iterator[AnsweredRow]]]:
+    with stored_part(folder, name) as part:
+        yield part.footer, part.rows()
+
+
+@contextmanager
+def stored_part(folder: OutputFiles, name: str) -> Iterator[StoredPart]:
     try:
         with folder.open(name) as stream, pq.ParquetFile(stream) as file:
             record = json.loads((file.metadata.metadata or {})[FOOTER_KEY])
@@ -82,7 +117,7 @@ def open_part(folder: OutputFiles, name: str) -> Iterator[tuple[Footer, Iterator
             if version > OUTPUT_VERSION:
                 raise JobError(f"A newer mmbatch wrote {folder.shown} (format {version}). Upgrade.")
             tasks = tuple(AnswerColumns(**task) for task in record.pop("tasks", [{}]))
-            yield Footer(**record, tasks=tasks), _read_rows(file, tasks)
+            yield StoredPart(Footer(**record, tasks=tasks), file)
     except JobError:
         raise
     except (OSError, ValueError, KeyError) as error:
@@ -93,9 +128,20 @@ def open_part(folder: OutputFiles, name: str) -> Iterator[tuple[Footer, Iterator
 
 
 def batches_of_part(file: pq.ParquetFile, names: list[str]) -> Iterator[pa.RecordBatch]:
-    # By their leaves: to pyarrow, a dot in a task's name would mean a nested field.
-    leaves = [index for index, path in enumerate(file.reader.column_paths) if path[0] in names]
+    leaves = _leaves(file, names)
     yield from file.reader.iter_batches(4096, range(file.num_row_groups), leaves, use_threads=False)
+
+
+def schema_of_parts(kept: pa.Table, tasks: tuple[AnswerColumns, ...]) -> pa.Schema:
+    """As a reader gets it, which is not quite as it is written. `kept` has no rows."""
+    stream = io.BytesIO()
+    write_part(stream, [], kept, Footer({}, kept="", answers=False, tasks=tasks))
+    return pq.read_schema(stream)
+
+
+def _leaves(file: pq.ParquetFile, names: list[str]) -> list[int]:
+    """Columns are chosen so, because to pyarrow a dot in a name would mean a nested field."""
+    return [index for index, path in enumerate(file.reader.column_paths) if path[0] in names]
 
 
 def _row_columns(tasks: Sequence[AnswerColumns]) -> list[str]:

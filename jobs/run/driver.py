@@ -138,7 +138,8 @@ class _Driver:
             self._record(event)
             done = counts["rows_answered"] + counts["rows_failed"]
             self._breaker.watch(event, len(self._cluster.workers(MODEL)), total - done)
-            if self._output and time.monotonic() - last_commit >= self._job.commit_seconds:
+            is_due = time.monotonic() - last_commit >= self._job.commit_seconds
+            if self._output and (is_due or self._output.is_full):
                 with self._stats.timing("commit"):
                     if self._output.commit():
                         last_commit = time.monotonic()
@@ -174,7 +175,7 @@ class _Driver:
         for event in self._dispatcher.left_over():
             self._record(event)
         if self._output:
-            self._output.commit()
+            self._output.flush()
         self._report(finished=False)
 
     def _report(self, *, finished: bool) -> dict[str, Any]:
