@@ -26,10 +26,10 @@ EDITED = [*ROWS[:6], *ROWS[:10:-1], {**ROWS[6], "question": "New?"}, {**ROWS[7],
 def assert_valid(output):
     """What a reader would see right after the kill."""
     parts = [pq.read_table(part) for part in output.glob("*.parquet")]
-    indices = [index for part in parts for index in part["row_index"].to_pylist()]
-    assert len(indices) == len(set(indices))
+    ids = [one for part in parts for one in part["id"].to_pylist()]
+    assert len(ids) == len(set(ids))
     assert len({part.schema.remove_metadata() for part in parts}) <= 1
-    return len(indices)
+    return set(ids)
 
 
 def test_the_driver_killed_at_many_points(jobs, tmp_path, background):
@@ -64,9 +64,12 @@ def test_the_driver_killed_at_many_points(jobs, tmp_path, background):
         committed = assert_valid(output)
         resumed = jobs.run(tmp_path / f"{name}.parquet", **job)
         assert resumed.rows == expected[name], moments[-1]
-        assert assert_valid(output) == len(expected[name])
-        assert resumed.report["rows_reused"] >= (committed if name == "first" else len(EDITED) - 1)
+        assert len(assert_valid(output)) == len(expected[name])
+        assert resumed.report["rows_reused"] >= (
+            len(committed) if name == "first" else len(EDITED) - 1
+        )
         if name == "edited":
+            assert committed >= {row["id"] for row in EDITED[:-2]}
             assert jobs.run(tmp_path / "first.parquet", **job).report["rows_reused"] == len(ROWS)
     assert all(moment.startswith(("before", "after", "finished")) for moment in moments)
     assert len(moments) - moments.count("finished") >= 20

@@ -11,10 +11,11 @@ import s3fs
 from moto.server import ThreadedMotoServer
 
 import mmbatch
-from mmbatch.jobs.output import object_lock
+from mmbatch.jobs.output import object_lock, writer
 from mmbatch.jobs.output.folder import ObjectStoreOutput, open_output
 from mmbatch.jobs.spec.locations import without_secrets
 from tests.support.jobs import questions
+from tests.support.mirror import Mirror, Reader, after_each_change
 
 ROWS = [{"id": index, **row} for index, row in enumerate(questions(4, 3))]
 
@@ -89,6 +90,38 @@ def test_a_live_lock_refuses_and_a_lost_one_stops_writes(s3, bucket):
             pytest.raises(mmbatch.RunError, match="taken over"),
         ):
             first.write_report("{}")
+
+
+@pytest.mark.parametrize("deleted", ["out", "out/_mmbatch/lease", "out, as a beat is written"])
+def test_a_run_stops_when_its_lease_is_deleted(s3, bucket, monkeypatch, deleted):
+    monkeypatch.setattr(object_lock, "BEAT_SECONDS", 60)
+    with closing(open_output(f"s3://{bucket}/out")) as first:
+        s3.rm(f"{bucket}/{deleted.split(',')[0]}", recursive=True)
+        if "beat" in deleted:
+            first._lock._write(first._lock._lease, beats=1)
+        before = s3.find(f"{bucket}/out")
+        with pytest.raises(mmbatch.RunError, match="lost its lock"):
+            first.add_part(lambda stream: None)
+    assert s3.find(f"{bucket}/out") == before
+
+
+def test_rewrites_are_whole_and_old_answers_are_overwritten(s3, bucket, monkeypatch):
+    monkeypatch.setattr(writer, "PART_ROWS", 3)
+    monkeypatch.setattr(object_lock, "BEAT_SECONDS", 60)
+    out = f"s3://{bucket}/out"
+    rows = [{"id": n, "prompt": f"p{n % 2}"} for n in range(4)]
+    Mirror(rows[1:], failing={"p1"}).run(out)
+    reader = Reader(out)
+    reader.look()
+    for mirror in (Mirror(rows), Mirror([row | {"more": 1} for row in rows[::-1]])):
+        with after_each_change(monkeypatch, ObjectStoreOutput, reader.look):
+            mirror.run(out)
+        mirror.assert_mirrored(out)
+    reader.assert_whole(range(1, 4))
+    anew = Mirror(rows, overwrite=True, mark="new")
+    anew.run(out)
+    anew.assert_mirrored(out)
+    assert s3.find(f"{bucket}/out/_mmbatch") == []
 
 
 @pytest.mark.parametrize("key", ["input", "output"])

@@ -1,6 +1,7 @@
 """The output mirrors the input, across runs."""
 
 import json
+import shutil
 from contextlib import closing
 
 import datasets
@@ -100,6 +101,23 @@ def test_a_part_appears_whole_or_not_at_all(run, jobs, tmp_path, monkeypatch):
 def test_an_output_in_use_is_refused(run, tmp_path):
     with closing(open_output(tmp_path / "out")), pytest.raises(JobError, match="Another run"):
         run(ROWS)
+
+
+def test_a_run_stops_when_its_folder_is_deleted_and_begun_again(run, tmp_path, monkeypatch):
+    commit, second = writer.Output.commit, []
+
+    def start_again(self):
+        if list(tmp_path.glob("out/*.parquet")):
+            monkeypatch.setattr(writer.Output, "commit", commit)
+            shutil.rmtree(tmp_path / "out")
+            second.append(open_output(tmp_path / "out"))
+        return commit(self)
+
+    monkeypatch.setattr(writer.Output, "commit", start_again)
+    with pytest.raises(RunError, match="lost its lock"):
+        run(ROWS, commit_seconds=0, engine={"max_sequences": 1})
+    assert sorted(path.name for path in tmp_path.glob("out/**/*")) == ["_mmbatch", "lock"]
+    second[0].close()
 
 
 def test_other_files_are_never_overwritten(run, tmp_path):
