@@ -136,7 +136,7 @@ def _plain_columns(
     columns: Mapping[str, pa.ChunkedArray], parents: FieldPath = ()
 ) -> dict[FieldPath, pa.ChunkedArray]:
     """A struct gives its fields. Lists and maps are left out, since they are no one's ids."""
-    plain = {}
+    plain: dict[FieldPath, pa.ChunkedArray] = {}
     for name, column in columns.items():
         if pa.types.is_struct(column.type):
             fields = dict(zip(column.type.names, column.flatten(), strict=True))

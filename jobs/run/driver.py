@@ -19,7 +19,7 @@ from mmbatch.jobs.run.backlog import Backlog
 from mmbatch.jobs.run.breaker import CircuitBreaker
 from mmbatch.jobs.run.dispatch import Dispatcher, Emit, Event, Routines
 from mmbatch.jobs.run.feeder import Feeder
-from mmbatch.jobs.run.ingest import Ingestion
+from mmbatch.jobs.run.ingest import Ingestion, collecting_rarely
 from mmbatch.jobs.run.preflight import CheckedJob, check_job, make_setup
 from mmbatch.jobs.run.progress import ProgressDisplay
 from mmbatch.jobs.run.rates import remember_rates
@@ -86,7 +86,8 @@ class _Driver:
     def run(self) -> dict[str, Any]:
         output = self._output
         if output and not self._job.overwrite:
-            output.load_answers()
+            with collecting_rarely():
+                output.load_answers()
         with self._stats.timing("scan"):
             self._scan()
         if self._queue.has_more:
@@ -95,7 +96,7 @@ class _Driver:
         self._stats.seconds["startup"] = self._stats.elapsed
         try:
             if output:
-                with self._stats.timing("commit"):
+                with self._stats.timing("commit"), collecting_rarely():
                     output.reconcile(overwrite=self._job.overwrite)
             self._answer()
             if output:

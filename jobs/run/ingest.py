@@ -34,7 +34,7 @@ class Ingestion:
         if self.labels:
             names += self.labels.column_names
         batches = rows.batches(list(dict.fromkeys(names)), limit)
-        with closing(scanner), _collecting_rarely():
+        with closing(scanner), collecting_rarely():
             for batch, scanned_rows in scanner.scan(batches):
                 self.kept.append(batch)
                 if self.labels:
@@ -69,7 +69,7 @@ class Ingestion:
 
 
 @contextmanager
-def _collecting_rarely() -> Iterator[None]:
+def collecting_rarely() -> Iterator[None]:
     """Going through each batch's many small objects would take a fifth of the scan's time."""
     young, *older = gc.get_threshold()
     if young:  # zero means that the caller has turned collection off
