@@ -51,7 +51,9 @@ def _job_from_flags(
         str | None, typer.Option(help="A Dask scheduler's address, or 'inline'.")
     ] = None,
     limit: Annotated[int | None, typer.Option(help="Take only this many rows.")] = None,
-    overwrite: Annotated[bool, typer.Option("--overwrite", help="Discard earlier output.")] = False,
+    overwrite: Annotated[
+        bool, typer.Option("--overwrite", help="Replace earlier answers.")
+    ] = False,
     assignments: Annotated[
         list[str] | None, typer.Option("--set", metavar="KEY.SUB=VALUE", help="Set any job key.")
     ] = None,

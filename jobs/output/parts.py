@@ -68,6 +68,11 @@ def write_part(
         hashes = [hash_fields(*row.requests) for row in rows]
         columns |= outcome_arrays(hashes, [_row_outcome(row, footer.tasks) for row in rows])
     table = pa.table(columns)
+    # An extension type that this process doesn't know, such as pandas' Period, lives in metadata.
+    for index, field in enumerate(kept.schema, 1):
+        if b"ARROW:extension:name" in (field.metadata or {}):
+            tagged = table.field(index).with_metadata(field.metadata)
+            table = table.set_column(index, tagged, table.column(index))
     table = table.replace_schema_metadata(with_features(table.schema, features).metadata)
     with pq.ParquetWriter(stream, table.schema, compression="zstd") as writer:
         writer.write_table(table)

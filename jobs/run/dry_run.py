@@ -92,6 +92,7 @@ class _DryRun:
             "rows_reused": counts["rows_reused"],
             "rows_to_answer": counts["rows_answered"],
             "rows_failed": counts["rows_failed"],
+            "columns": self._checked.columns.kinds,
             "media_items": counts["media_items"],
             "media_unique": counts["media_unique"],
             "store_hits": work["store_hits"],

@@ -139,3 +139,11 @@ def test_ctrl_c_commits_what_is_finished(run, tmp_path, monkeypatch):
     report = json.loads((tmp_path / "out" / "_mmbatch" / "report.json").read_text())
     assert 0 < report["rows_answered"] == len(read_output(tmp_path / "out"))
     assert not report["finished"]
+
+
+def test_an_extension_type_that_is_not_registered_keeps_its_name(jobs):
+    tag = {b"ARROW:extension:name": b"shop.month", b"ARROW:extension:metadata": b"M"}
+    schema = pa.schema([("question", pa.string()), pa.field("month", pa.int64(), metadata=tag)])
+    pq.write_table(pa.table([["Why?"], [600]], schema=schema), jobs.folder / "in.parquet")
+    jobs.run(jobs.folder / "in.parquet", prompt="{question}", output=jobs.folder / "out")
+    assert tag.items() <= pq.read_table(jobs.folder / "out").field("month").metadata.items()
