@@ -83,7 +83,7 @@ class Setup:
         video = self.video
         if item.modality == "video":
             video = video.with_own(view.video_keys()).with_defaults(*family.video_defaults())
-        return Decoding(self.image, video, self.limits, view.frame)
+        return Decoding(self.image, video, self.limits, view.frame, family.context_seconds())
 
     def item_keys(self, arithmetic: str) -> ItemKeys:
         """`arithmetic` is the precision that the replica's hardware makes of the job's."""

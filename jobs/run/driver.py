@@ -19,7 +19,7 @@ from mmbatch.jobs.run.backlog import Backlog
 from mmbatch.jobs.run.breaker import CircuitBreaker
 from mmbatch.jobs.run.dispatch import Dispatcher, Emit, Event, Routines
 from mmbatch.jobs.run.feeder import Feeder
-from mmbatch.jobs.run.ingest import Ingestion
+from mmbatch.jobs.run.ingest import Ingestion, collecting_rarely
 from mmbatch.jobs.run.preflight import CheckedJob, check_job, make_setup
 from mmbatch.jobs.run.progress import ProgressDisplay
 from mmbatch.jobs.run.rates import remember_rates
@@ -86,7 +86,8 @@ class _Driver:
     def run(self) -> dict[str, Any]:
         output = self._output
         if output and not self._job.overwrite:
-            output.load_answers()
+            with collecting_rarely():
+                output.load_answers()
         with self._stats.timing("scan"):
             self._scan()
         if self._queue.has_more:
@@ -95,7 +96,7 @@ class _Driver:
         self._stats.seconds["startup"] = self._stats.elapsed
         try:
             if output:
-                with self._stats.timing("commit"):
+                with self._stats.timing("commit"), collecting_rarely():
                     output.reconcile(overwrite=self._job.overwrite)
             self._answer()
             if output:
@@ -138,7 +139,8 @@ class _Driver:
             self._record(event)
             done = counts["rows_answered"] + counts["rows_failed"]
             self._breaker.watch(event, len(self._cluster.workers(MODEL)), total - done)
-            if self._output and time.monotonic() - last_commit >= self._job.commit_seconds:
+            is_due = time.monotonic() - last_commit >= self._job.commit_seconds
+            if self._output and (is_due or self._output.is_full):
                 with self._stats.timing("commit"):
                     if self._output.commit():
                         last_commit = time.monotonic()
@@ -174,7 +176,7 @@ class _Driver:
         for event in self._dispatcher.left_over():
             self._record(event)
         if self._output:
-            self._output.commit()
+            self._output.flush()
         self._report(finished=False)
 
     def _report(self, *, finished: bool) -> dict[str, Any]:

@@ -1,6 +1,7 @@
 """The output mirrors the input, across runs."""
 
 import json
+import shutil
 from contextlib import closing
 
 import datasets
@@ -102,6 +103,23 @@ def test_an_output_in_use_is_refused(run, tmp_path):
         run(ROWS)
 
 
+def test_a_run_stops_when_its_folder_is_deleted_and_begun_again(run, tmp_path, monkeypatch):
+    commit, second = writer.Output.commit, []
+
+    def start_again(self):
+        if list(tmp_path.glob("out/*.parquet")):
+            monkeypatch.setattr(writer.Output, "commit", commit)
+            shutil.rmtree(tmp_path / "out")
+            second.append(open_output(tmp_path / "out"))
+        return commit(self)
+
+    monkeypatch.setattr(writer.Output, "commit", start_again)
+    with pytest.raises(RunError, match="lost its lock"):
+        run(ROWS, commit_seconds=0, engine={"max_sequences": 1})
+    assert sorted(path.name for path in tmp_path.glob("out/**/*")) == ["_mmbatch", "lock"]
+    second[0].close()
+
+
 def test_other_files_are_never_overwritten(run, tmp_path):
     (tmp_path / "out").mkdir()
     pd.DataFrame({"a": [1]}).to_parquet(tmp_path / "out" / "mine.parquet")
@@ -121,3 +139,11 @@ def test_ctrl_c_commits_what_is_finished(run, tmp_path, monkeypatch):
     report = json.loads((tmp_path / "out" / "_mmbatch" / "report.json").read_text())
     assert 0 < report["rows_answered"] == len(read_output(tmp_path / "out"))
     assert not report["finished"]
+
+
+def test_an_extension_type_that_is_not_registered_keeps_its_name(jobs):
+    tag = {b"ARROW:extension:name": b"shop.month", b"ARROW:extension:metadata": b"M"}
+    schema = pa.schema([("question", pa.string()), pa.field("month", pa.int64(), metadata=tag)])
+    pq.write_table(pa.table([["Why?"], [600]], schema=schema), jobs.folder / "in.parquet")
+    jobs.run(jobs.folder / "in.parquet", prompt="{question}", output=jobs.folder / "out")
+    assert tag.items() <= pq.read_table(jobs.folder / "out").field("month").metadata.items()
