@@ -6,6 +6,7 @@ from contextlib import closing
 
 import datasets
 import pandas as pd
+import pyarrow as pa
 import pyarrow.parquet as pq
 import pytest
 
