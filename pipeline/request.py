@@ -100,7 +100,7 @@ class Answer(NamedTuple):
     error: str | None = None
     details: bytes | None = None  # from `packed_details`
 
-    def unpacked_details(self) -> dict[str, list[float]]:
+    def unpacked_details(self) -> dict[str, Any]:
         return dict(msgpack.unpackb(self.details)) if self.details else {}
 
     @classmethod
@@ -109,7 +109,10 @@ class Answer(NamedTuple):
         return cls(None, "error", 0, 0, f"{place}: {cause}")
 
 
-def packed_details(**details: list[float] | None) -> bytes | None:
-    """Of `scores`, `logprobs` and `embedding`, those that an answer has."""
+def packed_details(**details: list[float] | str | bool | None) -> bytes | None:
+    """Of `scores`, `logprobs`, `embedding` and `reasoning`, those that an answer has.
+
+    `holds_reasoning` says that the response has some, which its text may not show.
+    """
     given = {name: values for name, values in details.items() if values is not None}
     return bytes(msgpack.packb(given)) if given else None

@@ -13,6 +13,7 @@ from pydantic import (
     ByteSize,
     ConfigDict,
     Field,
+    JsonValue,
     PositiveFloat,
     PositiveInt,
     field_validator,
@@ -20,6 +21,9 @@ from pydantic import (
 )
 
 from mmbatch.pipeline.nesting import TOO_DEEP, TooNested, check_nesting, compose_yaml
+
+RETRY_RISES = (0.3, 0.6, 0.9)
+"""What `loops: retry` adds to the temperature, attempt by attempt."""
 
 
 class Settings(BaseModel):
@@ -44,6 +48,25 @@ class AnswerSettings(Sampling):
     # Pydantic's models have a method named `schema`.
     schema_: dict[str, Any] | None = Field(default=None, alias="schema")
     logprobs: bool = False
+    min_p: float = Field(default=0.0, ge=0, le=1)
+    repetition_penalty: PositiveFloat | None = None  # None for the model's own
+    frequency_penalty: float = Field(default=0.0, ge=-2, le=2)
+    presence_penalty: float = Field(default=0.0, ge=-2, le=2)
+    loops: Literal["keep", "stop", "retry"] = "keep"
+    reasoning: Literal["inline", "separate"] = "inline"
+    chat_template_kwargs: dict[str, JsonValue] = Field(default_factory=dict)
+
+    @property
+    def may_think(self) -> bool:
+        """Whether the model may reason before `choices` or a schema apply."""
+        if self.reasoning == "separate":
+            return True
+        return self.chat_template_kwargs.get("enable_thinking") is True
+
+    @property
+    def generates(self) -> bool:
+        """Choices alone are only scored."""
+        return self.may_think or not self.choices
 
     @field_validator("stop", mode="before")
     @classmethod
@@ -128,6 +151,7 @@ class EngineSettings(Settings):
 
 class ImageSettings(Settings):
     background: str = "white"  # behind what is transparent
+    max_pixels: PositiveInt | None = None
 
     @field_validator("background")
     @classmethod
@@ -147,6 +171,7 @@ class VideoSettings(Settings):
     frames: PositiveInt | None = None
     fps: PositiveFloat | None = None
     max_frames: PositiveInt | None = None
+    max_pixels: PositiveInt | None = None  # of each frame
 
     @model_validator(mode="after")
     def _one_way_to_sample(self) -> Self:
@@ -157,7 +182,8 @@ class VideoSettings(Settings):
     def with_defaults(self, fps: float, max_frames: int) -> "VideoSettings":
         if self.frames:
             return self
-        return VideoSettings(fps=self.fps or fps, max_frames=self.max_frames or max_frames)
+        keys = {"fps": self.fps or fps, "max_frames": self.max_frames or max_frames}
+        return self.model_copy(update=keys)
 
     def with_own(self, own: dict[str, Any]) -> "VideoSettings":
         """One clip's own keys win, but the lower cap holds."""

@@ -2,7 +2,7 @@
 
 import json
 from collections.abc import Iterator, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import Any, Literal
 
 import pyarrow as pa
@@ -31,15 +31,17 @@ class AnswerColumns:
     form: Form = "text"
     scores: bool = False
     logprobs: bool = False
+    reasoning: bool = False
     value_type: Any = field(default=pa.string(), compare=False)
     choices: tuple[str, ...] = field(default=(), compare=False)
 
     @classmethod
     def of_task(cls, name: str, task: Task) -> "AnswerColumns":
+        columns = cls(name, logprobs=task.logprobs, reasoning=task.reasoning == "separate")
         if task.schema_ is not None:
-            return cls(name, "typed", logprobs=task.logprobs, value_type=arrow_type(task.schema_))
+            return replace(columns, form="typed", value_type=arrow_type(task.schema_))
         choices = tuple(task.choices or ())
-        return cls(name, "text", scores=bool(choices), logprobs=task.logprobs, choices=choices)
+        return replace(columns, scores=bool(choices), choices=choices)
 
     @property
     def value(self) -> str:
@@ -56,7 +58,10 @@ class AnswerColumns:
         return f"{self.task}_{name}" if self.task else name
 
     def to_record(self) -> dict[str, Any]:
-        return {name: getattr(self, name) for name in ("task", "form", "scores", "logprobs")}
+        record = {name: getattr(self, name) for name in ("task", "form", "scores", "logprobs")}
+        if self.reasoning:  # format 2 has no such field
+            record["reasoning"] = True
+        return record
 
     def arrays(self, requests: Sequence[RequestHash], answers: Sequence[Answer]) -> dict[str, Any]:
         details = [answer.unpacked_details() for answer in answers]
@@ -67,6 +72,9 @@ class AnswerColumns:
             elif name == "logprobs":
                 logprobs = [detail.get("logprobs") for detail in details]
                 arrays[column] = pa.array(logprobs, pa.list_(pa.float64()))
+            elif name == "reasoning":
+                texts = [detail.get("reasoning") for detail in details]
+                arrays[column] = pa.array(texts, pa.string())
             else:
                 arrays[column] = pa.array([answer.details for answer in answers], pa.binary())
         return arrays | outcome_arrays(requests, answers, self.outcome(""))
@@ -112,6 +120,8 @@ class AnswerColumns:
             columns["logprobs"] = f"{self.value}_logprobs"
         if self.form == "packed":
             columns["details"] = f"{self.value}_details"
+        elif self.reasoning:
+            columns["reasoning"] = f"{self.value}_reasoning"
         return columns
 
 

@@ -18,7 +18,7 @@ from mmbatch.models.errors import JobError, cause_of
 from mmbatch.pipeline.keys import hash_fields
 from mmbatch.pipeline.request import Answer, RequestHash
 
-OUTPUT_VERSION = 2
+OUTPUT_VERSION = 3
 FOOTER_KEY = b"mmbatch"
 PLAIN = (AnswerColumns(),)
 """One text answer. Such parts are written in format 1, which earlier releases read too."""
@@ -36,7 +36,8 @@ class Footer:
         if self.tasks == PLAIN:
             return json.dumps(record | {"version": 1})
         tasks = [task.to_record() for task in self.tasks]
-        return json.dumps(record | {"tasks": tasks, "version": OUTPUT_VERSION})
+        version = 3 if any(task.reasoning for task in self.tasks) else 2
+        return json.dumps(record | {"tasks": tasks, "version": version})
 
 
 def own_columns(tasks: Sequence[AnswerColumns]) -> list[str]:
@@ -176,6 +177,8 @@ def _row_outcome(row: AnsweredRow, tasks: Sequence[AnswerColumns]) -> Answer:
     reasons = {answer.finish_reason for answer in row.answers}
     if "error" in reasons:
         finish_reason = "error"
+    elif "repetition" in reasons:
+        finish_reason = "repetition"
     elif "length" in reasons:
         finish_reason = "length"
     else:

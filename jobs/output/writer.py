@@ -282,8 +282,11 @@ class Output:
     def _aside_writers(self, answers: Iterable[tuple[RequestHash, Answer]]) -> Iterator[Writer]:
         rowless = (AnsweredRow(NO_ROW, [request], [answer]) for request, answer in answers)
         while rows := list(islice(rowless, PART_ROWS)):
-            has_details = any(row.answers[0].details for row in rows)
-            tasks = (AnswerColumns(form="packed"),) if has_details else PLAIN
+            details: set[str] = set()
+            for row in rows:
+                details.update(row.answers[0].unpacked_details())
+            packed = AnswerColumns(form="packed", reasoning="reasoning" in details)
+            tasks = (packed,) if details else PLAIN
             footer = Footer(self._settings, kept="", answers=True, tasks=tasks)
             yield partial(write_part, rows=rows, kept=pa.table({}), footer=footer)
 

@@ -35,7 +35,7 @@ class RequestHasher:
             fields.insert(0, canonical(options))
         row_hash = hash_fields(*fields)
         seed = b""
-        if options.get("temperature", settings.temperature) and not settings.choices:
+        if options.get("temperature", settings.temperature) and settings.generates:
             # Repeated rows get different samples, whichever other rows and tasks come and go.
             row_hash = hash_fields(row_hash, str(self._count_repeat(task, row_hash)))
             seed = hash_fields(row_hash, str(options.get("seed", settings.seed)))

@@ -10,12 +10,12 @@ from pydantic import ValidationError
 from mmbatch.jobs.sources.rows import OPTIONS, PROBLEM
 from mmbatch.jobs.spec.task import Task
 from mmbatch.models.errors import RowError
-from mmbatch.pipeline.answers.line_settings import LineSettings
+from mmbatch.pipeline.answers.line_settings import FORMS, LineSettings
 from mmbatch.pipeline.nesting import TooNested, check_nesting
 
 STOPS = ("stop", "stop_token_ids")
-SAMPLING = ("max_tokens", "temperature", "top_p", "top_k", "seed", "min_p", "repetition_penalty")
-FORMS = ("schema", "guided_choice", "guided_regex")  # an answer has at most one
+AGAINST_REPEATS = ("repetition_penalty", "frequency_penalty", "presence_penalty", "loops")
+SAMPLING = ("max_tokens", "temperature", "top_p", "top_k", "seed", "min_p", *AGAINST_REPEATS)
 UNSERVED = {
     "n": 1,
     "best_of": 1,
@@ -25,8 +25,6 @@ UNSERVED = {
     "documents": [],
     "logit_bias": {},
     "logits_processors": [],
-    "presence_penalty": 0,
-    "frequency_penalty": 0,
     "allowed_token_ids": [],
     "bad_words": [],
     "min_tokens": 0,
@@ -105,14 +103,18 @@ def own_answer_keys(options: str, task: Task) -> dict[str, Any]:
 
     if "max_tokens" in given and line_values["max_tokens"] < task.max_tokens:
         keys["max_tokens"] = line_values["max_tokens"]
-    if keys.get("temperature"):  # which brings the job's other sampling keys into effect
-        for key in ("top_p", "top_k"):
+    if "chat_template_kwargs" in given:
+        variables = line_values["chat_template_kwargs"] | task.chat_template_kwargs
+        keys["chat_template_kwargs"] = variables
+    if keys.get("temperature") or keys.get("loops") == "retry":
+        for key in ("top_p", "top_k", "min_p"):  # the job's now take effect
             if key in set_by_job:
                 keys[key] = getattr(task, key)
-    if task.choices or not keys.get("temperature", task.temperature):
+    retries = keys.get("loops", task.loops) == "retry"
+    if not (retries or keys.get("temperature", task.temperature)):
         _drop(keys, "min_p")
-    if task.choices:
-        _drop(keys, "repetition_penalty")
+    if not task.generates:
+        _drop(keys, "min_p", *AGAINST_REPEATS)
     if task.choices or task.schema_:
         _drop(keys, *STOPS, *FORMS)
     if "schema" in set_by_job:

@@ -9,6 +9,7 @@ from mmbatch.pipeline.settings import AnswerSettings, Sampling
 
 MESSAGES = "messages"
 _ANSWER_FORMS = ("choices", "schema_", "stop")  # a task has at most one
+_GENERATING = ("repetition_penalty", "frequency_penalty", "presence_penalty", "loops")
 
 
 class Task(AnswerSettings):
@@ -51,16 +52,25 @@ class Task(AnswerSettings):
     @property
     def sampling(self) -> Sampling:
         """Settings that change nothing for the answer are left at their defaults."""
-        if self.choices:
+        if not self.generates:
             return Sampling()
-        if not self.temperature:
+        if not self._may_sample:
             return Sampling(max_tokens=self.max_tokens)
         return Sampling(**{name: getattr(self, name) for name in Sampling.model_fields})
 
     @property
     def answering(self) -> AnswerSettings:
-        own = {name: getattr(self, name) for name in (*_ANSWER_FORMS, "logprobs")}
+        names = [*_ANSWER_FORMS, "logprobs", "reasoning", "chat_template_kwargs"]
+        if self.generates:
+            names += _GENERATING
+            if self._may_sample:
+                names.append("min_p")
+        own = {name: getattr(self, name) for name in names}
         return AnswerSettings.model_construct(**dict(self.sampling), **own)
+
+    @property
+    def _may_sample(self) -> bool:
+        return bool(self.temperature) or self.loops == "retry"
 
     def own_settings(self) -> dict[str, Any]:
         """What shapes this task's answers, beside the settings that all tasks share."""
@@ -73,4 +83,7 @@ class Task(AnswerSettings):
         inherited = (job.model_fields_set & Task.model_fields.keys()) - self.model_fields_set
         if any(getattr(self, name) for name in _ANSWER_FORMS):
             inherited -= set(_ANSWER_FORMS)
-        return self.model_copy(update={name: getattr(job, name) for name in inherited})
+        keys = {name: getattr(job, name) for name in inherited}
+        if job.chat_template_kwargs:
+            keys["chat_template_kwargs"] = job.chat_template_kwargs | self.chat_template_kwargs
+        return self.model_copy(update=keys)

@@ -15,6 +15,7 @@ from jinja2 import TemplateError
 from tokenizers import Tokenizer
 
 from mmbatch.models.errors import JobError, RowError
+from mmbatch.models.inputs import reasoning
 from mmbatch.models.inputs.layout import (
     ItemKey,
     ItemLayout,
@@ -25,6 +26,13 @@ from mmbatch.models.inputs.layout import (
 )
 from mmbatch.models.inputs.length import PIECE_CHARACTERS, least_token_counts
 from mmbatch.models.inputs.message import Message, items_of
+from mmbatch.models.inputs.template import (
+    CLOSE_REASONING,
+    spelled,
+    template_arguments,
+    with_fixed_date,
+    without_template,
+)
 
 # Put inside a control token's spelling, this noncharacter hides it from the tokenizer.
 BREAK = "\ufdd0"
@@ -33,7 +41,7 @@ SPLIT_TOKEN = f"{BREAK}\ufdd2"
 MESSAGES_AT_FIRST = 1024
 
 TemplateOptions = Mapping[str, Any] | None
-"""A row's own arguments for the chat template: its variables, and how the prompt ends."""
+"""A request's arguments for the chat template: its variables, and how the prompt ends."""
 
 
 @dataclass(frozen=True)
@@ -60,10 +68,8 @@ class ChatFormat:
         context_tokens: int,
     ) -> None:
         """`placeholders` holds the text that the template writes for each modality."""
-        if not template:
-            raise JobError("The model has no chat template. Use its instruction-tuned version.")
         self._tokenizer = tokenizer
-        self._template = template
+        self._template = with_fixed_date(template or "")
         self._context_tokens = context_tokens
         self._backend = Tokenizer.from_str(tokenizer.backend_tokenizer.to_str())
         self._backend.no_truncation()
@@ -80,7 +86,17 @@ class ChatFormat:
         self._placeholders = placeholders
         self._placeholder = _any_of(placeholders.values())
         self._reserved = _any_of([*self._control.values(), *placeholders.values()])
-        self._takes_parts = self._template_takes_parts()
+        self._takes_parts = bool(template) and self._template_takes_parts()
+        # A template writes these itself.
+        self._first_tokens, self._last_tokens = ([], []) if template else self._added_around_text()
+
+    def check_variables(self, variables: Mapping[str, Any]) -> None:
+        """Refuses a job's `chat_template_kwargs` that could have no effect."""
+        if not self._template:
+            raise JobError("The model has no chat template. Remove `chat_template_kwargs`.")
+        for name in variables:
+            if name in self._library_arguments:
+                raise JobError(f"`chat_template_kwargs` can't set `{name}`.")
 
     def prompt(
         self, messages: Sequence[Message[LaidOutItem]], options: TemplateOptions = None
@@ -135,16 +151,21 @@ class ChatFormat:
 
     def render(self, chat: list[dict[str, Any]], options: TemplateOptions = None) -> str:
         """Messages in transformers' form as text. Some templates take each as one string."""
+        if not self._template:
+            return without_template(chat, self._placeholders)
         if self._takes_parts:
             return self._apply_template(chat, options)
         as_strings = []
         for message in chat:
-            text = "".join(map(self._spelling, message["content"]))
+            text = spelled(message["content"], self._placeholders)
             as_strings.append({**message, "content": text})
         return self._apply_template(as_strings, options)
 
-    def _spelling(self, part: dict[str, str]) -> str:
-        return part["text"] if part["type"] == "text" else self._placeholders[part["type"]]
+    def _added_around_text(self) -> tuple[list[int], list[int]]:
+        """The tokens that the tokenizer puts before and after any text."""
+        encoding = self._backend.encode("a")
+        own = [place for place, text in enumerate(encoding.sequence_ids) if text is not None]
+        return encoding.ids[: own[0]], encoding.ids[own[-1] + 1 :]
 
     def _template_takes_parts(self) -> bool:
         content = [{"type": "image"}, {"type": "text", "text": LITERAL_BREAK}]
@@ -155,29 +176,41 @@ class ChatFormat:
         return LITERAL_BREAK in rendered and self._placeholder.search(rendered) is not None
 
     def _apply_template(self, chat: list[dict[str, Any]], options: TemplateOptions = None) -> str:
-        arguments = prompt_ending(chat)
-        for name, value in (options or {}).items():
-            if name not in arguments and name in self._library_arguments:
+        options = options or {}
+        for name in options:
+            if name in self._library_arguments:
                 raise RowError(f"`chat_template_kwargs` can't set `{name}`")
-            arguments[name] = self._escaped(value) if isinstance(value, str) else value
+        arguments = template_arguments(chat, self._escaped_within(dict(options)))
         try:
             rendered: str = self._tokenizer.apply_chat_template(
                 chat, chat_template=self._template, tokenize=False, **arguments
             )
         except ValueError as error:  # whose later sentences quote the whole chat
             raise RowError(f"the model's chat template failed: {error!s:.120}") from None
+        if options.get(CLOSE_REASONING):
+            return reasoning.closed(rendered)
         return rendered
 
     @functools.cached_property
     def _library_arguments(self) -> set[str]:
         """Names that mean something to transformers, and so are no variables of the template."""
         parameters = inspect.signature(self._tokenizer.apply_chat_template).parameters
-        return {*parameters, "messages", "conversations"}
+        names = {*parameters, "messages", "conversations"}
+        return names - {"continue_final_message", "add_generation_prompt"}
 
     def _content(self, part: str | LaidOutItem) -> dict[str, str]:
         if isinstance(part, LaidOutItem):
             return {"type": part.modality}
         return {"type": "text", "text": self._escaped(part)}
+
+    def _escaped_within(self, value: Any) -> Any:
+        if isinstance(value, str):
+            return self._escaped(value)
+        if isinstance(value, list):
+            return list(map(self._escaped_within, value))
+        if isinstance(value, dict):
+            return {self._escaped(key): self._escaped_within(one) for key, one in value.items()}
+        return value
 
     def _escaped(self, text: str) -> str:
         text = text.replace(BREAK, LITERAL_BREAK)
@@ -207,7 +240,7 @@ class ChatFormat:
         encoding = self._backend.encode(text, add_special_tokens=False)
         ids = encoding.ids
         offsets = encoding.offsets
-        token_ids: list[int] = []
+        token_ids = list(self._first_tokens)
         placed = []
         blocks = []
         controls = [index for index, token in enumerate(ids) if token in self._control]
@@ -232,6 +265,7 @@ class ChatFormat:
                 token_ids += ids[index : index + 1]
             first_token = index + 1
             first_character = stop
+        token_ids += self._last_tokens
         positions = spread_positions(len(token_ids), blocks) if blocks else None
         return Prompt(token_ids, tuple(placed), positions)
 
@@ -248,12 +282,6 @@ class ChatFormat:
         tokenizer = Tokenizer.from_str(json.dumps(description))
         tokenizer.encode_special_tokens = True
         return tokenizer
-
-
-def prompt_ending(chat: list[dict[str, Any]]) -> dict[str, Any]:
-    """As arguments of `apply_chat_template`. The model continues a last message that is its own."""
-    continues = chat[-1]["role"] == "assistant"
-    return {"continue_final_message": continues, "add_generation_prompt": not continues}
 
 
 def _split_spelling(found: re.Match[str]) -> str:

@@ -1,5 +1,6 @@
 """Hands a job's `processor` settings, and a video's frames, to transformers' processors."""
 
+import math
 from typing import Any
 
 import torch
@@ -38,6 +39,22 @@ def settings_by_modality(given: dict[str, Any], processor: Any) -> dict[str, dic
         if name not in known:
             raise JobError(f"The model's processor has no '{name}'. {suggest(name, known)}")
     return by_modality
+
+
+def within_pixels(given: dict[str, Any], processor: Any, max_pixels: int | None) -> dict[str, Any]:
+    """The job's `processor` settings, for images that were scaled down to `max_pixels`.
+
+    SmolVLM and Idefics3 would scale them up again, to a fixed number of tiles on the longer side.
+    That number is lowered, unless the job sets `size`.
+    """
+    part = getattr(processor, "image_processor", None)
+    tile = dict(getattr(part, "max_image_size", None) or {}).get("longest_edge")
+    group = given.get("images_kwargs", {})
+    if not (part and tile and max_pixels) or "size" in given or "size" in group:
+        return given
+    tiles = max(1, round(math.sqrt(max_pixels) / tile))
+    size = {"longest_edge": min(tiles * tile, part.size["longest_edge"])}
+    return given | {"images_kwargs": group | {"size": size}}
 
 
 def video_arguments(video: Video, least_frames: int = 1) -> dict[str, Any]:

@@ -2,51 +2,39 @@
 
 import json
 from collections.abc import Callable, Iterable
-from functools import cached_property, lru_cache, partial
-from typing import Any
+from dataclasses import replace
+from functools import lru_cache, partial
 
 import llguidance
-import llguidance.hf
 
 from mmbatch.models.errors import JobError, RowError, cause_of
 from mmbatch.models.families.base import Family
+from mmbatch.models.inputs import reasoning
 from mmbatch.pipeline.answers.grammar import grammar_of
 from mmbatch.pipeline.answers.line_settings import LineSettings
 from mmbatch.pipeline.answers.schema_types import arrow_type, fitted
+from mmbatch.pipeline.answers.thoughts import ThoughtGuide
+from mmbatch.pipeline.answers.vocabulary import MARK_TOKENS, Vocabulary
 from mmbatch.pipeline.engine.choice_tree import ChoiceTree
-from mmbatch.pipeline.engine.guides import GrammarGuide, StopGuide
+from mmbatch.pipeline.engine.guides import GrammarGuide, LoopGuide, StopGuide
 from mmbatch.pipeline.engine.sequence import Guide, Rules, Sequence
 from mmbatch.pipeline.request import Answer, packed_details
 from mmbatch.pipeline.settings import AnswerSettings, Sampling
 
-
-class Vocabulary:
-    """A model's tokens, as the rules need them."""
-
-    def __init__(self, family: Family) -> None:
-        self._family = family
-        self.to_text = partial(family.tokenizer.decode, skip_special_tokens=True)
-
-    def encode(self, text: str) -> list[int]:
-        tokenizer = self._family.tokenizer
-        return list(tokenizer.encode(text, add_special_tokens=False, split_special_tokens=True))
-
-    @cached_property
-    def for_grammars(self) -> Any:
-        ends = sorted(self._family.end_tokens) or None
-        return llguidance.hf.from_tokenizer(self._family.tokenizer, eos_token=ends)
+GuideFactory = Callable[[], Guide]
 
 
 class Answerer:
     """One task's rules for the engine, and the reading of what the engine gives back.
 
-    A row that can't be answered gets a failed `Answer`, and raises nothing.
+    A row that can't be answered gets a failed `Answer`, and raises nothing. `rules` are
+    those of the answer itself. `Passes` adds the reasoning before it, and the retries.
     """
 
     def __init__(self, settings: LineSettings, vocabulary: Vocabulary, *, typed: bool) -> None:
         """`typed` says that the answer must fit its schema's Arrow type."""
-        self._settings = settings
-        self._vocabulary = vocabulary
+        self.settings = settings
+        self.vocabulary = vocabulary
         self._type = None
         if typed and settings.schema_:
             self._type = arrow_type(settings.schema_)
@@ -54,14 +42,24 @@ class Answerer:
         tree = None
         if settings.choices:
             tree = ChoiceTree(settings.choices, vocabulary.encode)
+        new_guide = self._guide_factory()
         self.rules = Rules(
             sampling,
             settings.logprobs,
-            self._guide_factory(),
+            self._watching_for_loops(new_guide),
             tree,
             settings.min_p,
             settings.repetition_penalty,
+            settings.frequency_penalty,
+            settings.presence_penalty,
+            retries=settings.loops == "retry",
         )
+        self._is_constrained = bool(tree or _grammar(settings))
+        self.thinking_rules = None
+        stops_wait = settings.reasoning == "separate" and new_guide is not None
+        if stops_wait or (settings.may_think and self._is_constrained):
+            thought_guide = self._watching_for_loops(partial(ThoughtGuide, vocabulary))
+            self.thinking_rules = replace(self.rules, new_guide=thought_guide, choices=None)
 
     def answer(self, sequence: Sequence) -> Answer:
         try:
@@ -78,46 +76,72 @@ class Answerer:
                 raise RowError("the schema was too complex to follow to the answer's end")
             if self.rules.choices:
                 return self._chosen(sequence, self.rules.choices)
-            text = self._json(sequence) if self._settings.schema_ else self._text(sequence)
+            if self.settings.schema_:
+                return _generated(sequence, self._json(sequence))
+            return self._free_text(sequence)
         except RowError as error:
             return Answer.failed("generate", str(error))
-        return Answer(
-            response=text,
-            finish_reason=str(sequence.finish_reason),
-            prompt_tokens=sequence.prompt_length,
-            output_tokens=len(sequence.output),
-            details=packed_details(logprobs=sequence.logprobs),
-        )
 
-    def _guide_factory(self) -> Callable[[], Guide] | None:
-        settings = self._settings
+    def answer_without_room(self, thought: Sequence) -> Answer:
+        """For reasoning that has left no tokens for the answer."""
+        if not self._is_constrained:
+            return self._free_text(thought)._replace(finish_reason="length")
+        limit = f"max_tokens ({thought.max_tokens}); raise it"
+        if thought.max_tokens != self.settings.max_tokens:
+            limit = "the model's context length"
+        return Answer.failed("generate", f"the reasoning left no room for the answer in {limit}")
+
+    def _watching_for_loops(self, new_guide: GuideFactory | None) -> GuideFactory | None:
+        if self.settings.loops == "keep":
+            return new_guide
+        return partial(LoopGuide, self.vocabulary.ends_in_loop, new_guide)
+
+    def _guide_factory(self) -> GuideFactory | None:
+        settings = self.settings
         grammar = _grammar(settings)
         if grammar:
-            matcher = llguidance.LLMatcher(self._vocabulary.for_grammars, grammar, log_level=0)
+            matcher = llguidance.LLMatcher(self.vocabulary.for_grammars, grammar, log_level=0)
             if matcher.is_error():
                 raise JobError(f"The schema can't be enforced: {matcher.get_error():.300}")
             return partial(GrammarGuide, matcher)
         if settings.stop or settings.stop_token_ids:
-            to_text = self._vocabulary.to_text
+            to_text = self.vocabulary.to_text
             return partial(StopGuide, settings.stop, settings.stop_token_ids, to_text)
         return None
 
-    def _text(self, sequence: Sequence) -> str:
-        text: str = self._vocabulary.to_text(sequence.output)
-        stop_starts = [text.index(stop) for stop in self._settings.stop if stop in text]
+    def _free_text(self, sequence: Sequence) -> Answer:
+        vocabulary = self.vocabulary
+        text = vocabulary.to_text(sequence.output)
+        start = vocabulary.to_text_with_marks(sequence.output[:MARK_TOKENS])
+        marks = vocabulary.left_open(sequence.prompt) or reasoning.opened_by(start)
+        if marks is None:
+            return _generated(sequence, self._before_stop(text))
+        split = reasoning.split(vocabulary.to_text_with_marks(sequence.output), marks)
+        if self.settings.reasoning == "separate":
+            return _generated(sequence, self._before_stop(split.answer), reasoning=split.reasoning)
+        holds_reasoning = True if split.reasoning else None
+        return _generated(sequence, self._before_stop(text), holds_reasoning=holds_reasoning)
+
+    def _before_stop(self, text: str) -> str:
+        stop_starts = [text.index(stop) for stop in self.settings.stop if stop in text]
         return text[: min(stop_starts, default=len(text))].strip()
 
     def _json(self, sequence: Sequence) -> str:
+        if sequence.finish_reason == "repetition":
+            raise RowError(
+                "the JSON answer repeats itself; bound the schema with maxLength and maxItems, "
+                "or set `loops: keep` if such answers are right"
+            )
         if sequence.finish_reason == "length":
-            if sequence.max_tokens != self._settings.max_tokens:
+            if sequence.max_tokens != (sequence.sampling or self.settings).max_tokens:
                 raise RowError("the JSON answer was cut off by the model's context length")
             raise RowError(
-                f"the JSON answer was cut off by max_tokens ({sequence.max_tokens}); raise it, or "
-                "bound the schema with maxLength and maxItems"
+                f"the JSON answer was cut off by max_tokens ({self.settings.max_tokens}); raise "
+                "it, or bound the schema with maxLength and maxItems"
             )
-        ends = self._vocabulary.for_grammars.eos_tokens
+        ends = self.vocabulary.for_grammars.eos_tokens
         tokens = [token for token in sequence.output if token not in ends]
-        text = self._vocabulary.for_grammars.decode_str(tokens).strip()
+        text = self.vocabulary.for_grammars.decode_str(tokens).strip()
         if self._type is None:
             return str(text)
         try:
@@ -136,6 +160,16 @@ class Answerer:
             output_tokens=0,
             details=packed_details(scores=decision.probabilities, logprobs=logprobs),
         )
+
+
+def _generated(sequence: Sequence, response: str, **details: str | bool | None) -> Answer:
+    return Answer(
+        response=response,
+        finish_reason=str(sequence.finish_reason),
+        prompt_tokens=sequence.prompt_length,
+        output_tokens=len(sequence.output),
+        details=packed_details(logprobs=sequence.logprobs, **details),
+    )
 
 
 def _grammar(settings: LineSettings) -> str | None:

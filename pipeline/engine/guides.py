@@ -1,9 +1,12 @@
-"""What watches a sequence token by token: stop strings, and a schema's grammar."""
+"""What watches a sequence token by token: stop strings, a schema's grammar, and loops."""
 
 from collections.abc import Callable
 from typing import Any
 
-from mmbatch.pipeline.engine.sequence import Sequence
+from mmbatch.pipeline.engine.sequence import Guide, Sequence
+
+ECHO_TOKENS = 4  # a run of this many that the answer already has is an echo
+ECHOES_PER_CHECK = 4
 
 
 class StopGuide:
@@ -26,6 +29,36 @@ class StopGuide:
         is_at_stop_token = not self._stop_tokens.isdisjoint(sequence.output[-1:])
         if is_at_stop_token or any(stop in tail for stop in self._stops):
             sequence.finish_reason = "stop"
+
+
+class LoopGuide:
+    """Ends a sequence that loops, and otherwise leaves it to another guide, if it has one.
+
+    Reading the text is slow, so that happens only while the tokens echo earlier ones.
+    """
+
+    def __init__(
+        self, ends_in_loop: Callable[[list[int]], bool], new_guide: Callable[[], Guide] | None
+    ) -> None:
+        self._ends_in_loop = ends_in_loop
+        self._guide = new_guide() if new_guide else None
+        self._runs: set[tuple[int, ...]] = set()
+        self._echoes = 0
+
+    def allowed(self) -> bytes | None:
+        return self._guide.allowed() if self._guide else None
+
+    def follow(self, sequence: Sequence) -> None:
+        if self._guide:
+            self._guide.follow(sequence)
+        run = tuple(sequence.output[-ECHO_TOKENS:])
+        self._echoes = self._echoes + 1 if run in self._runs else 0
+        self._runs.add(run)
+        if not self._echoes or sequence.finish_reason not in (None, "length"):
+            return
+        is_due = self._echoes % ECHOES_PER_CHECK == 0 or sequence.finish_reason == "length"
+        if is_due and self._ends_in_loop(sequence.output):
+            sequence.finish_reason = "repetition"
 
 
 class GrammarGuide:

@@ -49,6 +49,7 @@ class Sampler:
         for penalty, rows in rows_by_penalty.items():
             if penalty != 1:
                 logits = _penalised(logits.float(), rows, sequences, penalty)
+        logits = _less_for_repeats(logits, sequences)
         largest, tokens = logits.max(-1)  # several times as fast as argmax on a CPU
         rows_by_settings: dict[tuple[Sampling, float], list[int]] = defaultdict(list)
         for row, sequence in enumerate(sequences):
@@ -72,6 +73,23 @@ def _penalised(
     seen = to_device(np.array(places), scores.device)
     values = scores.take(seen)
     return scores.put(seen, torch.where(values < 0, values * penalty, values / penalty))
+
+
+def _less_for_repeats(logits: Tensor, sequences: list[Sequence]) -> Tensor:
+    """OpenAI's two penalties, which count the answer's tokens and not the prompt's."""
+    places = []
+    amounts = []
+    for row, sequence in enumerate(sequences):
+        if sequence.output and (sequence.frequency_penalty or sequence.presence_penalty):
+            tokens, counts = np.unique(sequence.output, return_counts=True)
+            places.append(row * logits.shape[1] + tokens)
+            amounts.append(counts * sequence.frequency_penalty + sequence.presence_penalty)
+    if not places:
+        return logits
+    scores = logits.float()
+    seen = to_device(np.concatenate(places), scores.device)
+    penalties = to_device(np.concatenate(amounts, dtype=np.float32), scores.device)
+    return scores.put(seen, scores.take(seen) - penalties)
 
 
 def _within_grammars(logits: Tensor, sequences: list[Sequence]) -> Tensor:

@@ -36,6 +36,9 @@ class Rules:
     choices: ChoiceTree | None = None
     min_p: float = 0.0
     repetition_penalty: float | None = None  # None for the model's own
+    frequency_penalty: float = 0.0
+    presence_penalty: float = 0.0
+    retries: bool = False  # whether an answer that loops is tried again
 
 
 @dataclass(eq=False)
@@ -53,10 +56,13 @@ class Sequence:
     output: list[int] = field(default_factory=list)
     blocks: list[int] = field(default_factory=list)
     computed: int = 0  # tokens whose KV is in `blocks` once the scheduled step has run
-    finish_reason: Literal["stop", "length", "no room", "stuck"] | None = None
+    finish_reason: Literal["stop", "length", "repetition", "no room", "stuck"] | None = None
     sampling: Sampling | None = None  # None for the sampler's own
     min_p: float = 0.0
     repetition_penalty: float | None = None
+    frequency_penalty: float = 0.0
+    presence_penalty: float = 0.0
+    is_joined: bool = False  # from windows, each of which has had its own retries
     guide: Guide | None = None
     logprobs: list[float] | None = None
     branch: Branch | None = None  # with one, `output` holds its tokens, and none is sampled
@@ -77,6 +83,8 @@ class Sequence:
         sequence.sampling = rules.sampling
         sequence.min_p = rules.min_p
         sequence.repetition_penalty = rules.repetition_penalty
+        sequence.frequency_penalty = rules.frequency_penalty
+        sequence.presence_penalty = rules.presence_penalty
         if rules.logprobs:
             sequence.logprobs = []
         if rules.new_guide:

@@ -15,6 +15,7 @@ from mmbatch.models.families.whisper.language import language_votes, settled_lan
 from mmbatch.models.inputs.layout import ItemKey, Prompt
 from mmbatch.models.nn.whisper_decoder import SpeechDecoder, lacks_language
 from mmbatch.pipeline.engine.active_embeddings import ActiveEmbeddings
+from mmbatch.pipeline.engine.attempts import Attempts
 from mmbatch.pipeline.engine.sampler import Sampler
 from mmbatch.pipeline.engine.sequence import Rules, Sequence
 from mmbatch.pipeline.settings import EngineSettings
@@ -53,6 +54,7 @@ class _HeldEncodings(NamedTuple):
 class _Recording:
     whole: Sequence
     windows: list[Sequence]
+    attempts: list[Attempts]  # for each window
     steady: list[bool]
     encodings: Encodings
     start_tokens: list[int]
@@ -66,14 +68,18 @@ class _Recording:
     def joined(self) -> Sequence:
         """`whole`, with the tokens of all windows."""
         whole = self.whole
+        whole.is_joined = True
         whole.output = []
         whole.finish_reason = "stop"
         for window in self.windows:
             whole.output += window.output
             if whole.logprobs is not None and window.logprobs and window.output:
                 whole.logprobs += window.logprobs
-            if window.finish_reason == "length":
-                whole.finish_reason = "length"
+        reasons = {window.finish_reason for window in self.windows}
+        if "repetition" in reasons:
+            whole.finish_reason = "repetition"
+        elif "length" in reasons:
+            whole.finish_reason = "length"
         return whole
 
 
@@ -106,6 +112,7 @@ class Transcriber:
         self.is_smallest = self._batch_size == 1
         self._recordings: deque[_Recording] = deque()
         self._waiting: deque[_Window] = deque()
+        self._batch: list[_Window] = []
         self._running: list[Sequence] = []
         self.prefill_tokens = 0
         self.embeddings = ActiveEmbeddings()
@@ -138,7 +145,8 @@ class Transcriber:
         encodings: Encodings = _HeldEncodings(tensors[EMBEDDINGS])
         if is_stored_by_window(tensors):
             encodings = self._open_stored(key)
-        recording = _Recording(whole, windows, steady, encodings, list(prompt.token_ids))
+        attempts = [Attempts(rules, window.seed) for window in windows]
+        recording = _Recording(whole, windows, attempts, steady, encodings, list(prompt.token_ids))
         self._recordings.append(recording)
         self._waiting.extend(_Window(recording, number) for number in range(len(windows)))
 
@@ -153,7 +161,9 @@ class Transcriber:
             except LateMiss as miss:
                 self._drop(miss.name)
                 raise
+        self._retry_loops()
         if _have_ended(self._running):
+            self._batch = []
             self._running = []
         ended = []
         while self._recordings and _have_ended(self._recordings[0].windows):
@@ -165,6 +175,20 @@ class Transcriber:
     def close(self) -> None:
         while self._recordings:
             self._recordings.popleft().encodings.close()
+
+    def _retry_loops(self) -> None:
+        """Only the window that looped is transcribed again, in the next batch."""
+        for recording, number in self._batch:
+            window = recording.windows[number]
+            if window.finish_reason != "repetition":
+                continue
+            attempts = recording.attempts[number]
+            settled = attempts.settle(window)
+            if settled is None:
+                self._waiting.appendleft(_Window(recording, number))
+            recording.windows[number] = settled or Sequence.under(
+                attempts.rules, window.name, window.prompt, None, window.max_tokens, attempts.seed
+            )
 
     def _drop(self, name: bytes) -> None:
         dropped = next(one for one in self._recordings if one.whole.name == name)
@@ -180,6 +204,7 @@ class Transcriber:
         encoded = torch.stack([recording.encoded(number) for recording, number in batch])
         for _ in batch:  # only now, since a late miss leaves the others waiting
             self._waiting.popleft()
+        self._batch = batch
         self._running = [recording.windows[number] for recording, number in batch]
         start_tokens = [recording.start_tokens for recording, _ in batch]
         logits, no_speech = self._decoder.begin(encoded, start_tokens)

@@ -3,6 +3,7 @@
 import logging
 import time
 from collections.abc import Callable
+from typing import NamedTuple
 
 import safetensors.torch
 
@@ -10,7 +11,8 @@ from mmbatch.models.errors import RowError
 from mmbatch.models.families.base import Embeddings
 from mmbatch.models.hardware import is_out_of_memory, return_freed_memory
 from mmbatch.models.inputs.layout import ItemKey
-from mmbatch.pipeline.answers.answerer import Answerer, Answerers
+from mmbatch.pipeline.answers.answerer import Answerers
+from mmbatch.pipeline.answers.passes import Passes
 from mmbatch.pipeline.engine.engine import Engine
 from mmbatch.pipeline.engine.transcriber import LateMiss, Transcriber
 from mmbatch.pipeline.protocol import Generated, Handoffs
@@ -23,6 +25,11 @@ logger = logging.getLogger("mmbatch")
 
 EngineFactory = Callable[[int], Engine | Transcriber]
 """Takes how often to halve the batch."""
+
+
+class _OpenRequest(NamedTuple):
+    passes: Passes
+    embeddings: dict[ItemKey, Embeddings]  # the engine lets go of them after each pass
 
 
 class GenerateStage:
@@ -41,7 +48,7 @@ class GenerateStage:
         self._answerers = answerers
         self._halvings = 0
         self._engine = make_engine(self._halvings)
-        self._open: dict[RequestHash, Answerer] = {}  # oldest first
+        self._open: dict[RequestHash, _OpenRequest] = {}  # oldest first
         self._patience = patience
         self._due = time.perf_counter() + patience
 
@@ -85,7 +92,15 @@ class GenerateStage:
         result.prefill_tokens += self._engine.prefill_tokens - computed_before
         for sequence in ended:
             request = RequestHash(sequence.name)
-            result.answers[request] = self._open.pop(request).answer(sequence)
+            answer = self._open[request].passes.take(sequence)
+            if answer is None:
+                try:
+                    self._begin_pass(request, self._open[request])
+                    continue
+                except RowError as error:
+                    answer = Answer.failed("generate", f"with its reasoning, {error}")
+            result.answers[request] = answer
+            del self._open[request]
         return True
 
     def _shrink(self, result: Generated) -> None:
@@ -131,6 +146,11 @@ class GenerateStage:
                 return False
             embeddings[key] = safetensors.torch.load(stored)
         answerer = self._answerers(handoff.task, handoff.options)
-        self._engine.add(request, handoff.prompt, handoff.seed, embeddings, answerer.rules)
-        self._open[request] = answerer
+        opened = _OpenRequest(Passes(answerer, handoff.prompt, handoff.seed), embeddings)
+        self._begin_pass(request, opened)
+        self._open[request] = opened
         return True
+
+    def _begin_pass(self, request: RequestHash, opened: _OpenRequest) -> None:
+        passes = opened.passes
+        self._engine.add(request, passes.prompt, passes.seed, opened.embeddings, passes.rules)

@@ -43,6 +43,9 @@ class PrepareStage:
     def __init__(self, setup: Setup) -> None:
         self.family = setup.family()
         self.family.check()
+        for task in setup.answering:
+            if task.chat_template_kwargs:
+                self.family.chat.check_variables(task.chat_template_kwargs)
         self._setup = setup
         self._context_tokens = self.family.context_tokens
         self._is_local = setup.remote is None
@@ -93,7 +96,8 @@ class PrepareStage:
                     # A hopeless row stops here, before the rest is decoded or tokenised.
                     check_fits(least_tokens, self._context_tokens)
                 messages.append(Message(message.role, parts))
-            prompt = self.family.prompt(messages, template_options(request.options))
+            options = template_options(request.options, self._setup.answering[request.task])
+            prompt = self.family.prompt(messages, options)
             check_fits(len(prompt.token_ids), self._context_tokens)
         except Exception as error:  # a chat template may raise anything
             return Answer.failed("prompt", cause_of(error))

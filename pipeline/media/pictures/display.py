@@ -1,5 +1,6 @@
 """What images and frames share on their way to a screen: pixel shape, and a background."""
 
+import math
 from collections.abc import Collection
 
 from PIL import Image, ImageStat
@@ -17,6 +18,14 @@ def stretched_size(size: tuple[int, int], pixel_shape: float) -> tuple[int, int]
     if 1 / MOST_STRETCH <= pixel_shape < 1 / SQUARE_ENOUGH:
         return width, round(height / pixel_shape)
     return size
+
+
+def size_within(size: tuple[int, int], most_pixels: float) -> tuple[int, int]:
+    """With the same proportions, unless a side would vanish. Nothing grows."""
+    shrink = min(1.0, math.sqrt(most_pixels / (size[0] * size[1])))
+    longest = max(1, int(most_pixels))
+    width, height = (min(max(1, int(side * shrink)), longest) for side in size)
+    return width, height
 
 
 def on(background: str, picture: Image.Image) -> Image.Image:

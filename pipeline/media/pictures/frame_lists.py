@@ -1,6 +1,5 @@
 """A clip that is given as a list of images. They travel together, as one content."""
 
-import math
 from collections.abc import Iterable
 
 import msgpack
@@ -21,8 +20,9 @@ def pack_frames(frames: Iterable[bytes]) -> bytes:
 def decode_frames(content: bytes, decoding: Decoding) -> Video:
     """The user has chosen the frames, so all are kept, up to `frames` or `max_frames`."""
     # The driver packs frames, and should not pay for these imports.
+    from mmbatch.pipeline.media.pictures.display import size_within
     from mmbatch.pipeline.media.pictures.image import decode_image
-    from mmbatch.pipeline.media.pictures.video import KEPT_PIXELS
+    from mmbatch.pipeline.media.pictures.video import most_pixels
 
     frames = msgpack.unpackb(content.removeprefix(MARK))
     settings = decoding.video
@@ -35,8 +35,7 @@ def decode_frames(content: bytes, decoding: Decoding) -> Video:
         except (RowError, OSError) as error:
             raise RowError(f"frame {number + 1}: {cause_of(error)}") from None
         if stacked is None:
-            shrink = min(1.0, math.sqrt(KEPT_PIXELS / (count * image.width * image.height)))
-            size = max(1, int(image.width * shrink)), max(1, int(image.height * shrink))
+            size = size_within(image.size, most_pixels(count, settings) / count)
             stacked = np.empty((count, size[1], size[0], 3), np.uint8)
         stacked[place] = np.asarray(image.resize(size))
     assert stacked is not None

@@ -21,6 +21,7 @@ from mmbatch.pipeline.media.pictures.display import (
     clearest_background,
     is_blank,
     on,
+    size_within,
     stretched_size,
 )
 from mmbatch.pipeline.settings import Limits
@@ -140,9 +141,7 @@ def stacked(frames: Iterator[Frame], count: int, most_pixels: int) -> Pixels | N
     is_any_visible = False
     for number, frame in enumerate(frames):
         if stack is None:
-            width, height = _shown_size(frame)
-            shrink = min(1.0, math.sqrt(most_pixels / (count * width * height)))
-            size = max(1, int(width * shrink)), max(1, int(height * shrink))
+            size = size_within(_shown_size(frame), most_pixels / count)
             stack = np.empty((count, size[1], size[0], 3), np.uint8)
         pixels = _shown(frame, size)
         if pixels.shape[2] == 4 and pixels[..., 3].min() < 255:

@@ -72,12 +72,17 @@ def decode_video(content: Content, settings: VideoSettings, limits: Limits) -> V
     numbers = [bisect_left(whole.times, time) for time in wanted]
     for may_skip in (True, False):  # some containers can't seek to a keyframe exactly
         with closing(_numbered_frames(files, indexes, numbers, limits, may_skip=may_skip)) as found:
-            frames = stacked(found, len(wanted), KEPT_PIXELS)
+            frames = stacked(found, len(wanted), most_pixels(len(wanted), settings))
         if frames is not None:
             return Video(
                 frames, [float(time * whole.tick) for time in wanted], float(whole.duration)
             )
     raise RowError("the clip is damaged: some of its frames can't be decoded")
+
+
+def most_pixels(frame_count: int, settings: VideoSettings) -> int:
+    """Over all the kept frames."""
+    return min(KEPT_PIXELS, frame_count * (settings.max_pixels or KEPT_PIXELS))
 
 
 def _end_to_end(indexes: list[_Index]) -> _Index:
