@@ -54,7 +54,9 @@ class ItemKeys:
             canonical(libraries),
         )
         self._recipes = {
-            "image": hash_fields(*shared, version("pillow"), image.model_dump_json()),
+            "image": hash_fields(
+                *shared, version("pillow"), image.model_dump_json(exclude_none=True)
+            ),
             "video": hash_fields(*shared, version("av"), video.model_dump_json(exclude_none=True)),
             "audio": hash_fields(*shared, version("av")),
         }

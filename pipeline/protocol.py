@@ -76,7 +76,9 @@ class Setup:
     def family(self) -> "Family":
         family_class = self.checkpoint.family.family_class()
         audio = self.audio.model_dump(exclude_none=True)
-        return family_class(self.checkpoint.folder, self.processor, audio)
+        family = family_class(self.checkpoint.folder, self.processor, audio)
+        family.max_pixels = self.image.max_pixels
+        return family
 
     def decoding(self, family: "Family", item: Item) -> Decoding:
         view = item.view or View()

@@ -200,3 +200,5 @@ def _check_transcription(task: Task, columns: Columns, family: FamilyEntry) -> N
         )
     if task.choices or task.schema_:
         raise JobError(f"{family.name} only transcribes. Remove `choices` and `schema`.")
+    if task.reasoning == "separate":
+        raise JobError(f"{family.name} only transcribes. Remove `reasoning`.")

@@ -94,7 +94,16 @@ def _greedy_trial(job: Job, task: Task, rows: int, output: Path) -> Job:
         "stop": [],
         "temperature": 0.0,
         "label": None,
+        "chat_template_kwargs": task.chat_template_kwargs,
+        "repetition_penalty": task.repetition_penalty,
+        # What `generate` lacks. They are set, so that they win over a batch line's.
+        "frequency_penalty": 0.0,
+        "presence_penalty": 0.0,
+        "loops": "keep",
+        "reasoning": "inline",
     }
+    if task.repetition_penalty is None:  # a line's own then holds
+        del changes["repetition_penalty"]
     return job.model_copy(update=changes)
 
 
@@ -122,8 +131,10 @@ def _plain_answers(job: Job, excluded: Location | None, wanted: set[int]) -> lis
             messages = _decoded_messages(scanned, decoding)
             options = json.loads(scanned.request.options or "{}")
             max_tokens = options.get("max_tokens", job.max_tokens)
-            reference.template_options = options.get("chat_template_kwargs", {})
-            reference.repetition_penalty = options.get("repetition_penalty")
+            reference.template_options = options.get(
+                "chat_template_kwargs", job.chat_template_kwargs
+            )
+            reference.repetition_penalty = options.get("repetition_penalty", job.repetition_penalty)
             try:
                 answers.append(_PlainAnswer(*reference.answer(messages, max_tokens)))
             except (ValueError, RuntimeError) as error:  # such as for "<image>" in a text cell

@@ -18,7 +18,7 @@ from mmbatch.models.inputs.chat import ChatFormat, LaidOutItem, TemplateOptions
 from mmbatch.models.inputs.layout import ItemLayout, Prompt, find_runs
 from mmbatch.models.inputs.message import Message
 from mmbatch.models.inputs.processed import Processed
-from mmbatch.models.inputs.processor_settings import settings_by_modality
+from mmbatch.models.inputs.processor_settings import settings_by_modality, within_pixels
 from mmbatch.models.nn.decoder import Decoder, context_tokens
 from mmbatch.models.nn.whisper_decoder import SpeechDecoder
 
@@ -43,6 +43,7 @@ class Family(ABC):
         self.folder = folder
         self._processor_settings = processor
         self.audio_settings = audio or {}
+        self.max_pixels: int | None = None  # the job's, for images
 
     @abstractmethod
     def placeholders(self) -> dict[str, str]:
@@ -98,7 +99,8 @@ class Family(ABC):
         model = getattr(transformers, self.plain_class).from_pretrained(
             self.folder, dtype=placement.dtype
         )
-        return Reference(model.to(placement.device), self.processor, self._processor_settings)
+        settings = within_pixels(self._processor_settings, self.processor, self.max_pixels)
+        return Reference(model.to(placement.device), self.processor, settings, self.placeholders())
 
     @cached_property
     def config(self) -> Any:
@@ -143,7 +145,8 @@ class Family(ABC):
 
     @cached_property
     def settings(self) -> dict[str, dict[str, Any]]:
-        return settings_by_modality(self._processor_settings, self.processor)
+        given = within_pixels(self._processor_settings, self.processor, self.max_pixels)
+        return settings_by_modality(given, self.processor)
 
     def setting(self, modality: str, name: str) -> Any:
         """A processor setting: the job's, or else the model's."""

@@ -73,7 +73,7 @@ class Qwen2VL(Family):
 
     def _wrapped(self, tokens: str) -> str:
         """The template writes the wrappers, but they belong to the item's runs."""
-        wraps = START in (self.chat_template() or "") and START not in tokens
+        wraps = START in (self.chat_template() or START) and START not in tokens
         return f"{START}{tokens}{END}" if wraps else tokens
 
     def _with_positions(self, layout: ItemLayout, grid: list[int], seconds: float) -> ItemLayout:

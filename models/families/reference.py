@@ -2,31 +2,44 @@
 
 from typing import Any
 
-from mmbatch.models.inputs.chat import prompt_ending
 from mmbatch.models.inputs.processed import AUDIO_RATE, Video
 from mmbatch.models.inputs.processor_settings import video_arguments
+from mmbatch.models.inputs.template import template_arguments, with_fixed_date, without_template
 
 TransformersMessages = list[dict[str, Any]]
 """Messages in transformers' form. A media part holds its decoded item under its type's name."""
 
 
 class Reference:
-    def __init__(self, model: Any, processor: Any, settings: dict[str, Any]) -> None:
+    def __init__(
+        self,
+        model: Any,
+        processor: Any,
+        settings: dict[str, Any],
+        placeholders: dict[str, str] | None = None,
+    ) -> None:
         self.model = model
         self.processor = processor
         self.settings = settings
-        # A batch line's own, set before each row.
+        self._placeholders = placeholders or {}
+        tokenizer = getattr(processor, "tokenizer", processor)
+        self._template = processor.chat_template or tokenizer.chat_template or ""
+        # A task's or a batch line's own, set before each row.
         self.template_options: dict[str, Any] = {}
         self.repetition_penalty: float | None = None
 
     def text(self, chat: TransformersMessages) -> str:
+        if not self._template:
+            return without_template(chat, self._placeholders)
         takes_parts = hasattr(self.processor, "tokenizer")  # a text model's template takes strings
         bare = []
         for message in chat:
             parts = [_without_media(part) for part in message["content"]]
             content = parts if takes_parts else "".join(part["text"] for part in parts)
             bare.append({**message, "content": content})
-        arguments = prompt_ending(chat) | self.template_options
+        arguments = template_arguments(chat, self.template_options)
+        if "strftime_now" in self._template:  # any other is the processor's to choose
+            arguments["chat_template"] = with_fixed_date(self._template)
         return str(self.processor.apply_chat_template(bare, tokenize=False, **arguments))
 
     def inputs(self, chat: TransformersMessages) -> Any:
@@ -42,7 +55,7 @@ class Reference:
             arguments |= {"audio": sounds, "sampling_rate": AUDIO_RATE}
         inputs = self.processor(
             text=self.text(chat),
-            add_special_tokens=False,
+            add_special_tokens=not self._template,
             return_tensors="pt",
             **arguments,
             **self.settings,
