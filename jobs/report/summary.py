@@ -16,6 +16,7 @@ def summarise(report: dict[str, Any], verb: str = "answered") -> str:
         *_columns(report),
         *_work(report, f"{report['media_encoded']:,} encoded", "computed"),
         f"Time:    {seconds['total']:.1f} s{hardware}, {seconds['startup']:.1f} s to start",
+        *_notes(report),
     ]
     for name, score in scores_by_task(report).items():
         lines += _accuracy(name, score)
@@ -85,6 +86,22 @@ def _work(counts: dict[str, Any], encoded: str, computed: str) -> list[str]:
         lines.append(
             f"Prompts: {tokens:,} tokens, {counts['prefill_tokens']:,} {computed} "
             f"({saved:.0%} saved); {generated}"
+        )
+    return lines
+
+
+def _notes(report: dict[str, Any]) -> list[str]:
+    lines = []
+    if report.get("answers_with_reasoning"):
+        lines.append(
+            f"Note:    {report['answers_with_reasoning']:,} answers hold the model's reasoning. "
+            "`reasoning: separate` gives it a column of its own, and "
+            "`chat_template_kwargs: {enable_thinking: false}` turns it off in many models."
+        )
+    if report.get("answers_looping"):
+        lines.append(
+            f"Note:    {report['answers_looping']:,} answers repeated themselves, and were "
+            "stopped. Their `finish_reason` is repetition."
         )
     return lines
 

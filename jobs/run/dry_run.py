@@ -28,6 +28,7 @@ PLAN_VERSION = 1
 SHARD_ITEMS = 64
 ROWS_TRIED = 8  # for the first prompt
 WORTH_ADVICE = 0.05  # of the tokens to compute
+COSTLY_TOKENS = {"image": 2_000, "video": 8_000}  # of one item
 
 
 def plan_job(job: Job) -> dict[str, Any]:
@@ -71,7 +72,7 @@ class _DryRun:
         else:
             answer = Answer("", "stop", len(outcome.token_ids) * passes, 0)
             task = self._setup.answering[request.task]
-            cap = 0 if task.choices else task.max_tokens
+            cap = task.max_tokens if task.generates else 0
             self._answers_by_cap[cap] += passes
         self._ledger.learn([(request.hash, answer)])
         uses = self._ledger.uses_of(request.hash)
@@ -102,7 +103,8 @@ class _DryRun:
             "most_output_tokens": sum(cap * count for cap, count in self._answers_by_cap.items()),
             "errors": self._stats.errors,
             "estimated_seconds": None if seconds is None else round(seconds, 1),
-            "advice": self._advice(work["repeated_media_tokens"], work["prefill_tokens"]),
+            "advice": self._advice(work["repeated_media_tokens"], work["prefill_tokens"])
+            + self._costly_items(),
             "first_prompt": next(iter(first_prompts.values()), None),
             "device": self._forecast.placement.device.type,
             "precision": self._forecast.placement.precision,
@@ -124,6 +126,18 @@ class _DryRun:
                     if text is not None:
                         prompts[name] = text
         return prompts
+
+    def _costly_items(self) -> list[str]:
+        cures = {"image": "`image.max_pixels`", "video": "`video.max_pixels` or `video.max_frames`"}
+        advice = []
+        for modality, costly in COSTLY_TOKENS.items():
+            tokens = self._forecast.most_item_tokens[modality]
+            if tokens > costly:
+                advice.append(
+                    f"The costliest {modality} takes {tokens:,} tokens. If the answers need less "
+                    f"detail, a lower {cures[modality]} saves time and memory."
+                )
+        return advice
 
     def _advice(self, repeated: int, prefill: int) -> list[str]:
         if repeated <= WORTH_ADVICE * prefill or not self._job.engine.prefix_cache:

@@ -11,6 +11,7 @@ from typing import Any
 from mmbatch.jobs.cluster.workers import WorkerLost
 from mmbatch.jobs.run.dispatch import Event
 from mmbatch.jobs.run.rates import Work
+from mmbatch.models.inputs.reasoning import split_without_prompt
 from mmbatch.pipeline.protocol import Encoded, Generated, Hardware, StoreLookup
 from mmbatch.pipeline.request import Answer, Item
 from mmbatch.pipeline.scratch import DistinctCounter
@@ -33,6 +34,8 @@ COUNTS = (
     "prompt_tokens",
     "prefill_tokens",
     "output_tokens",
+    "answers_with_reasoning",
+    "answers_looping",
 )
 LIBRARIES = (
     "mmbatch",
@@ -138,6 +141,8 @@ class RunStats:
         self.counts["prefill_tokens"] += generated.prefill_tokens
         self.seconds["generate"] += generated.seconds
         for answer in generated.answers.values():
+            self.counts["answers_with_reasoning"] += _holds_reasoning(answer)
+            self.counts["answers_looping"] += answer.finish_reason == "repetition"
             if answer.output_tokens:
                 self.counts["output_tokens"] += answer.output_tokens
                 self._generations += 1
@@ -149,6 +154,12 @@ class RunStats:
 
     def _was_encoded(self, item: Item) -> bool:
         return self._seen.has("media_encoded", _identity(item))
+
+
+def _holds_reasoning(answer: Answer) -> bool:
+    if "holds_reasoning" in answer.unpacked_details():
+        return True
+    return split_without_prompt(answer.response or "").reasoning is not None
 
 
 def _identity(item: Item) -> bytes:

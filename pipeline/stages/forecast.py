@@ -9,7 +9,7 @@ from itertools import groupby
 from typing import Any, NamedTuple
 
 from mmbatch.models.hardware import choose_placement
-from mmbatch.models.inputs.layout import ItemKey, Prompt
+from mmbatch.models.inputs.layout import ItemKey, ItemLayout, Prompt
 from mmbatch.models.inputs.processed import Processed
 from mmbatch.pipeline.answers.answerer import Answerers
 from mmbatch.pipeline.engine.block_keys import BlockChain, BlockKey
@@ -49,11 +49,16 @@ class _PrepareWithoutArrays(PrepareStage):
     def __init__(self, setup: Setup) -> None:
         super().__init__(setup)
         self._by_size: dict[tuple[int, int], Processed] = {}
+        self.most_tokens: Counter[str] = Counter()  # of one item, by modality
+
+    def note_cost(self, modality: str, layout: ItemLayout) -> None:
+        self.most_tokens[modality] = max(self.most_tokens[modality], len(layout.token_ids))
 
     def _process(self, modality: str, media: Any) -> Processed:
         if modality == "image" and media.size in self._by_size:
             return self._by_size[media.size]
         processed = dataclasses.replace(super()._process(modality, media), arrays={})
+        self.note_cost(modality, processed.layout)  # here, since its row may not fit
         if modality == "image" and len(self._by_size) < REMEMBERED_LAYOUTS:
             self._by_size[media.size] = processed
         return processed
@@ -65,6 +70,7 @@ class Forecast:
         self._family = self._prepare_stage.family
         self.placement = choose_placement("auto" if setup.remote else setup.device, setup.precision)
         self.counts: Counter[str] = Counter()
+        self.most_item_tokens = self._prepare_stage.most_tokens
         self._prefix_cache = setup.engine.prefix_cache
         self._answerers = Answerers(self._family, setup.answering)
         self._keys = setup.item_keys(self.placement.arithmetic)
@@ -122,6 +128,7 @@ class Forecast:
                 layouts[item] = self._recent[item].layout
             elif key in stored and stored[key].runs:  # a recording's doesn't count its windows
                 layouts[item] = stored[key]
+                self._prepare_stage.note_cost(item.modality, stored[key])
             else:
                 contents[item] = content_of(item.digest)
         prepared = self._prepare_stage.prepare(Shard(requests, keys, layouts, contents))
