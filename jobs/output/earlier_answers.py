@@ -1,12 +1,13 @@
 """Reads what earlier runs answered, and refuses answers that come from other settings."""
 
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from typing import Any
 
 from mmbatch.jobs.output.folder import OutputFiles
 from mmbatch.jobs.output.ledger import AnsweredRow, Ledger
 from mmbatch.jobs.output.parts import open_part
 from mmbatch.jobs.spec.answer_settings import settings_by_task, shared_settings
+from mmbatch.models.checkpoint import BEFORE_ADAPTER
 from mmbatch.models.errors import JobError
 from mmbatch.pipeline.request import Answer, RequestHash
 
@@ -19,6 +20,26 @@ def load_answers(folder: OutputFiles, ledger: Ledger, settings: dict[str, Any]) 
             if footer.answers:
                 _refuse_changes(folder.shown, footer.settings, settings)
                 ledger.learn(_successful_answers(rows))
+
+
+def fingerprint_to_go_on_with(
+    folder: OutputFiles, fingerprint: str, former: Callable[[], str | None]
+) -> str:
+    """An output of the first release keeps that release's fingerprint, and so its request hashes.
+
+    `former` gives that one. It may be costly, so it is asked only where a footer differs.
+    """
+    if folder.is_discarded():
+        return fingerprint
+    for path in folder.parts() + folder.parts_set_aside():
+        with open_part(folder, path) as (footer, _):
+            if not footer.answers:
+                continue
+            earlier = str(footer.settings.get("model"))
+        if earlier != fingerprint and BEFORE_ADAPTER not in earlier and earlier == former():
+            return earlier
+        break
+    return fingerprint
 
 
 def may_hold_answers(folder: OutputFiles) -> bool:
@@ -75,9 +96,20 @@ def _changes(earlier: dict[str, Any], now: dict[str, Any], prefix: str) -> list[
         if earlier.get(key) == now.get(key):
             continue
         if key == "model":
-            lines.append("  model: its weights, configuration or tokenizer differ")
+            lines += _model_changes(str(earlier.get(key)), str(now.get(key)))
         else:
             lines.append(f"  {prefix}{key}: was {_shown(earlier, key)}, is now {_shown(now, key)}")
+    return lines
+
+
+def _model_changes(earlier: str, now: str) -> list[str]:
+    earlier_model, _, earlier_adapter = earlier.partition(BEFORE_ADAPTER)
+    model, _, adapter = now.partition(BEFORE_ADAPTER)
+    lines = []
+    if earlier_model != model:
+        lines.append("  model: its weights, configuration or tokenizer differ")
+    if earlier_adapter != adapter:
+        lines.append("  adapter: it was added, removed or changed")
     return lines
 
 

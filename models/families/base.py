@@ -1,5 +1,6 @@
 """What a model family provides."""
 
+import json
 import math
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Sequence
@@ -8,6 +9,7 @@ from functools import cached_property
 from pathlib import Path
 from typing import Any, ClassVar
 
+import torch
 import transformers
 from PIL import ImageOps
 from torch import Tensor
@@ -20,6 +22,8 @@ from mmbatch.models.inputs.message import Message
 from mmbatch.models.inputs.processed import Processed
 from mmbatch.models.inputs.processor_settings import settings_by_modality
 from mmbatch.models.nn.decoder import Decoder, context_tokens
+from mmbatch.models.nn.pretrained import load_pretrained
+from mmbatch.models.nn.weights import Weights
 from mmbatch.models.nn.whisper_decoder import SpeechDecoder
 
 THINNEST = (200, 40)  # ratios of an image's sides that the processors of Qwen and Phi-4 take
@@ -35,12 +39,19 @@ class Family(ABC):
     """How to process, lay out and encode one family's items. Every part loads on first use."""
 
     plain_class: ClassVar[str] = "AutoModelForImageTextToText"
+    head_name: ClassVar[str] = "lm_head"
 
     def __init__(
-        self, folder: Path, processor: dict[str, Any], audio: dict[str, str] | None = None
+        self,
+        folder: Path,
+        processor: dict[str, Any],
+        audio: dict[str, str] | None = None,
+        *,
+        adapter: Path | None = None,
     ) -> None:
-        """`processor` and `audio` are the job's settings of those names."""
+        """`processor` and `audio` are the job's settings of those names. `adapter` is a folder."""
         self.folder = folder
+        self.adapter = adapter
         self._processor_settings = processor
         self.audio_settings = audio or {}
 
@@ -62,6 +73,33 @@ class Family(ABC):
     def check(self) -> None:
         """Refuse the job's settings, or the model's files, before any work."""
         _ = self.settings, self.chat
+        self.check_adapter()
+
+    def check_adapter(self) -> None:
+        if self.adapter:
+            self.weights(Placement(torch.device("cpu"), torch.float32))
+
+    def weights(self, placement: Placement) -> Weights:
+        """With the job's adapter merged in."""
+        weights = Weights(self.folder, placement, self.native_name)
+        if self.adapter:
+            tied = self.config.tie_word_embeddings
+            weights.merge_adapter(self.adapter, self.head_name, tied=tied)
+        return weights
+
+    def native_name(self, stored_name: str) -> str:
+        """The name by which this family asks for a tensor."""
+        return stored_name
+
+    def answer_text(self, token_ids: Sequence[int]) -> str:
+        return str(self.tokenizer.decode(token_ids, skip_special_tokens=True))
+
+    def layout_settings(self) -> list[Any]:
+        """All that the tokenizer, the template and the processor add to an item's entry."""
+        tokenizer = json.loads(self.chat_tokenizer.backend_tokenizer.to_str())
+        parts = ("model", "added_tokens", "normalizer", "pre_tokenizer")
+        processor = json.loads(self.processor.to_json_string())
+        return [self.placeholders(), processor, *(tokenizer[part] for part in parts)]
 
     def process_any(self, modality: str, media: Any) -> Processed:
         """Like `process`. An image that is too thin for the processor gets white margins."""
@@ -95,10 +133,13 @@ class Family(ABC):
 
     def reference(self, placement: Placement) -> Reference:
         """The same model in plain transformers."""
-        model = getattr(transformers, self.plain_class).from_pretrained(
-            self.folder, dtype=placement.dtype
-        )
-        return Reference(model.to(placement.device), self.processor, self._processor_settings)
+        reference = Reference(self.plain_model(placement), self.processor, self._processor_settings)
+        reference.answer_text = self.answer_text
+        return reference
+
+    def plain_model(self, placement: Placement) -> Any:
+        model_class = getattr(transformers, self.plain_class)
+        return load_pretrained(model_class, self.folder, self.adapter, placement)
 
     @cached_property
     def config(self) -> Any:

@@ -16,7 +16,6 @@ from mmbatch.models.inputs.pixels import KEEP_BYTES, pack_pixels, unpack_pixels
 from mmbatch.models.inputs.processed import Processed
 from mmbatch.models.inputs.processor_settings import video_arguments
 from mmbatch.models.nn.decoder import Decoder
-from mmbatch.models.nn.weights import Weights
 
 START = "<|vision_start|>"
 END = "<|vision_end|>"
@@ -55,14 +54,14 @@ class Qwen2VL(Family):
     def load_encoder(self, placement: Placement, modality: str) -> Encoder:
         name = self.config.model_type
         modeling = importlib.import_module(f"transformers.models.{name}.modeling_{name}")
-        weights = Weights(self.folder, placement).under("model.visual", "visual")
+        weights = self.weights(placement).under("model.visual", "visual")
         vision = weights.encoder_module(
             getattr(modeling, self.vision_class), self.config.vision_config
         )
         return partial(_encode, vision, placement)
 
     def load_decoder(self, placement: Placement) -> Decoder:
-        weights = Weights(self.folder, placement)
+        weights = self.weights(placement)
         config = self.config.text_config
         head = weights.head(tied=self.config.tie_word_embeddings)
         axes = self._rope_axes(config.rope_parameters.get("mrope_section"))

@@ -72,10 +72,10 @@ class SmolVLM(Family):
         return Processed(modality, self.lay_out(expansion, self.config.image_token_id), arrays)
 
     def load_encoder(self, placement: Placement, modality: str) -> Encoder:
-        return TileEncoder(self.config, Weights(self.folder, placement).under("model"))
+        return TileEncoder(self.config, self.weights(placement).under("model"))
 
     def load_decoder(self, placement: Placement) -> Decoder:
-        weights = Weights(self.folder, placement)
+        weights = self.weights(placement)
         head = weights.head(tied=self.config.tie_word_embeddings)
         return Decoder(self.config.text_config, weights.under("model.text_model"), head)
 

@@ -8,7 +8,6 @@ from mmbatch.models.families.base import Encoder, Family
 from mmbatch.models.hardware import Placement
 from mmbatch.models.inputs.processed import Processed
 from mmbatch.models.nn.decoder import Decoder
-from mmbatch.models.nn.weights import Weights
 
 
 class TextModel(Family):
@@ -28,6 +27,6 @@ class TextModel(Family):
         raise RowError(f"a text model takes no {modality}")
 
     def load_decoder(self, placement: Placement) -> Decoder:
-        weights = Weights(self.folder, placement)
+        weights = self.weights(placement)
         head = weights.head(tied=self.config.tie_word_embeddings)
         return Decoder(self.config, weights.under("model"), head)

@@ -1,7 +1,6 @@
 """Reads a checkpoint's tensors one at a time, so that only the stage that needs them pays."""
 
 import copy
-import json
 import re
 from collections.abc import Callable
 from functools import partial
@@ -9,13 +8,14 @@ from pathlib import Path
 from typing import Any
 
 import torch
-from safetensors import SafetensorError, safe_open
 from transformers.initialization import no_init_weights
 
 from mmbatch.models.errors import JobError
 from mmbatch.models.hardware import Placement
 from mmbatch.models.kernels.linear import Linear
 from mmbatch.models.kernels.selection import make_int8_linear, make_linear
+from mmbatch.models.nn.merge import AdapterMerge
+from mmbatch.models.nn.stored import StoredTensors
 
 _IN_A_BLOCK = re.compile(r"\b(blocks|layers|encoders)\.\d+\.")
 
@@ -29,14 +29,23 @@ class Weights:
         """`source` is a model's folder, or one file."""
         self.placement = placement
         self._prefix = ""
-        self._stored: dict[str, tuple[safe_open, str]] = {}
-        for path in _weight_files(source):
-            try:
-                # Not mapped: the mapping would stay resident beside the packed copies.
-                file = safe_open(path, "pt", backend="pread")
-            except (OSError, SafetensorError) as error:
-                raise JobError(f"The weights in {path} can't be read: {error}") from error
-            self._stored |= {rename(name): (file, name) for name in file.keys()}  # noqa: SIM118
+        self._rename = rename
+        self._tensors = StoredTensors(source, rename)
+        self._stored = {name: name for name in self._tensors.names}  # where each is read from
+        self._merge: AdapterMerge | None = None
+
+    def merge_adapter(self, folder: Path, head: str, *, tied: bool) -> None:
+        """From now on, tensors come with this LoRA merged in. `head` is the output layer."""
+        shapes = self._tensors.shapes()
+        head = f"{head}.weight"
+        embeddings = [name for name in shapes if name.endswith(".embed_tokens.weight")]
+        shares_tensor = tied and embeddings and head not in shapes
+        if shares_tensor:
+            shapes[head] = shapes[embeddings[0]]
+        vocabulary = [name for name in (*embeddings, head) if name in shapes]
+        self._merge = AdapterMerge(folder, shapes, vocabulary, tied=tied, rename=self._rename)
+        if shares_tensor and set(vocabulary) & set(self._merge.changed):
+            self._stored[head] = embeddings[0]  # the adapter may part the two
 
     def under(self, prefix: str, *otherwise: str) -> "Weights":
         """The tensors under the first of these prefixes that has any."""
@@ -52,8 +61,9 @@ class Weights:
     def __getitem__(self, name: str) -> torch.Tensor:
         if name not in self:
             raise JobError(f"The model's weights lack the tensor {self._prefix}{name}.")
-        file, stored_name = self._stored[self._prefix + name]
-        tensor: torch.Tensor = file.get_tensor(stored_name)
+        tensor = self._tensors[self._stored[self._prefix + name]]
+        if self._merge:
+            tensor = self._merge.apply(self._prefix + name, tensor.to(self.placement.device))
         return tensor.to(self.placement.device, self.placement.dtype)
 
     def head(self, name: str = "lm_head", *, tied: bool) -> torch.Tensor | None:
@@ -103,14 +113,3 @@ class Weights:
 
 def _on_any_shape(layer: Linear, x: torch.Tensor) -> torch.Tensor:
     return layer(x.reshape(-1, x.shape[-1])).view(*x.shape[:-1], -1)
-
-
-def _weight_files(source: Path) -> list[Path]:
-    if not source.is_dir():
-        return [source]
-    whole = source / "model.safetensors"
-    index = source / "model.safetensors.index.json"
-    if whole.exists() or not index.exists():
-        return [whole]
-    shards = set(json.loads(index.read_bytes())["weight_map"].values())
-    return [source / name for name in sorted(shards)]

@@ -116,6 +116,41 @@ def smolvlm(folder, seed=0, full_size=False):
     return save_sensitive(model, folder, seed, gain=0.7 if full_size else 1.5)
 
 
+DOCUMENT_TAGS = [f"<loc_{number}>" for number in range(200)]
+
+
+def idefics3(folder):
+    """Like granite-docling, it has tied embeddings, and tags that are special tokens."""
+    grid = [f"<row_{row}_col_{col}>" for row in range(1, 7) for col in range(1, 7)]
+    marks = ["<|im_start|>", "<|im_end|>", "<fake_token_around_image>", "<global-img>", *grid]
+    tokenizer = make_tokenizer(
+        [*marks, "<image>", "<end_of_utterance>", *DOCUMENT_TAGS],
+        eos_token="<end_of_utterance>",
+        pad_token="<|im_end|>",
+    )
+    sizes = {"size": {"longest_edge": 64}, "max_image_size": {"longest_edge": 32}}
+    transformers.Idefics3Processor(
+        transformers.Idefics3ImageProcessor(**sizes),
+        tokenizer,
+        image_seq_len=4,
+        chat_template=SMOLVLM_TEMPLATE,
+    ).save_pretrained(folder)
+    rope = {"rope_type": "default", "rope_theta": 100.0}
+    text = {**TEXT, "model_type": "llama", "vocab_size": len(tokenizer), "rope_parameters": rope}
+    vision = {"hidden_size": 24, "intermediate_size": 48, "image_size": 32, "patch_size": 8}
+    config = transformers.Idefics3Config(
+        text_config={**text, "tie_word_embeddings": True},
+        vision_config={**vision, "num_hidden_layers": 2, "num_attention_heads": 3},
+        scale_factor=2,
+        tie_word_embeddings=True,
+        image_token_id=tokenizer.convert_tokens_to_ids("<image>"),
+        pad_token_id=tokenizer.pad_token_id,
+    )
+    model = transformers.Idefics3ForConditionalGeneration(config)
+    model.generation_config.eos_token_id = tokenizer.eos_token_id
+    return save_sensitive(model, folder)
+
+
 QWEN_TOKENS = ["<|im_start|>", "<|im_end|>", "<|vision_start|>", "<|vision_end|>"]
 QWEN_VL_TEMPLATE = (
     "{% for m in messages %}<|im_start|>{{ m.role + '\\n' }}{% for p in m.content %}"

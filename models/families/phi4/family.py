@@ -69,27 +69,24 @@ class Phi4(Family):
         from transformers.models.phi4_multimodal import modeling_phi4_multimodal as modeling
 
         build = getattr(modeling, f"Phi4Multimodal{modality.title()}Embedding")
-        weights = self._weights(placement).under(f"model.embed_tokens_extend.{modality}_embed")
+        weights = self.weights(placement).under(f"model.embed_tokens_extend.{modality}_embed")
         encode = {"image": _encode_image, "audio": _encode_audio}[modality]
         # One at a time: padding beside a longer clip would change a clip's embeddings.
         encode_one = partial(encode, weights.encoder_module(build, self.config), placement)
         return lambda items: list(map(encode_one, items))
 
     def load_decoder(self, placement: Placement) -> Decoder:
-        weights = self._weights(placement)
+        weights = self.weights(placement)
         head = weights.head(tied=self.config.tie_word_embeddings)
         return Decoder(
             self.config, weights.under("model"), head, adapters=self._adapters(placement)
         )
 
     def reference(self, placement: Placement) -> Reference:
-        weights = self._weights(placement)
+        weights = self.weights(placement)
         model = weights.under("model").module(transformers.Phi4MultimodalModel, self.config)
         head = weights.head(tied=self.config.tie_word_embeddings)
         return Phi4Reference(self, model, head, self._adapters(placement))
-
-    def _weights(self, placement: Placement) -> Weights:
-        return Weights(self.folder, placement)
 
     def _adapters(self, placement: Placement) -> dict[str, Adapter]:
         adapters = {}
@@ -125,11 +122,11 @@ class OfficialPhi4(Phi4):
     def end_tokens(self) -> frozenset[int]:
         return super().end_tokens | set(self.config.eos_token_id)
 
-    def _weights(self, placement: Placement) -> Weights:
-        return Weights(self.folder, placement, official.native_name)
+    def native_name(self, stored_name: str) -> str:
+        return official.native_name(stored_name)
 
     def _adapters(self, placement: Placement) -> dict[str, Adapter]:
-        weights = self._weights(placement)
+        weights = self.weights(placement)
         adapters = {}
         for name in ADAPTERS:
             settings = getattr(self.config, f"{name}_lora", None)

@@ -6,7 +6,6 @@ from typing import Any
 
 import numpy as np
 import torch
-import transformers
 from numpy.typing import NDArray
 from torch import Tensor
 
@@ -22,7 +21,6 @@ from mmbatch.models.inputs.message import Message, items_of
 from mmbatch.models.inputs.processed import AUDIO_RATE, Processed, Samples
 from mmbatch.models.inputs.spool import gathered
 from mmbatch.models.kernels.per_core import map_groups
-from mmbatch.models.nn.weights import Weights
 from mmbatch.models.nn.whisper_decoder import SpeechDecoder
 from mmbatch.models.nn.whisper_encoder import SpeechEncoder
 
@@ -36,11 +34,15 @@ def is_stored_by_window(tensors: Embeddings) -> bool:
 
 
 class Whisper(Family):
+    plain_class = "WhisperForConditionalGeneration"
+    head_name = "proj_out"
+
     def placeholders(self) -> dict[str, str]:
         return {}
 
     def check(self) -> None:
         _ = self.settings, self.start_tokens
+        self.check_adapter()
 
     @property
     def context_tokens(self) -> int:
@@ -93,18 +95,15 @@ class Whisper(Family):
         return Processed(modality, ItemLayout((), ()), arrays, len(steady))
 
     def load_encoder(self, placement: Placement, modality: str) -> Encoder:
-        weights = Weights(self.folder, placement).under("model.encoder")
+        weights = self.weights(placement).under("model.encoder")
         shape = self.config.max_source_positions, self.config.d_model
         return partial(_encode, SpeechEncoder(self.config, weights), placement, shape)
 
     def load_decoder(self, placement: Placement) -> SpeechDecoder:
-        return SpeechDecoder(self.config, self.generation, Weights(self.folder, placement))
+        return SpeechDecoder(self.config, self.generation, self.weights(placement))
 
     def reference(self, placement: Placement) -> Reference:
-        model = transformers.WhisperForConditionalGeneration.from_pretrained(
-            self.folder, dtype=placement.dtype
-        )
-        return WhisperReference(model.to(placement.device), self, len(self.start_tokens))
+        return WhisperReference(self.plain_model(placement), self, len(self.start_tokens))
 
 
 def _features(extractor: Any, window: Samples) -> NDArray[np.float32]:

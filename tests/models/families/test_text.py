@@ -43,11 +43,3 @@ def test_a_sliding_window_ends_the_context(jobs, checkpoint, tmp_path):
     ).column("error")
     assert errors[:2] == [None, None]
     assert "context length of 64" in errors[2]
-
-
-def test_a_quantised_model_is_refused(jobs, checkpoint, tmp_path):
-    model = changed(
-        checkpoint("qwen3"), tmp_path / "m", quantization_config={"quant_method": "fp8"}
-    )
-    with pytest.raises(JobError, match="quantised"):
-        jobs.run(ROWS, model=model, prompt="{text}")

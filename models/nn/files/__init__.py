@@ -1,0 +1,1 @@
+"""What the files of a model and of an adapter hold. None of this imports torch."""
