@@ -37,6 +37,7 @@ class FamilyEntry:
 VISUAL = ("image", "video")
 FAMILIES = {
     "smolvlm": FamilyEntry("SmolVLM2", "smolvlm.SmolVLM", VISUAL),
+    "idefics3": FamilyEntry("Idefics3", "idefics3.Idefics3", ("image",)),
     "qwen2_vl": FamilyEntry("Qwen2-VL", "qwen_vl.Qwen2VL", VISUAL),
     "qwen2_5_vl": FamilyEntry("Qwen2.5-VL", "qwen_vl.Qwen25VL", VISUAL),
     "qwen3_vl": FamilyEntry("Qwen3-VL", "qwen_vl.Qwen3VL", VISUAL),

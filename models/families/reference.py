@@ -1,5 +1,7 @@
 """Plain transformers, one row at a time: what `mmbatch verify` compares with."""
 
+from collections.abc import Callable
+from functools import partial
 from typing import Any
 
 from mmbatch.models.inputs.chat import prompt_ending
@@ -15,6 +17,9 @@ class Reference:
         self.model = model
         self.processor = processor
         self.settings = settings
+        self.answer_text: Callable[[list[int]], str] = partial(
+            processor.decode, skip_special_tokens=True
+        )
         # A batch line's own, set before each row.
         self.template_options: dict[str, Any] = {}
         self.repetition_penalty: float | None = None
@@ -60,7 +65,7 @@ class Reference:
         inputs = self.inputs(chat)
         length = inputs["input_ids"].shape[1]
         tokens = self.generate(inputs, max_tokens)
-        return self.processor.decode(tokens[0, length:], skip_special_tokens=True).strip(), length
+        return self.answer_text(tokens[0, length:].tolist()).strip(), length
 
     def generate(self, inputs: Any, max_tokens: int) -> Any:
         if self.repetition_penalty:

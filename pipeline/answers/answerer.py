@@ -25,7 +25,7 @@ class Vocabulary:
 
     def __init__(self, family: Family) -> None:
         self._family = family
-        self.to_text = partial(family.tokenizer.decode, skip_special_tokens=True)
+        self.to_text = family.answer_text
 
     def encode(self, text: str) -> list[int]:
         tokenizer = self._family.tokenizer
