@@ -48,6 +48,8 @@ class Remote:
     model: str
     revision: str | None
     store: Path | None  # None for the host's default
+    adapter: str | None = None
+    adapter_revision: str | None = None
 
 
 @dataclass(frozen=True)
@@ -76,7 +78,8 @@ class Setup:
     def family(self) -> "Family":
         family_class = self.checkpoint.family.family_class()
         audio = self.audio.model_dump(exclude_none=True)
-        return family_class(self.checkpoint.folder, self.processor, audio)
+        adapter = self.checkpoint.adapter_folder
+        return family_class(self.checkpoint.folder, self.processor, audio, adapter=adapter)
 
     def decoding(self, family: "Family", item: Item) -> Decoding:
         view = item.view or View()
@@ -87,7 +90,8 @@ class Setup:
 
     def item_keys(self, arithmetic: str) -> ItemKeys:
         """`arithmetic` is the precision that the replica's hardware makes of the job's."""
-        return ItemKeys(self.fingerprint, arithmetic, self.processor, self.image, self.video)
+        fingerprint = self.checkpoint.encoder_fingerprint(self.fingerprint)
+        return ItemKeys(fingerprint, arithmetic, self.processor, self.image, self.video)
 
 
 @dataclass(frozen=True)

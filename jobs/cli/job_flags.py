@@ -39,6 +39,9 @@ def _job_from_flags(
     ] = None,
     output: Annotated[str | None, typer.Option(help="The folder for the answers.")] = None,
     model: Annotated[str | None, typer.Option(help="A hub name or a folder.")] = None,
+    adapter: Annotated[
+        str | None, typer.Option(help="A PEFT LoRA: a hub name or a folder.")
+    ] = None,
     prompt: Annotated[
         str | None, typer.Option(help="The message, with {column} for cells.")
     ] = None,
@@ -62,6 +65,7 @@ def _job_from_flags(
         "input": input,
         "output": output,
         "model": model,
+        "adapter": adapter,
         "prompt": prompt,
         "store": store,
         "device": device,

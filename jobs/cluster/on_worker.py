@@ -91,9 +91,14 @@ def _start(setup: Setup, worker: Worker, workers_on_host: int) -> Stage:
 
 def _for_this_host(setup: Setup, remote: Remote) -> Setup:
     """Another host has its own copy of the model, and its own store."""
-    checkpoint = find_checkpoint(remote.model, remote.revision)
+    checkpoint = find_checkpoint(
+        remote.model, remote.revision, remote.adapter, remote.adapter_revision
+    )
     if checkpoint.fingerprint() != setup.fingerprint:
-        raise JobError(f"The model's files in {checkpoint.folder} differ from the driver's.")
+        place = str(checkpoint.source.folder)
+        if checkpoint.adapter:
+            place += f" or {checkpoint.adapter.folder}"
+        raise JobError(f"The model's files in {place} differ from the driver's.")
     return dataclasses.replace(setup, checkpoint=checkpoint, store=remote.store or default_store())
 
 

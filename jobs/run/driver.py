@@ -10,6 +10,7 @@ from typing import Any
 from mmbatch.jobs.cluster.calls import DecodeClient, ReplicaClient
 from mmbatch.jobs.cluster.workers import MODEL, Worker
 from mmbatch.jobs.output.answer_columns import AnswerColumns
+from mmbatch.jobs.output.earlier_answers import fingerprint_to_go_on_with
 from mmbatch.jobs.output.folder import open_output
 from mmbatch.jobs.output.kept import KeptColumns
 from mmbatch.jobs.output.ledger import Ledger
@@ -70,7 +71,11 @@ class _Driver:
         dispatcher = Dispatcher(self._cluster, job.timeout_seconds)
         self._dispatcher = resources.enter_context(closing(dispatcher))
         self._setup = make_setup(job, checked.checkpoint, mode, run_id)
-        self._settings = job.answer_settings(self._setup.fingerprint, pooled=mode is Mode.EMBED)
+        fingerprint = self._setup.fingerprint
+        if self._folder and not job.overwrite:
+            former = checked.checkpoint.former_fingerprint
+            fingerprint = fingerprint_to_go_on_with(self._folder, fingerprint, former)
+        self._settings = job.answer_settings(fingerprint, pooled=mode is Mode.EMBED)
 
         kept = kept_schema(checked.rows.schema, kept_names, job.media | checked.columns.kinds)
         self._kept = resources.enter_context(closing(KeptColumns(kept)))

@@ -6,7 +6,7 @@ from typing import Any
 
 import pyarrow as pa
 
-from mmbatch.jobs.output.earlier_answers import load_answers
+from mmbatch.jobs.output.earlier_answers import fingerprint_to_go_on_with, load_answers
 from mmbatch.jobs.output.folder import OutputFiles
 from mmbatch.jobs.output.kept import KeptColumns
 from mmbatch.jobs.output.ledger import Ledger
@@ -53,7 +53,11 @@ class _DryRun:
         job = self._job
         settings = job.answer_settings(self._setup.fingerprint)
         if job.output and not job.overwrite:
-            load_answers(OutputFiles(job.output), self._ledger, settings)
+            folder = OutputFiles(job.output)
+            former = self._checked.checkpoint.former_fingerprint
+            fingerprint = fingerprint_to_go_on_with(folder, self._setup.fingerprint, former)
+            settings = job.answer_settings(fingerprint)
+            load_answers(folder, self._ledger, settings)
         ingestion = Ingestion(self._ledger, self._queue, self._kept, self._stats, self._progress)
         ingestion.run(self._checked.rows, self._checked.scanner(settings), job.limit)
         counts = self._stats.counts

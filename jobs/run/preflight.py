@@ -8,7 +8,6 @@ import logging
 import re
 import time
 from dataclasses import dataclass, replace
-from pathlib import Path
 from typing import Any
 
 from mmbatch.jobs.output.answer_columns import AnswerColumns
@@ -52,7 +51,7 @@ def check_job(job: Job, excluded: Outputs) -> CheckedJob:
     answer_columns = tuple(_answer_columns(name, task) for name, task in job.all_tasks.items())
     own_columns(answer_columns)
     rows, columns = open_input(job, excluded)
-    checkpoint = find_checkpoint(job.model, job.revision)
+    checkpoint = find_checkpoint(job.model, job.revision, job.adapter)
     columns = _columns_for_model(columns, job, checkpoint.family)
     _check_settings_for_model(job, columns, checkpoint.family)
     _check_media_is_used(job, rows, columns)
@@ -78,7 +77,7 @@ def make_scanner(
 
 
 def make_setup(job: Job, checkpoint: Checkpoint, mode: Mode, run_id: str = "") -> Setup:
-    """It reads all of the model's files, for their fingerprint."""
+    """It reads those of the model's files that have changed, for their fingerprint."""
     return Setup(
         run_id=run_id,
         mode=mode,
@@ -104,10 +103,12 @@ def make_setup(job: Job, checkpoint: Checkpoint, mode: Mode, run_id: str = "") -
 def _remote(job: Job, checkpoint: Checkpoint) -> Remote | None:
     if job.scheduler in (None, INLINE):
         return None
-    # A hub download's folder is named after its commit.
-    revision = None if Path(job.model).is_dir() else checkpoint.folder.name
     store = job.store if "store" in job.model_fields_set else None
-    return Remote(job.model, revision, store)
+    remote = Remote(checkpoint.source.name, checkpoint.source.commit, store)
+    adapter = checkpoint.adapter
+    if adapter:
+        return replace(remote, adapter=adapter.name, adapter_revision=adapter.commit)
+    return remote
 
 
 def _answer_columns(name: str, task: Task) -> AnswerColumns:

@@ -69,7 +69,7 @@ class Job(Task):
     overwrite: bool = False
     progress: bool = True
 
-    @field_validator("model", mode="before")
+    @field_validator("model", "adapter", mode="before")
     @classmethod
     def _folder_as_text(cls, model: Any) -> Any:
         return os.fspath(model) if isinstance(model, os.PathLike) else model

@@ -19,7 +19,8 @@ from mmbatch.pipeline.nesting import TooNested, check_nesting
 
 URL_KEYS = ("input", "output", "media_root")
 PATH_KEYS = (*URL_KEYS, "store")
-TEXT_KEYS = (*PATH_KEYS, "model", "revision", "prompt", "system", "scheduler", "csv.delimiter")
+HUB_KEYS = ("model", "adapter")  # a folder, or a name on the hub
+TEXT_KEYS = (*PATH_KEYS, *HUB_KEYS, "revision", "prompt", "system", "scheduler", "csv.delimiter")
 
 
 def load_job(
@@ -115,7 +116,7 @@ def _with_full_paths(keys: Mapping[str, Any], base: Path) -> dict[str, Any]:
     tasks = keys.get("tasks")
     if isinstance(tasks, Mapping):
         resolved["tasks"] = {name: _with_schema_path(task, base) for name, task in tasks.items()}
-    for key in (*PATH_KEYS, "model"):
+    for key in (*PATH_KEYS, *HUB_KEYS):
         if isinstance(keys.get(key), str | os.PathLike):
             resolved[key] = _full_path(key, keys[key], base)
     source = keys.get("input")
@@ -134,7 +135,7 @@ def _full_path(key: str, given: str | os.PathLike[str], base: Path) -> str:
             raise JobError(f"`{key}` is a URL. Only `input`, `output` and `media_root` can be.")
         return text
     path = base / os.path.expanduser(text)
-    if key == "model" and not os.path.isdir(path) and not text.startswith((".", "~")):
+    if key in HUB_KEYS and not os.path.isdir(path) and not text.startswith((".", "~")):
         return text
     return str(path)
 
