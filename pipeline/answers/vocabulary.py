@@ -1,6 +1,6 @@
 """A model's tokens, as the rules of an answer need them."""
 
-from functools import cached_property, partial
+from functools import cached_property
 from typing import Any
 
 import llguidance.hf
@@ -16,7 +16,7 @@ MARK_TOKENS = 32  # more than any mark of reasoning takes, with the space around
 class Vocabulary:
     def __init__(self, family: Family) -> None:
         self._family = family
-        self.to_text = partial(family.tokenizer.decode, skip_special_tokens=True)
+        self.to_text = family.answer_text
 
     @property
     def end_tokens(self) -> frozenset[int]:
@@ -57,6 +57,6 @@ class Vocabulary:
                 marks.opening.startswith(token.content) or marks.closing == token.content
                 for marks in reasoning.MARKS
             )
-            if token.special and not is_mark:
+            if token.special and not is_mark and not self.to_text([number]):
                 hidden.add(number)
         return hidden
