@@ -48,9 +48,14 @@ def run_transformers(job: Path, folder: Path) -> Timing:
 def run_vllm(python: Path, job: Path, folder: Path, *flags: object) -> Timing:
     """In the hardware's fastest float type: emulated bfloat16 would slow it fourfold."""
     command = [python, HERE / "vllm_peer.py", job, folder, "--dtype", choose_placement().precision]
+    environment = vllm_environment(python) | {"VLLM_ENABLE_V1_MULTIPROCESSING": "0"}
+    return _run_peer([*command, *flags], folder, environment)
+
+
+def vllm_environment(python: Path) -> dict[str, str]:
     openmp = python.parent.parent / "lib" / "libiomp5.so"
     preloaded = [ctypes.util.find_library("tcmalloc_minimal"), openmp.exists() and str(openmp)]
-    environment = {
+    return {
         "LD_PRELOAD": ":".join(filter(None, preloaded)),
         "OMP_NUM_THREADS": str(os.cpu_count()),
         "GLOO_SOCKET_IFNAME": "lo",
@@ -59,9 +64,7 @@ def run_vllm(python: Path, job: Path, folder: Path, *flags: object) -> Timing:
         "VLLM_CPU_KVCACHE_SPACE": "1",
         "VLLM_CPU_NUM_OF_RESERVED_CPU": "0",
         "VLLM_CPU_OMP_THREADS_BIND": "nobind",
-        "VLLM_ENABLE_V1_MULTIPROCESSING": "0",
     }
-    return _run_peer([*command, *flags], folder, environment)
 
 
 def _run_peer(command: list[object], folder: Path, environment: dict[str, str]) -> Timing:
