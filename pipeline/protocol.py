@@ -12,6 +12,7 @@ from mmbatch.models.inputs.processed import Processed
 from mmbatch.pipeline.keys import ItemKeys
 from mmbatch.pipeline.media.content import Content
 from mmbatch.pipeline.request import Answer, Item, Request, RequestHash, View
+from mmbatch.pipeline.server_settings import ServerSettings
 from mmbatch.pipeline.settings import (
     AnswerSettings,
     AudioSettings,
@@ -51,6 +52,18 @@ class Remote:
 
 
 @dataclass(frozen=True)
+class Server:
+    """The server that answers the job."""
+
+    settings: ServerSettings
+    model: str  # the server's name for it
+
+    @property
+    def transcribes(self) -> bool:
+        return self.settings.transcribes(self.model)
+
+
+@dataclass(frozen=True)
 class Setup:
     """All that a stage needs to know of the job."""
 
@@ -72,6 +85,7 @@ class Setup:
     answering: tuple[AnswerSettings, ...]  # for each task
     commit_seconds: float
     remote: Remote | None
+    server: Server | None = None
 
     def family(self) -> "Family":
         family_class = self.checkpoint.family.family_class()

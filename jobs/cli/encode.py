@@ -9,6 +9,7 @@ from mmbatch.jobs.report.summary import summarise
 from mmbatch.jobs.spec.job import Job
 from mmbatch.jobs.spec.load import load_job
 from mmbatch.jobs.spec.locations import without_secrets
+from mmbatch.jobs.spec.served import refuse_served
 
 
 def encode(
@@ -18,6 +19,7 @@ def encode(
     ] = None,
 ) -> None:
     """Fill the store with a job's embeddings, so that a later run encodes nothing."""
+    refuse_served(job, "encode", "a server neither gives nor takes a model's embeddings.")
     from mmbatch.jobs.run.driver import run_job
     from mmbatch.pipeline.protocol import Mode
 

@@ -9,7 +9,7 @@ from typing import Annotated, Any
 import typer
 
 from mmbatch.jobs.spec.job import Job
-from mmbatch.jobs.spec.load import load_job, parse_assignments
+from mmbatch.jobs.spec.load import load_job, merged_keys, parse_assignments
 
 StoreOption = Annotated[Path | None, typer.Option(help="The embedding store's folder.")]
 
@@ -42,6 +42,14 @@ def _job_from_flags(
     prompt: Annotated[
         str | None, typer.Option(help="The message, with {column} for cells.")
     ] = None,
+    choices: Annotated[
+        str | None, typer.Option(metavar="yes,no", help="The answers to choose from.")
+    ] = None,
+    max_tokens: Annotated[int | None, typer.Option(help="The most tokens of an answer.")] = None,
+    server: Annotated[
+        list[str] | None,
+        typer.Option(metavar="URL", help="An OpenAI-compatible server. Repeat it for several."),
+    ] = None,
     store: StoreOption = None,
     device: Annotated[str | None, typer.Option(help="auto, cpu or cuda.")] = None,
     precision: Annotated[
@@ -63,6 +71,8 @@ def _job_from_flags(
         "output": output,
         "model": model,
         "prompt": prompt,
+        "choices": None if choices is None else choices.split(","),
+        "max_tokens": max_tokens,
         "store": store,
         "device": device,
         "precision": precision,
@@ -71,4 +81,7 @@ def _job_from_flags(
         "overwrite": overwrite or None,
     }
     given = {key: value for key, value in flags.items() if value is not None}
-    return load_job(job_file, parse_assignments(assignments or []) | given)
+    overrides = parse_assignments(assignments or []) | given
+    if server:
+        overrides = merged_keys(overrides, {"server": server})
+    return load_job(job_file, overrides)

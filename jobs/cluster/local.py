@@ -13,7 +13,7 @@ from distributed import Client, LocalCluster
 
 from mmbatch.jobs.cluster.client import DaskCluster, hide_closed_connections
 from mmbatch.jobs.cluster.on_worker import host_cores
-from mmbatch.jobs.cluster.supervisor import DASK_SETTINGS, LOOPBACK
+from mmbatch.jobs.cluster.supervisor import DASK_SETTINGS, LOOPBACK, SERVED
 from mmbatch.jobs.cluster.workers import DECODE, MODEL, Role, Worker
 from mmbatch.models.errors import RunError
 
@@ -21,7 +21,7 @@ from mmbatch.models.errors import RunError
 class LocalDaskCluster(DaskCluster):
     """Dask's own way to start workers would run the caller's script again in each."""
 
-    def __init__(self) -> None:
+    def __init__(self, *, served: bool = False) -> None:
         hide_closed_connections()
         self._counts: dict[Role, int] = {MODEL: 0, DECODE: 0}
         with ExitStack() as stack:
@@ -35,9 +35,10 @@ class LocalDaskCluster(DaskCluster):
                 **LOOPBACK,
             )
             address = stack.enter_context(cluster).scheduler_address
+            arguments = [address, scratch, SERVED] if served else [address, scratch]
             self._supervisor = subprocess.Popen(
                 # -P keeps files in the working directory from shadowing libraries.
-                [sys.executable, "-P", "-m", "mmbatch.jobs.cluster.supervisor", address, scratch],
+                [sys.executable, "-P", "-m", "mmbatch.jobs.cluster.supervisor", *arguments],
                 stdin=subprocess.PIPE,
                 stdout=2,  # standard output is for the summary
                 bufsize=0,

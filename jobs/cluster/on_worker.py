@@ -75,7 +75,7 @@ def _start(setup: Setup, worker: Worker, workers_on_host: int) -> Stage:
     # Imports make millions of lasting objects, which the collector would scan again and again.
     gc.disable()
     try:
-        if not setup.remote:
+        if setup.server or not setup.remote:
             return build_stage(setup, worker)
         stage = build_stage(_for_this_host(setup, setup.remote), worker)
         if worker.role == MODEL:

@@ -1,8 +1,9 @@
 """The local cluster's workers: one process imports torch and transformers, and forks them all.
 
 So the libraries are loaded and held once, and a worker that dies is back in a moment. The arguments
-are the scheduler's address and a scratch folder. Each line of input is `start ROLE NUMBER THREADS`
-or `end NAME`. The input closes however the driver dies, and that ends every worker.
+are the scheduler's address, a scratch folder and, where a server answers the job, `served`: then
+neither library is imported. Each line of input is `start ROLE NUMBER THREADS` or `end NAME`. The
+input closes however the driver dies, and that ends every worker.
 """
 
 import asyncio
@@ -43,6 +44,7 @@ DASK_SETTINGS = {
     "distributed.scheduler.allowed-failures": 0,  # a call's worker died: say so at once
 }
 RESTART_SECONDS = 0.1
+SERVED = "served"
 
 
 class _Slot(NamedTuple):
@@ -61,7 +63,8 @@ class _Child(NamedTuple):
 class Supervisor:
     """It starts no thread and touches no GPU, so that forking it is safe."""
 
-    def __init__(self, address: str, scratch: str) -> None:
+    def __init__(self, address: str, scratch: str, *, served: bool) -> None:
+        self._served = served
         self._address = address
         self._scratch = scratch
         self._workers: dict[int, _Child] = {}  # by process id
@@ -109,11 +112,12 @@ class Supervisor:
 
     def _work(self, name: str, slot: _Slot) -> NoReturn:
         try:
-            import torch
-
             with suppress(OSError):  # shown by top and ps
                 Path("/proc/self/comm").write_text(f"mmbatch-{slot.role}")
-            torch.set_num_threads(int(slot.threads))
+            if not self._served:
+                import torch
+
+                torch.set_num_threads(int(slot.threads))
             asyncio.run(self._serve(name, slot.role))
         except Exception:
             logging.getLogger("mmbatch").exception("The worker %s failed.", name)
@@ -157,11 +161,13 @@ def main() -> None:
         logging.getLogger(name).setLevel(logging.CRITICAL)
     add_times()
     dask.config.set(DASK_SETTINGS)
-    with ThreadPoolExecutor(1) as beside:  # its thread has ended before the first fork
-        beside.submit(compiled)  # a worker that finds no kernels tries again, and says why
-        _import_libraries()
-    address, scratch = sys.argv[1:]
-    supervisor = Supervisor(address, scratch)
+    address, scratch, *flags = sys.argv[1:]
+    served = SERVED in flags
+    if not served:
+        with ThreadPoolExecutor(1) as beside:  # its thread has ended before the first fork
+            beside.submit(compiled)  # a worker that finds no kernels tries again, and says why
+            _import_libraries()
+    supervisor = Supervisor(address, scratch, served=served)
     try:
         supervisor.run()
     finally:

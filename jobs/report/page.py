@@ -12,7 +12,7 @@ from mmbatch.jobs.output.answer_columns import AnswerColumns
 from mmbatch.jobs.output.folder import OWN, OutputFiles
 from mmbatch.jobs.report.charts import Bar, bars_of, matrix_of
 from mmbatch.jobs.report.gallery import Asked, Gallery
-from mmbatch.jobs.report.summary import duration, scores_by_task
+from mmbatch.jobs.report.summary import backend_name, duration, scores_by_task
 from mmbatch.jobs.report.survey import Distribution, Survey
 from mmbatch.jobs.run.stats import REPORT_VERSION
 from mmbatch.jobs.spec.job import Job
@@ -84,6 +84,7 @@ def _render(output: Location, source: str | None) -> str:
     causes = sorted(survey.causes.values(), key=lambda cause: -cause.count)
     return _template().render(
         report=report,
+        backend=backend_name(report),
         output=folder.shown,
         survey=survey,
         note=note,

@@ -10,11 +10,15 @@ ERRORS_SHOWN = 3
 def summarise(report: dict[str, Any], verb: str = "answered") -> str:
     seconds = report["seconds"]
     hardware = f" on {report['device']} in {report['precision']}" if report["device"] else ""
+    media = f"{report['store_hits']:,} found in the store, {report['media_encoded']:,} encoded"
+    if report.get("backend") == "server":
+        media = f"{report['media_encoded']:,} sent to the server"
     lines = [
         f"Rows:    {report['rows']:,} in all; {report['rows_answered']:,} {verb}, "
         f"{report['rows_reused']:,} reused from earlier runs, {report['rows_failed']:,} failed",
         *_columns(report),
-        *_work(report, f"{report['media_encoded']:,} encoded", "computed"),
+        *_work(report, media, "computed"),
+        f"Model:   {_printable(report['job']['model'])}, on {backend_name(report)}",
         f"Time:    {seconds['total']:.1f} s{hardware}, {seconds['startup']:.1f} s to start",
     ]
     for name, score in scores_by_task(report).items():
@@ -28,11 +32,12 @@ def summarise_plan(plan: dict[str, Any]) -> str:
         time = "unknown until this model has done such work here; a run with --limit 20 is enough"
     else:
         time = f"about {duration(seconds)}, at the rates of earlier runs"
+    media = f"{plan['store_hits']:,} found in the store, {plan['media_to_encode']:,} to encode"
     lines = [
         f"Rows:    {plan['rows']:,} in all; {plan['rows_to_answer']:,} to answer, "
         f"{plan['rows_reused']:,} reused from earlier runs, {plan['rows_failed']:,} would fail",
         *_columns(plan),
-        *_work(plan, f"{plan['media_to_encode']:,} to encode", "to compute"),
+        *_work(plan, media, "to compute"),
         f"Time:    {time}",
         *_errors(plan, "Refused:"),
         *(f"Advice:  {advice}" for advice in plan["advice"]),
@@ -42,6 +47,15 @@ def summarise_plan(plan: dict[str, Any]) -> str:
             title = f"First prompt of {name}:" if name else "First prompt:"
             lines += ["", title, _printable(prompt)]
     return "\n".join(lines)
+
+
+def backend_name(report: dict[str, Any]) -> str:
+    backend = report.get("backend", "engine")  # the first release had no other
+    if backend == "server":
+        return f"the server at {', '.join(report['job']['server']['url'])}"
+    if backend == "transformers":
+        return "transformers' generate"
+    return "mmbatch's engine"
 
 
 def scores_by_task(report: dict[str, Any]) -> dict[str, dict[str, Any]]:
@@ -67,14 +81,11 @@ def _columns(counts: dict[str, Any]) -> list[str]:
     return [f"Columns: {', '.join(taken)}"] if taken else []
 
 
-def _work(counts: dict[str, Any], encoded: str, computed: str) -> list[str]:
+def _work(counts: dict[str, Any], media: str, computed: str) -> list[str]:
     lines = []
     items = counts["media_items"]
     if items:
-        lines.append(
-            f"Media:   {items:,} items, {counts['media_unique']:,} distinct; "
-            f"{counts['store_hits']:,} found in the store, {encoded}"
-        )
+        lines.append(f"Media:   {items:,} items, {counts['media_unique']:,} distinct; {media}")
     tokens = counts["prompt_tokens"]
     if tokens:
         if "output_tokens" in counts:

@@ -66,7 +66,7 @@ class _Driver:
 
         # Started now, the workers come up while the model is hashed and the input scanned.
         run_id = uuid.uuid4().hex
-        self._cluster = start_cluster(job.scheduler, run_id)
+        self._cluster = start_cluster(job.scheduler, run_id, served=bool(job.used_server))
         dispatcher = Dispatcher(self._cluster, job.timeout_seconds)
         self._dispatcher = resources.enter_context(closing(dispatcher))
         self._setup = make_setup(job, checked.checkpoint, mode, run_id)
@@ -123,7 +123,8 @@ class _Driver:
 
     def _start_workers(self) -> None:
         hardware = load_model(self._cluster, self._setup, self._dispatcher, self._progress)
-        self._stats.hardware = hardware
+        if not self._setup.server:  # which does not say what it runs on
+            self._stats.hardware = hardware
         replicas = min(hardware.replicas, self._ledger.row_count)
         items = self._queue.content_count
         self._cluster.begin(
@@ -187,6 +188,6 @@ class _Driver:
         report["columns"] = self._checked.columns.kinds
         if self._folder:
             self._folder.write_report(json.dumps(report, indent=2) + "\n")
-        if finished:
+        if finished and not self._setup.server:
             remember_rates(self._setup, self._stats.work())
         return report

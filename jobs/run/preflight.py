@@ -22,13 +22,16 @@ from mmbatch.jobs.sources.open import open_rows
 from mmbatch.jobs.sources.rows import Rows
 from mmbatch.jobs.spec.job import INLINE, Job
 from mmbatch.jobs.spec.locations import Outputs
+from mmbatch.jobs.spec.served import check_served
 from mmbatch.jobs.spec.task import Task
 from mmbatch.models.checkpoint import Checkpoint, find_checkpoint
 from mmbatch.models.errors import JobError, suggest
 from mmbatch.models.families import FamilyEntry
 from mmbatch.pipeline.answers.grammar import grammar_of
 from mmbatch.pipeline.media.sniff import MODALITIES
-from mmbatch.pipeline.protocol import Mode, Remote, Setup
+from mmbatch.pipeline.protocol import Mode, Remote, Server, Setup
+from mmbatch.pipeline.server.model import served_model
+from mmbatch.pipeline.server.schemas import validator_of
 
 logger = logging.getLogger("mmbatch")
 
@@ -49,10 +52,19 @@ class CheckedJob:
 def check_job(job: Job, excluded: Outputs) -> CheckedJob:
     """`excluded` is a folder that is no part of the input."""
     started = time.perf_counter()
-    answer_columns = tuple(_answer_columns(name, task) for name, task in job.all_tasks.items())
+    server = job.used_server
+    if server:
+        check_served(job)
+    answer_columns = tuple(
+        _answer_columns(name, task, served=bool(server)) for name, task in job.all_tasks.items()
+    )
     own_columns(answer_columns)
     rows, columns = open_input(job, excluded)
-    checkpoint = find_checkpoint(job.model, job.revision)
+    checkpoint: Checkpoint
+    if server:
+        checkpoint = served_model(job.model, server)
+    else:
+        checkpoint = find_checkpoint(job.model, job.revision)
     columns = _columns_for_model(columns, job, checkpoint.family)
     _check_settings_for_model(job, columns, checkpoint.family)
     _check_media_is_used(job, rows, columns)
@@ -79,10 +91,11 @@ def make_scanner(
 
 def make_setup(job: Job, checkpoint: Checkpoint, mode: Mode, run_id: str = "") -> Setup:
     """It reads all of the model's files, for their fingerprint."""
+    server = job.used_server
     return Setup(
         run_id=run_id,
         mode=mode,
-        backend=choose_backend(job.backend, checkpoint),
+        backend="server" if server else choose_backend(job.backend, checkpoint),
         checkpoint=checkpoint,
         fingerprint=checkpoint.fingerprint(),
         processor=job.processor,
@@ -98,6 +111,7 @@ def make_setup(job: Job, checkpoint: Checkpoint, mode: Mode, run_id: str = "") -
         answering=tuple(task.answering for task in job.all_tasks.values()),
         commit_seconds=job.commit_seconds,
         remote=_remote(job, checkpoint),
+        server=Server(server, job.model) if server else None,
     )
 
 
@@ -110,10 +124,12 @@ def _remote(job: Job, checkpoint: Checkpoint) -> Remote | None:
     return Remote(job.model, revision, store)
 
 
-def _answer_columns(name: str, task: Task) -> AnswerColumns:
+def _answer_columns(name: str, task: Task, *, served: bool) -> AnswerColumns:
     try:
         columns = AnswerColumns.of_task(name, task)
-        if task.schema_:
+        if task.schema_ and served:  # what can be enforced is for the server to say
+            validator_of(task.schema_)
+        elif task.schema_:
             grammar_of(task.schema_)
     except JobError as error:
         key = f"tasks.{name}.schema" if name else "schema"

@@ -15,8 +15,8 @@ MOST_FAILED_LOADS = 3
 ITEMS_PER_DECODE_WORKER = 32  # fewer would not pay for its start
 
 
-def start_cluster(scheduler: str | None, run_id: str) -> Cluster:
-    """Dask is slow to import, so an inline run does without."""
+def start_cluster(scheduler: str | None, run_id: str, *, served: bool = False) -> Cluster:
+    """Dask is slow to import, so an inline run does without. A `served` job needs no torch."""
     if scheduler == INLINE:
         return InlineCluster()
     if scheduler:
@@ -25,7 +25,7 @@ def start_cluster(scheduler: str | None, run_id: str) -> Cluster:
         return RemoteDaskCluster(scheduler, run_id)
     from mmbatch.jobs.cluster.local import LocalDaskCluster
 
-    return LocalDaskCluster()
+    return LocalDaskCluster(served=served)
 
 
 def load_model(

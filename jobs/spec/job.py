@@ -7,6 +7,7 @@ from typing import Any, Literal, Self
 
 from pydantic import (
     ByteSize,
+    ConfigDict,
     Field,
     NonNegativeInt,
     PositiveFloat,
@@ -20,7 +21,7 @@ from mmbatch.jobs.spec.input_settings import CsvSettings, DatasetSettings, Fetch
 from mmbatch.jobs.spec.locations import Location, is_url, without_secrets
 from mmbatch.jobs.spec.task import Task
 from mmbatch.models.cache_folder import default_store
-from mmbatch.pipeline.server_settings import ServerSettings
+from mmbatch.pipeline.server_settings import ServerSettings, base_url
 from mmbatch.pipeline.settings import (
     AudioSettings,
     EngineSettings,
@@ -30,10 +31,13 @@ from mmbatch.pipeline.settings import (
 )
 
 INLINE = "inline"
+SERVER_BACKENDS = ("auto", "server")  # these use a `server` that is named
 
 
 class Job(Task):
     """What to run. The keys are those of a job file; docs/jobs.md describes each."""
+
+    model_config = ConfigDict(hide_input_in_errors=True)  # a URL may hold a password
 
     input: Any
     csv: CsvSettings = CsvSettings()
@@ -108,6 +112,17 @@ class Job(Task):
                 raise ValueError(f"the task '{name}' needs a name, and a `prompt` or `messages`")
         return self
 
+    @model_validator(mode="after")
+    def _server_is_named(self) -> Self:
+        if self.backend == "server" and not self.server:
+            raise ValueError("`backend: server` needs `server`, its URL")
+        return self
+
+    @property
+    def used_server(self) -> ServerSettings | None:
+        """None if the model runs here."""
+        return self.server if self.backend in SERVER_BACKENDS else None
+
     @property
     def all_tasks(self) -> dict[str, Task]:
         """The tasks, with what they inherit. A job without any is one, whose name is empty."""
@@ -148,6 +163,8 @@ class Job(Task):
         for key in ("input", "output", "scheduler", "media_root"):
             if described[key]:
                 described[key] = without_secrets(described[key])
+        if self.server:
+            described["server"]["url"] = [base_url(url) for url in self.server.url]
         described["dataset"] = self.dataset.model_dump(exclude_none=True)
         if self.tasks:
             described["tasks"] = {

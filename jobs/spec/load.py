@@ -10,12 +10,13 @@ from pydantic import BaseModel, ValidationError
 from pydantic_core import ErrorDetails
 
 from mmbatch.jobs.spec.hub_names import is_hub_name
-from mmbatch.jobs.spec.job import Job
+from mmbatch.jobs.spec.job import SERVER_BACKENDS, Job
 from mmbatch.jobs.spec.locations import LONGEST_PATH, is_url
 from mmbatch.jobs.spec.task import Task
 from mmbatch.jobs.spec.yaml_reader import parse_yaml
 from mmbatch.models.errors import JobError, suggest
 from mmbatch.pipeline.nesting import TooNested, check_nesting
+from mmbatch.pipeline.server_settings import ServerSettings
 
 URL_KEYS = ("input", "output", "media_root")
 PATH_KEYS = (*URL_KEYS, "store")
@@ -27,12 +28,17 @@ def load_job(
 ) -> Job:
     """Paths in a file start at that file; all others at the working directory."""
     if isinstance(job, str | os.PathLike):
-        keys = _with_full_paths(_read_file(Path(job)), Path(job).absolute().parent)
+        keys = _read_file(Path(job))
+        base = Path(job).absolute().parent
     else:
-        keys = _with_full_paths(_as_dict(job or {}), Path.cwd())
+        keys = _as_dict(job or {})
+        base = Path.cwd()
+    given = {**keys, **overrides}
+    served = bool(given.get("server")) and given.get("backend", "auto") in SERVER_BACKENDS
+    keys = _with_full_paths(keys, base, served=served)
     _refuse_nested(keys)
     _refuse_nested(overrides)
-    keys = _merged(keys, _with_full_paths(overrides, Path.cwd()))
+    keys = merged_keys(keys, _with_full_paths(overrides, Path.cwd(), served=served))
     try:
         return Job.model_validate(keys)
     except ValidationError as error:
@@ -52,7 +58,7 @@ def parse_assignments(assignments: Iterable[str]) -> dict[str, Any]:
         for name in reversed(key.split(".")):
             value = {name: value}
         _refuse_nested(value)
-        overrides = _merged(overrides, value)
+        overrides = merged_keys(overrides, value)
     return overrides
 
 
@@ -95,19 +101,28 @@ def _as_dict(keys: Mapping[str, Any] | BaseModel) -> dict[str, Any]:
     return dict(keys)
 
 
-def _merged(base: Mapping[str, Any], overrides: Mapping[str, Any]) -> dict[str, Any]:
+def merged_keys(base: Mapping[str, Any], overrides: Mapping[str, Any]) -> dict[str, Any]:
     merged = dict(base)
     for key, value in overrides.items():
+        if key == "server" and value and base.get(key):
+            merged[key] = _server_keys(base[key]) | _server_keys(value)
+            continue
         is_nested = isinstance(value, Mapping) and isinstance(base.get(key), Mapping | BaseModel)
         is_whole_schema = is_nested and key == "schema" and "type" in value
         if is_nested and not is_whole_schema:
-            merged[key] = _merged(_as_dict(base[key]), value)
+            merged[key] = merged_keys(_as_dict(base[key]), value)
         else:
             merged[key] = value
     return merged
 
 
-def _with_full_paths(keys: Mapping[str, Any], base: Path) -> dict[str, Any]:
+def _server_keys(server: Any) -> dict[str, Any]:
+    """So that `--server URL` keeps a job file's other keys, and `--set server.KEY` its URL."""
+    return _as_dict(server) if isinstance(server, Mapping | BaseModel) else {"url": server}
+
+
+def _with_full_paths(keys: Mapping[str, Any], base: Path, *, served: bool) -> dict[str, Any]:
+    """A `served` model's name stays as it is, even where it looks like a path."""
     resolved = dict(keys)
     engine = keys.get("engine")
     if isinstance(engine, Mapping) and isinstance(engine.get("events"), str | os.PathLike):
@@ -116,6 +131,8 @@ def _with_full_paths(keys: Mapping[str, Any], base: Path) -> dict[str, Any]:
     if isinstance(tasks, Mapping):
         resolved["tasks"] = {name: _with_schema_path(task, base) for name, task in tasks.items()}
     for key in (*PATH_KEYS, "model"):
+        if served and key == "model":
+            continue
         if isinstance(keys.get(key), str | os.PathLike):
             resolved[key] = _full_path(key, keys[key], base)
     source = keys.get("input")
@@ -151,13 +168,17 @@ def _with_schema_path(task: Any, base: Path) -> Any:
 def _explain(error: ErrorDetails) -> str:
     place = [str(part) for part in error["loc"]]
     key = ".".join(place)
+    if error["type"] == "missing" and key == "server.url":
+        return "The job has no `server.url`. Set it in the job file, or pass --server."
     if error["type"] == "missing":
         return f"The job has no `{key}`. Set it in the job file, or pass --{key}."
     if error["type"] == "extra_forbidden":
         return f"The key '{key}' is unknown. {suggest(place[-1], _keys_under(place[:-1]))}"
+    reason = error["msg"].removeprefix("Value error, ")
+    if place[:1] == ["server"]:  # its value may hold a secret
+        return f"`{key}` is refused: {reason[0].lower()}{reason[1:]}."
     if error["type"] == "string_type":
         return f"`{key}` must be text, but reads as {error['input']!r:.80}. Put it in quotes."
-    reason = error["msg"].removeprefix("Value error, ")
     if not key:
         return f"The job's keys don't go together: {reason}."
     return f"`{key}` can't be {error['input']!r:.80}: {reason[0].lower()}{reason[1:]}."
@@ -168,6 +189,8 @@ def _keys_under(parents: list[str]) -> list[str]:
     model: Any = Job
     if parents[:1] == ["tasks"]:
         model = Task
+    elif parents == ["server"]:
+        model = ServerSettings
     else:
         for name in parents:
             model = model.model_fields[name].annotation

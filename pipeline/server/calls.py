@@ -1,0 +1,69 @@
+"""A request on its way to the server."""
+
+from dataclasses import dataclass, field
+from typing import Any
+
+from mmbatch.pipeline.keys import hash_fields
+from mmbatch.pipeline.request import Answer, Item, Request
+from mmbatch.pipeline.server.answers import ReplyReader
+from mmbatch.pipeline.server.bodies import answer_keys, messages_of
+from mmbatch.pipeline.server.client import Client
+from mmbatch.pipeline.server.media import Upload
+from mmbatch.pipeline.settings import AudioSettings
+
+SHARED_TEXT = 1024  # characters; a shorter prefix is cheap to compute at every URL
+
+
+@dataclass(eq=False)
+class Call:
+    request: Request
+    uploads: dict[Item, list[Upload]]
+    reader: ReplyReader
+    processor: dict[str, Any]
+    speech: AudioSettings | None  # None for a chat
+    failures: int = 0  # that may have been this row's doing
+    strikes: int = 0  # failures just after the server had answered a probe
+    prefill_tokens: int = 0
+    _transcripts: list[str] = field(default_factory=list)  # so that a retry goes on from there
+
+    async def answer(self, client: Client) -> Answer:
+        if self.speech:
+            return await self._transcribe(client, self.speech)
+        body = answer_keys(self.reader.settings, self.request.seed)
+        body["messages"] = messages_of(self.request, self.uploads)
+        if self.processor:
+            body["mm_processor_kwargs"] = self.processor
+        reply = await client.chat(body)
+        if reply.usage:
+            self.prefill_tokens = reply.usage.prefill_tokens
+        return self.reader.answer(reply)
+
+    async def _transcribe(self, client: Client, speech: AudioSettings) -> Answer:
+        (windows,) = self.uploads.values()
+        for window in windows[len(self._transcripts) :]:
+            text = await client.transcribe(window, speech, self.reader.settings.temperature)
+            self._transcripts.append(text.strip())
+        text = " ".join(filter(None, self._transcripts))
+        return Answer(self.reader.up_to_stop(text), "stop", 0, 0)
+
+
+def prefix_of(request: Request) -> bytes:
+    """Equal for requests that start alike: up to their first item, or for a long stretch of text.
+
+    A system prompt alone makes no prefix, since every URL soon has it.
+    """
+    fields: list[str | bytes] = []
+    wanted = SHARED_TEXT
+    has_media = bool(request.media())
+    for message in request.messages:
+        for part in message.parts:
+            if not isinstance(part, str):
+                return hash_fields(*fields, part.item.digest)
+            if has_media or message.role == "system":
+                fields.append(part)
+                continue
+            fields.append(part[:wanted])
+            wanted -= len(part)
+            if wanted <= 0:
+                return hash_fields(*fields)
+    return request.hash
