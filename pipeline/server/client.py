@@ -111,12 +111,11 @@ class Client:
 
     async def probe(self) -> None:
         """The smallest request, which tells a row's fault from the server's."""
-        with suppress(Rejected):  # the server is there to say so
-            if self._server.transcribes:
-                silence = wav_upload(np.zeros(AUDIO_RATE, np.float32))
-                await self.transcribe(silence, AudioSettings(), 0.0)
-            else:
-                await self.chat({"messages": [{"role": "user", "content": "Hi"}], "max_tokens": 1})
+        if self._server.transcribes:
+            silence = wav_upload(np.zeros(AUDIO_RATE, np.float32))
+            await self.transcribe(silence, AudioSettings(), 0.0)
+        else:
+            await self.chat({"messages": [{"role": "user", "content": "Hi"}], "max_tokens": 1})
 
     async def check(self) -> None:
         """Raises `Denied` for a wrong key or name, and `Unavailable` if nothing is there.
@@ -139,9 +138,14 @@ class Client:
             return
         except (Rejected, LookupError, TypeError):  # it has no such list
             return
-        if is_in_doubt:
+        if not is_in_doubt:
+            return
+        try:
             with suppress(Unavailable):
                 await self.probe()
+        except Rejected as rejection:
+            if self._server.model in str(rejection):  # some servers answer a wrong name with 400
+                raise Denied(str(rejection), 404) from None
 
     async def close(self) -> None:
         await self._client.close()

@@ -134,12 +134,13 @@ class Traffic:
         client = self._clients[endpoint.number]
         is_suspect = call.failures >= FAILURES_BEFORE_PROBES
         if is_suspect:
-            await client.probe()
+            await _probe(client)
             self._router.answered(endpoint)
         try:
             return await call.answer(client)
         except Unavailable as fault:
             if fault.status == 429:
+                call.failures = 0  # probes that pass must not hide a limit that never lifts
                 raise
             call.failures += FAILURES_BEFORE_PROBES if isinstance(fault, TimedOut) else 1
             if is_suspect:
@@ -150,7 +151,7 @@ class Traffic:
         except Denied as denial:
             if denial.status not in (403, 404):
                 raise
-            await client.probe()  # which is denied too, unless it was for this row's content
+            await _probe(client)  # which is denied too, unless it was for this row's content
             return Answer.failed("server", str(denial))
         except Rejected as rejection:
             return Answer.failed("server", str(rejection))
@@ -173,6 +174,11 @@ class Traffic:
         elif endpoint.is_down and now >= self._next_warnings.get(client, 0.0):
             self._next_warnings[client] = now + SECONDS_BETWEEN_WARNINGS
             logger.warning("Pausing requests to %s, which gave: %s", client.name, fault)
+
+
+async def _probe(client: Client) -> None:
+    with suppress(Rejected):  # the server is there to say so
+        await client.probe()
 
 
 def _explain(denial: Denied, client: Client) -> str:

@@ -62,10 +62,11 @@ def echo(asked):
 class MockServer(ThreadingHTTPServer):
     request_queue_size = 256
 
-    def __init__(self, reply=echo, key=None, port=0):
-        super().__init__(("127.0.0.1", port), _Handler)
+    def __init__(self, reply=echo, key=None, models=("org/served", "./served")):
+        super().__init__(("127.0.0.1", 0), _Handler)
         self.reply = reply
         self.key = key
+        self.models = models
         self.asked = []
         self.open = 0
         self.most_open = 0
@@ -87,7 +88,7 @@ class MockServer(ThreadingHTTPServer):
 
 class _Handler(BaseHTTPRequestHandler):
     def do_GET(self):
-        self._send(*(self._denial() or error(404)))
+        self._send(*(self._denial() or (200, {"data": [{"id": n} for n in self.server.models]})))
 
     def do_POST(self):
         server = self.server

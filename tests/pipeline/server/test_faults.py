@@ -131,6 +131,12 @@ def test_a_denial_ends_the_run_at_once(serve, ask, status):
     assert len(server.asked) <= 2
 
 
+@pytest.mark.parametrize("status", [400, 404])
+def test_a_wrong_name_refuses_the_job(serve, ask, status):
+    with pytest.raises(JobError, match=r"no model org/typo\nCheck `model`"):
+        ask(serve(lambda asked: error(status, "no model org/typo")), ROWS, model="org/typo")
+
+
 def test_openais_key_goes_only_where_its_own_tools_would_send_it(serve, ask, monkeypatch):
     server = serve()
     monkeypatch.setenv("OPENAI_API_KEY", KEY)

@@ -95,6 +95,7 @@ def test_a_recording_goes_in_the_chat(sent):
 
 def test_a_speech_model_hears_all_of_a_long_recording(serve, ask):
     server = serve(lambda asked: (200, {"text": f" part {len(server.asked)}"}))
+    server.models = ["openai/whisper-large-v3"]
     rows = [{"audio": wav(melody(0, 40))}]
     result = ask(server, rows, model="openai/whisper-large-v3", audio={"language": "de"})
     assert result.column("response") == ["part 1 part 2"]
