@@ -102,7 +102,6 @@ async def plain_client(url: str, job: Row, rows: list[Row], connections: int) ->
                 messages=messages_of(job, row),
                 temperature=0,
                 max_tokens=job["max_tokens"],
-                extra_body={"mm_processor_kwargs": job.get("processor", {})},
             )
         return reply.choices[0].message.content.strip()
 
@@ -120,8 +119,7 @@ def main() -> None:
     parser.add_argument("--connections", type=int, default=32)
     parser.add_argument("--limit", type=int)
     args = parser.parse_args()
-    job_file = args.workloads / "questions.yaml"
-    job = yaml.safe_load(job_file.read_text())
+    job = yaml.safe_load((args.workloads / "questions.yaml").read_text())
     rows = pq.read_table(args.workloads / job["input"]).to_pylist()[: args.limit]
 
     @contextmanager
@@ -135,8 +133,15 @@ def main() -> None:
             yield url
 
     with warm_server() as url, tempfile.TemporaryDirectory() as folder:
-        settings = f"server.url={url}", f"server.connections={args.connections}"
-        ours = run_mmbatch(job_file, Path(folder), *settings, f"limit={len(rows)}")
+        served = job | {
+            "input": str(args.workloads.absolute() / job["input"]),
+            "limit": len(rows),
+            "processor": {},  # the server has it
+            "server": {"url": url, "connections": args.connections},
+        }
+        job_file = Path(folder, "job.yaml")
+        job_file.write_text(yaml.safe_dump(served))
+        ours = run_mmbatch(job_file, Path(folder))
     with warm_server() as url:
         started = time.perf_counter()
         theirs = asyncio.run(plain_client(url, job, rows, args.connections))

@@ -26,8 +26,8 @@ def check_served(job: Job) -> None:
         _check_speech(job)
     elif job.processor:
         logger.warning(
-            "`processor` goes to the server as `mm_processor_kwargs`. vLLM reads that; another "
-            "server may refuse or ignore it."
+            "`processor` goes to the server as `mm_processor_kwargs`. It may refuse or ignore "
+            "that, so it is safer to set it where you start the server."
         )
 
 
