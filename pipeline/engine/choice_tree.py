@@ -54,13 +54,13 @@ class ChoiceTree:
         for spelling in self._spellings:
             nodes.update(_prefixes(spelling))
         paths = sorted(nodes)
-        self._numbers = {path: number for number, path in enumerate(paths)}
+        self.node_numbers = {path: number for number, path in enumerate(paths)}
         self.node_count = len(paths)
         self.depth = max(map(len, paths))
         # Each spelling's nodes, padded with a node past the last, whose log-probability is zero.
         self._routes = np.full((len(self._spellings), self.depth), self.node_count)
         for route, spelling in zip(self._routes, self._spellings, strict=True):
-            route[: len(spelling)] = [self._numbers[prefix] for prefix in _prefixes(spelling)]
+            route[: len(spelling)] = [self.node_numbers[prefix] for prefix in _prefixes(spelling)]
         self._continuations = _continuations(self._spellings)
         self.branches = self._split_into_branches(paths)
 
@@ -105,7 +105,7 @@ class ChoiceTree:
             depths=np.array([len(path) - 1 for path in inputs], np.int64),
             horizons=horizons,
             places=np.array([places[path[:-1]] for path in scored]),
-            nodes=np.array([self._numbers[path] for path in scored]),
+            nodes=np.array([self.node_numbers[path] for path in scored]),
             node_tokens=np.array([path[-1] for path in scored]),
         )
 

@@ -9,7 +9,7 @@ from mmbatch.models.inputs.layout import check_fits
 from mmbatch.models.inputs.message import Message
 from mmbatch.models.inputs.processed import Processed
 from mmbatch.pipeline.answers.line_settings import template_options
-from mmbatch.pipeline.media.content import check_unchanged
+from mmbatch.pipeline.media.content import Content, check_unchanged
 from mmbatch.pipeline.media.isolated import DECODER
 from mmbatch.pipeline.protocol import SHIPMENT_BYTES, Prepared, Setup, Shard
 from mmbatch.pipeline.request import Answer, Item, Request
@@ -93,32 +93,40 @@ class PrepareStage:
                     # A hopeless row stops here, before the rest is decoded or tokenised.
                     check_fits(least_tokens, self._context_tokens)
                 messages.append(Message(message.role, parts))
-            prompt = self.family.prompt(messages, template_options(request.options))
+            prompt = self.family.prompt(messages, self._template_options(request))
             check_fits(len(prompt.token_ids), self._context_tokens)
         except Exception as error:  # a chat template may raise anything
             return Answer.failed("prompt", cause_of(error))
         return Handoff(prompt, request.seed, request.task, request.options)
 
+    def _template_options(self, request: Request) -> dict[str, Any]:
+        return template_options(request.options)
+
     def _decode_and_process(self, item: Item, work: _ShardWork) -> None:
-        content = work.shard.contents[item]
-        decoding = self._setup.decoding(self.family, item)
         stage = "decode"
         try:
-            try:
-                media = DECODER.decode(item.modality, content, decoding)
-            finally:
-                check_unchanged(content, item.digest, decoding.limits)
+            media = self._decode(item, work.shard.contents[item])
             stage = "process"
             work.processed[item] = self._process(item.modality, media)
             work.processed_bytes += work.processed[item].size
         except Exception as error:  # a processor may raise anything
-            cause = cause_of(error)
-            if item.view and item.view.page:
-                cause = f"page {item.view.page + 1}: {cause}"
-            work.failures[item] = _ItemFailure(stage, cause)
+            work.failures[item] = _ItemFailure(stage, item_cause(item, error))
+
+    def _decode(self, item: Item, content: Content) -> Any:
+        decoding = self._setup.decoding(self.family, item)
+        try:
+            return DECODER.decode(item.modality, content, decoding)
+        finally:
+            check_unchanged(content, item.digest, decoding.limits)
 
     def _process(self, modality: str, media: Any) -> Processed:
         processed = self.family.process_any(modality, media)
         if self._is_local:
             processed.keep_on_host()
         return processed
+
+
+def item_cause(item: Item, error: Exception) -> str:
+    if item.view and item.view.page:
+        return f"page {item.view.page + 1}: {cause_of(error)}"
+    return cause_of(error)
