@@ -88,17 +88,24 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("job", type=Path)
     parser.add_argument("output", type=Path, help="a folder")
+    parser.add_argument("--precision", choices=["float32", "bfloat16", "float16"])
+    parser.add_argument("--limit", type=int, help="answer only the first rows")
     args = parser.parse_args()
     job = yaml.safe_load(args.job.read_text())
     device, hears = "cuda" if torch.cuda.is_available() else "cpu", "audio" in job
     processor = AutoProcessor.from_pretrained(job["model"])
     processor.tokenizer.padding_side = "left"  # recordings are padded on the right
     kind = AutoModelForSpeechSeq2Seq if hears else AutoModelForImageTextToText
-    model = kind.from_pretrained(job["model"], dtype=fastest_dtype()).to(device)
+    model = kind.from_pretrained(job["model"], dtype=args.precision or fastest_dtype()).to(device)
     started, responses = time.perf_counter(), []
     for batch in pq.ParquetFile(args.job.parent / job["input"]).iter_batches(BATCH_ROWS):
         answer = transcribe if hears else answer_photos
-        responses += [text.strip() for text in answer(job, batch.to_pylist(), processor, model)]
+        rows = batch.to_pylist()
+        if args.limit is not None:
+            rows = rows[: args.limit - len(responses)]
+        if not rows:
+            break
+        responses += [text.strip() for text in answer(job, rows, processor, model)]
     pq.write_table(pa.table({"response": responses}), args.output / "answers.parquet")
     (args.output / "steady.json").write_text(json.dumps(time.perf_counter() - started))
 
