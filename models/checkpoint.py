@@ -73,7 +73,7 @@ def _read_family(folder: Path, model: str) -> FamilyEntry:
         ) from error
     if config.get("quantization_config"):
         raise JobError(f"The model {model} is quantised. Use its version with float weights.")
-    return family_entry(model_type)
+    return family_entry(config | {"model_type": str(model_type)})
 
 
 def _download(model: str, revision: str | None, patterns: list[str]) -> Path:

@@ -74,7 +74,7 @@ class Setup:
     remote: Remote | None
 
     def family(self) -> "Family":
-        family_class = self.checkpoint.family.family_class()
+        family_class = self.checkpoint.family.family_class(plain=self.backend == "transformers")
         audio = self.audio.model_dump(exclude_none=True)
         return family_class(self.checkpoint.folder, self.processor, audio)
 

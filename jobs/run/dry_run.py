@@ -18,6 +18,7 @@ from mmbatch.jobs.run.stats import RunStats
 from mmbatch.jobs.spec.job import Job
 from mmbatch.models.errors import JobError
 from mmbatch.pipeline.media.sniff import MODALITIES
+from mmbatch.pipeline.plain.forecast import PlainForecast
 from mmbatch.pipeline.protocol import Mode, Setup, refusal_to_load
 from mmbatch.pipeline.request import Answer
 from mmbatch.pipeline.scratch import scratch_errors_explained
@@ -126,6 +127,8 @@ class _DryRun:
         return prompts
 
     def _advice(self, repeated: int, prefill: int) -> list[str]:
+        if self._setup.backend != "engine":  # only the engine shares prefixes
+            return []
         if repeated <= WORTH_ADVICE * prefill or not self._job.engine.prefix_cache:
             return []
         before_media: dict[str, None] = {}
@@ -148,6 +151,6 @@ def _start_forecast(setup: Setup) -> Forecast:
 
     transformers.logging.set_verbosity_error()
     try:
-        return Forecast(setup)
+        return PlainForecast(setup) if setup.backend == "transformers" else Forecast(setup)
     except Exception as error:
         raise JobError(refusal_to_load(error)) from error

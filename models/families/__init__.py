@@ -2,9 +2,10 @@
 
 import importlib
 from dataclasses import dataclass
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Any
 
 from mmbatch.models.errors import JobError
+from mmbatch.models.families.plain_types import plain_type
 
 if TYPE_CHECKING:
     from mmbatch.models.families.base import Family
@@ -19,8 +20,9 @@ class FamilyEntry:
     transcribes: bool = False  # takes one recording, and no text
     engine_obstacle: str | None = None  # why only transformers' `generate` runs it
 
-    def family_class(self) -> "type[Family]":
-        module, name = self.class_path.rsplit(".", 1)
+    def family_class(self, *, plain: bool = False) -> "type[Family]":
+        """`plain` asks for the one that goes with transformers' `generate`."""
+        module, name = (PLAIN_FAMILY if plain else self.class_path).rsplit(".", 1)
         family: type[Family] = getattr(importlib.import_module(f"{__name__}.{module}"), name)
         return family
 
@@ -34,6 +36,7 @@ class FamilyEntry:
             )
 
 
+PLAIN_FAMILY = "plain.PlainFamily"
 VISUAL = ("image", "video")
 FAMILIES = {
     "smolvlm": FamilyEntry("SmolVLM2", "smolvlm.SmolVLM", VISUAL),
@@ -51,10 +54,17 @@ FAMILIES = {
 }
 
 
-def family_entry(model_type: str) -> FamilyEntry:
-    if model_type not in FAMILIES:
-        raise JobError(f"Models of type '{model_type}' are not supported.\n{_supported()}")
-    return FAMILIES[model_type]
+def family_entry(config: dict[str, Any]) -> FamilyEntry:
+    """`config` is the model's config.json. Refuses a model that no back end here can run."""
+    model_type = config["model_type"]
+    if model_type in FAMILIES:
+        return FAMILIES[model_type]
+    return FamilyEntry(
+        f"this {model_type} model",
+        PLAIN_FAMILY,
+        plain_type(config).modalities,
+        engine_obstacle=f"the engine has no family for the type '{model_type}'",
+    )
 
 
 def _supported() -> str:
@@ -62,4 +72,4 @@ def _supported() -> str:
     for entry in FAMILIES.values():
         modalities = ", ".join(entry.modalities) or "text only"
         names.add(f"{entry.name} ({modalities})")
-    return f"Supported: {'; '.join(sorted(names))}."
+    return f"Supported: {'; '.join(sorted(names))}; and other models that transformers loads."

@@ -24,6 +24,7 @@ from mmbatch.models.nn.whisper_decoder import SpeechDecoder
 
 THINNEST = (200, 40)  # ratios of an image's sides that the processors of Qwen and Phi-4 take
 EMBEDDINGS = "embeddings"
+SIDE_INPUT = "input."  # begins the name of a tensor in an entry that holds no encoder rows
 Embeddings = dict[str, Tensor]
 """An item's encoder rows, in the order of its runs, under `EMBEDDINGS`. A prompt whose adapter
 needs other rows finds them under the adapter's name."""

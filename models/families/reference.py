@@ -11,6 +11,8 @@ TransformersMessages = list[dict[str, Any]]
 
 
 class Reference:
+    unused_inputs: tuple[str, ...] = ("token_type_ids",)
+
     def __init__(self, model: Any, processor: Any, settings: dict[str, Any]) -> None:
         self.model = model
         self.processor = processor
@@ -41,15 +43,11 @@ class Reference:
         if sounds:
             arguments |= {"audio": sounds, "sampling_rate": AUDIO_RATE}
         inputs = self.processor(
-            text=self.text(chat),
-            add_special_tokens=False,
-            return_tensors="pt",
-            **arguments,
-            **self.settings,
+            **self._text_arguments(chat), return_tensors="pt", **arguments, **self.settings
         )
         tensors = {}
         for name, value in inputs.items():
-            if name == "token_type_ids" or not hasattr(value, "to"):
+            if name in self.unused_inputs or not hasattr(value, "to"):
                 continue
             is_pixels = "pixel" in name and value.is_floating_point()
             tensors[name] = value.to(self.model.device, self.model.dtype if is_pixels else None)
@@ -69,6 +67,9 @@ class Reference:
             **inputs, max_new_tokens=max_tokens, do_sample=False, num_beams=1, use_cache=True
         )
 
+    def _text_arguments(self, chat: TransformersMessages) -> dict[str, Any]:
+        return {"text": self.text(chat), "add_special_tokens": False}
+
     def _video_arguments(self, videos: list[Video]) -> dict[str, Any]:
         least = getattr(self.processor.video_processor, "temporal_patch_size", 1)
         frames = []
@@ -78,6 +79,48 @@ class Reference:
             frames += arguments["videos"]
             metadata += arguments["video_metadata"]
         return {"videos": frames, "video_metadata": metadata, "do_sample_frames": False}
+
+
+class PlainReference(Reference):
+    """Of any model: it may lack a chat template, or be an encoder-decoder."""
+
+    def __init__(self, model: Any, processor: Any, settings: dict[str, Any]) -> None:
+        super().__init__(model, processor, settings)
+        self._tokenizer = getattr(processor, "tokenizer", processor)
+        if self._tokenizer is not processor:  # there, token types say which tokens are media
+            self.unused_inputs = ("labels",)
+            processor.chat_template = processor.chat_template or self._tokenizer.chat_template
+
+    def text(self, chat: TransformersMessages) -> str:
+        if self.processor.chat_template:
+            return super().text(chat)
+        texts = []
+        for message in chat:
+            texts.append("".join(map(self._spelling, message["content"])))
+        return "\n\n".join(texts)
+
+    def answer(self, chat: TransformersMessages, max_tokens: int) -> tuple[str, int]:
+        inputs = self.inputs(chat)
+        length = inputs["input_ids"].shape[1] if "input_ids" in inputs else 1
+        inputs |= {"no_repeat_ngram_size": 0, "min_length": 0, "forced_eos_token_id": None}
+        # Models differ in whether they return their prompt, but each step has its scores.
+        inputs |= {"return_dict_in_generate": True, "output_scores": True}
+        output = self.generate(inputs, max_tokens)
+        tokens = output.sequences[0, -len(output.scores) :]
+        return self._tokenizer.decode(tokens, skip_special_tokens=True).strip(), length
+
+    def _spelling(self, part: dict[str, Any]) -> str:
+        if part["type"] == "text":
+            return str(part["text"])
+        return str(getattr(self.processor, f"{part['type']}_token", None) or "")
+
+    def _text_arguments(self, chat: TransformersMessages) -> dict[str, Any]:
+        text = self.text(chat)
+        if not text:
+            return {}
+        start = self._tokenizer.bos_token
+        has_own = self._tokenizer is self.processor or bool(start and text.startswith(start))
+        return {"text": text, "add_special_tokens": not (self.processor.chat_template and has_own)}
 
 
 def parts_of(chat: TransformersMessages) -> list[dict[str, Any]]:

@@ -3,13 +3,14 @@
 import dataclasses
 import time
 from collections import defaultdict
+from collections.abc import Callable
 
 import safetensors.torch
 import torch
 
 from mmbatch.models.errors import RowError, cause_of
-from mmbatch.models.families.base import EMBEDDINGS, Embeddings, Encoder, Family
-from mmbatch.models.hardware import Placement, return_freed_memory
+from mmbatch.models.families.base import EMBEDDINGS, SIDE_INPUT, Embeddings, Encoder
+from mmbatch.models.hardware import return_freed_memory
 from mmbatch.models.inputs.layout import ItemKey, ItemLayout, check_embedding_count
 from mmbatch.models.inputs.processed import Processed
 from mmbatch.pipeline.keys import ItemKeys
@@ -26,9 +27,11 @@ ENCODER_ERRORS = (RuntimeError, ValueError, IndexError, MemoryError)
 
 
 class EncodeStage:
-    def __init__(self, family: Family, placement: Placement, store: Store, keys: ItemKeys) -> None:
-        self._family = family
-        self._placement = placement
+    def __init__(
+        self, load_encoder: Callable[[str], Encoder], store: Store, keys: ItemKeys
+    ) -> None:
+        """`load_encoder` takes "image" or "audio"."""
+        self._load_encoder = load_encoder
         self._store = store
         self._keys = keys
         self._encoders: dict[str, Encoder] = {}
@@ -98,7 +101,7 @@ class EncodeStage:
     def _encoder(self, modality: str) -> Encoder:
         """Loaded on the first miss: a run on a warm store never loads these weights."""
         if modality not in self._encoders:
-            self._encoders[modality] = self._family.load_encoder(self._placement, modality)
+            self._encoders[modality] = self._load_encoder(modality)
             return_freed_memory()
         return self._encoders[modality]
 
@@ -121,8 +124,8 @@ def _encode_batch(encoder: Encoder, items: dict[Item, Processed]) -> Outcomes:
 
 def _serialised(layout: ItemLayout, embeddings: Embeddings) -> bytes:
     embeddings = {name: rows.cpu().contiguous() for name, rows in embeddings.items()}
-    for rows in embeddings.values():
-        if layout.runs:
+    for name, rows in embeddings.items():
+        if layout.runs and not name.startswith(SIDE_INPUT):
             check_embedding_count(layout.runs, len(rows))
         if not rows.isfinite().all():
             raise RowError("the embeddings are not finite; try a wider `precision`")

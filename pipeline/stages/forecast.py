@@ -43,7 +43,7 @@ class _PreparedShard(NamedTuple):
     hits: set[Item]
 
 
-class _PrepareWithoutArrays(PrepareStage):
+class PrepareWithoutArrays(PrepareStage):
     """Every item is decoded, since only that shows a broken one. Images of one size lie alike."""
 
     def __init__(self, setup: Setup) -> None:
@@ -60,8 +60,8 @@ class _PrepareWithoutArrays(PrepareStage):
 
 
 class Forecast:
-    def __init__(self, setup: Setup) -> None:
-        self._prepare_stage = _PrepareWithoutArrays(setup)
+    def __init__(self, setup: Setup, prepare_stage: PrepareStage | None = None) -> None:
+        self._prepare_stage = prepare_stage or PrepareWithoutArrays(setup)
         self._family = self._prepare_stage.family
         self.placement = choose_placement("auto" if setup.remote else setup.device, setup.precision)
         self.counts: Counter[str] = Counter()
@@ -93,6 +93,10 @@ class Forecast:
                 continue
             items = request.distinct_items()
             prompt = Handoff.from_bytes(prepared.handoffs[request.hash]).prompt
+            if items and not prepared.keys:  # the model encodes them anew for each row
+                self.counts["media_to_encode"] += len(items)
+                yield Measured(request, self._count_prefill(request, prompt, 1))
+                continue
             passes = self._recent[items[0]].windows if prompt.attended else 1
             for item in items:
                 if item not in hits:
@@ -111,14 +115,16 @@ class Forecast:
         self._files.close()
 
     def _prepare(self, requests: list[Request], content_of: ContentOf) -> _PreparedShard:
-        keys = {item: self._keys(item.modality, item.identity) for item in distinct_items(requests)}
+        items = distinct_items(requests)
+        keys = self._keys_of(items)
         stored = self._store.layouts(keys.values()) if self._store else {}
         if len(self._recent) > REMEMBERED_LAYOUTS:
             self._recent.clear()
         layouts = {}
         contents = {}
-        for item, key in keys.items():
-            if item in self._recent:
+        for item in items:
+            key = keys.get(item)
+            if key and item in self._recent:
                 layouts[item] = self._recent[item].layout
             elif key in stored and stored[key].runs:  # a recording's doesn't count its windows
                 layouts[item] = stored[key]
@@ -129,6 +135,9 @@ class Forecast:
         hits = {item for item, key in keys.items() if key in stored}
         return _PreparedShard(prepared, layouts | prepared.shipped_layouts(), hits)
 
+    def _keys_of(self, items: list[Item]) -> dict[Item, ItemKey]:
+        return {item: self._keys(item.modality, item.identity) for item in items}
+
     def _as_text(self, prompt: Prompt) -> str:
         """A token that repeats, as an embedding's does, stands once with its count."""
         decode = self._family.tokenizer.decode
@@ -136,7 +145,7 @@ class Forecast:
         tokens: list[int] = []
         for token, repeats in groupby(prompt.token_ids):
             count = len(list(repeats))
-            if count > 3 and prompt.items:
+            if count > 3 and prompt.item_keys:
                 text += f"{decode([*tokens, token])}[x{count}]"
                 tokens = []
             else:

@@ -2,26 +2,60 @@
 
 import logging
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
+from typing import Protocol
 
 import safetensors.torch
 
 from mmbatch.models.errors import RowError
 from mmbatch.models.families.base import Embeddings
 from mmbatch.models.hardware import is_out_of_memory, return_freed_memory
-from mmbatch.models.inputs.layout import ItemKey
+from mmbatch.models.inputs.layout import ItemKey, Prompt
 from mmbatch.pipeline.answers.answerer import Answerer, Answerers
-from mmbatch.pipeline.engine.engine import Engine
-from mmbatch.pipeline.engine.transcriber import LateMiss, Transcriber
+from mmbatch.pipeline.engine.active_embeddings import ActiveEmbeddings
+from mmbatch.pipeline.engine.sequence import Rules, Sequence
+from mmbatch.pipeline.engine.transcriber import LateMiss
 from mmbatch.pipeline.protocol import Generated, Handoffs
 from mmbatch.pipeline.request import Answer, RequestHash
 from mmbatch.pipeline.stages.handoff import Handoff
-from mmbatch.pipeline.store.store import Store
 
 SLICE_SECONDS = 2.0
 logger = logging.getLogger("mmbatch")
 
-EngineFactory = Callable[[int], Engine | Transcriber]
+
+class RowFailure(Exception):
+    """Raised by a step, of one request that it has dropped."""
+
+    def __init__(self, name: bytes, cause: str) -> None:
+        super().__init__(cause)
+        self.name = name
+
+
+class Stepper(Protocol):
+    """The engine, or a counterpart of it."""
+
+    is_smallest: bool
+    prefill_tokens: int
+    embeddings: ActiveEmbeddings
+
+    @property
+    def is_full(self) -> bool: ...
+
+    def add(
+        self,
+        name: bytes,
+        prompt: Prompt,
+        seed: bytes,
+        embeddings: Mapping[ItemKey, Embeddings],
+        rules: Rules | None = None,
+    ) -> None: ...
+
+    def step(self) -> list[Sequence]: ...
+
+    def close(self) -> None: ...
+
+
+EngineFactory = Callable[[int], Stepper]
 """Takes how often to halve the batch."""
 
 
@@ -31,13 +65,13 @@ class GenerateStage:
     def __init__(
         self,
         make_engine: EngineFactory,
-        store: Store,
+        stored_tensors: Callable[[ItemKey], bytes | None],
         answerers: Answerers,
         patience: float,
     ) -> None:
         """A request waits `patience` seconds at most for the batch to fill."""
         self._make_engine = make_engine
-        self._store = store
+        self._stored_tensors = stored_tensors
         self._answerers = answerers
         self._halvings = 0
         self._engine = make_engine(self._halvings)
@@ -77,6 +111,10 @@ class GenerateStage:
         except LateMiss as miss:
             del self._open[RequestHash(miss.name)]
             result.missed.append(RequestHash(miss.name))
+            return True
+        except RowFailure as failure:
+            del self._open[RequestHash(failure.name)]
+            result.answers[RequestHash(failure.name)] = Answer.failed("generate", str(failure))
             return True
         except (RuntimeError, MemoryError) as error:
             if is_out_of_memory(error):
@@ -126,7 +164,7 @@ class GenerateStage:
             if key in self._engine.embeddings:
                 embeddings[key] = self._engine.embeddings[key]
                 continue
-            stored = self._store.tensors(key)
+            stored = self._stored_tensors(key)
             if not stored:
                 return False
             embeddings[key] = safetensors.torch.load(stored)

@@ -53,7 +53,9 @@ class Replica:
                 self._last_stage = PoolStage(self._store, width)
             self._files = files.pop_all()
         keys = setup.item_keys(self._placement.arithmetic)
-        self._encode_stage = EncodeStage(family, self._placement, self._store, keys)
+        self._encode_stage = EncodeStage(
+            partial(family.load_encoder, self._placement), self._store, keys
+        )
 
     def hardware(self) -> Hardware:
         device = self._placement.device.type
@@ -89,12 +91,16 @@ class Replica:
         answerers = Answerers(family, setup.answering)
         decoder = family.load_decoder(self._placement)
         return_freed_memory()
-        penalty = family.generation.repetition_penalty or 1.0
-        sampler = Sampler(setup.answering[0], family.end_tokens, penalty)
+        sampler = make_sampler(family, setup)
         make_engine: EngineFactory
         if isinstance(decoder, Decoder):
             make_engine = partial(Engine, decoder, setup.engine, sampler, setup.fingerprint, events)
         else:
             open_stored = partial(StoredWindows, self._store)
             make_engine = partial(Transcriber, decoder, setup.engine, sampler, open_stored)
-        return GenerateStage(make_engine, self._store, answerers, setup.commit_seconds)
+        return GenerateStage(make_engine, self._store.tensors, answerers, setup.commit_seconds)
+
+
+def make_sampler(family: Family, setup: Setup) -> Sampler:
+    penalty = family.generation.repetition_penalty or 1.0
+    return Sampler(setup.answering[0], family.end_tokens, penalty)

@@ -1,0 +1,1 @@
+"""The back end on transformers' `generate`, for models that the engine does not serve."""

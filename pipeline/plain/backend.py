@@ -1,0 +1,137 @@
+"""transformers as a `Backend`: one device's copy of the model, with the stages that run on it."""
+
+import dataclasses
+import logging
+from collections.abc import Iterable
+from contextlib import ExitStack, closing
+from functools import partial
+
+import torch
+
+from mmbatch.models.errors import JobError
+from mmbatch.models.families.plain import PlainFamily
+from mmbatch.models.hardware import choose_placement
+from mmbatch.models.inputs.layout import ItemKey
+from mmbatch.models.plain_model import load_plain_model
+from mmbatch.pipeline.answers.answerer import Answerers
+from mmbatch.pipeline.plain.batcher import Batcher
+from mmbatch.pipeline.plain.embed import encode_items, takes_embeddings
+from mmbatch.pipeline.plain.prepare import PreparedRows
+from mmbatch.pipeline.plain.proofs import Proofs, plain_keys
+from mmbatch.pipeline.plain.runner import Runner
+from mmbatch.pipeline.protocol import (
+    Encoded,
+    Generated,
+    Handoffs,
+    Hardware,
+    Mode,
+    Prepared,
+    Setup,
+    StoreLookup,
+)
+from mmbatch.pipeline.request import Item
+from mmbatch.pipeline.stages.encode import EncodeStage
+from mmbatch.pipeline.stages.generate import GenerateStage
+from mmbatch.pipeline.stages.pool import PoolStage
+from mmbatch.pipeline.stages.replica import make_sampler
+from mmbatch.pipeline.store.store import Store
+
+logger = logging.getLogger("mmbatch")
+
+
+class PlainBackend:
+    def __init__(self, setup: Setup, number: int) -> None:
+        """`number` counts the replicas of this host, and picks the GPU."""
+        self._placement = choose_placement(setup.device, setup.precision, number)
+        if self._placement.int8:
+            raise JobError("int8 is for the engine's encoders. With transformers, use `auto`.")
+        if self._placement.device.type == "cuda":
+            torch.cuda.set_device(self._placement.device)
+        family = setup.family()
+        assert isinstance(family, PlainFamily)
+        family.check()
+        self._family = family
+        self._mode = setup.mode
+        answerers = Answerers(family, setup.answering)
+        pad_id = family.tokenizer.encode("a", add_special_tokens=False)[0]
+        self._runner = Runner(load_plain_model(setup.checkpoint, self._placement), pad_id)
+        self._row_inputs: dict[ItemKey, bytes] = {}  # between `encode` and `generate`
+        self._takes: dict[str, bool] = {}  # embeddings, by modality
+        keys = plain_keys(setup, self._placement)
+        self._last_stage: GenerateStage | PoolStage
+        with ExitStack() as files:
+            self._store = files.enter_context(closing(Store(setup.store, setup.store_size)))
+            self._proofs = Proofs(self._store, keys)
+            encoder = partial(encode_items, self._runner)
+            self._encode_stage = EncodeStage(lambda modality: encoder, self._store, keys)
+            if setup.mode is Mode.ANSWER:
+                sampler = make_sampler(family, setup)
+                batcher = partial(Batcher, family, self._runner, setup.engine, sampler)
+                self._last_stage = GenerateStage(
+                    batcher, self._tensors, answerers, setup.commit_seconds
+                )
+            else:
+                if not any(map(self._takes_embeddings, family.modalities)):
+                    raise _nothing_to_encode(family.modalities)
+                width = family.config.get_text_config().hidden_size
+                self._last_stage = PoolStage(self._store, width)
+            self._files = files.pop_all()
+
+    def hardware(self) -> Hardware:
+        device = self._placement.device.type
+        replicas = torch.cuda.device_count() if device == "cuda" else 1
+        return Hardware(device, self._placement.precision, replicas)
+
+    def reset(self, halvings: int) -> None:
+        self._store.release_all()
+        self._row_inputs.clear()
+        self._last_stage.reset(halvings)
+
+    def look_up(self, items: list[Item]) -> StoreLookup:
+        """Without keys, the shard's rows are prepared whole."""
+        modalities = sorted({item.modality for item in items})
+        lacking = [modality for modality in modalities if not self._takes_embeddings(modality)]
+        if lacking and self._mode is not Mode.ANSWER:
+            raise _nothing_to_encode(lacking)
+        return self._encode_stage.look_up([] if lacking else items)
+
+    def encode(self, prepared: Prepared) -> Encoded:
+        if not isinstance(prepared, PreparedRows):
+            return self._encode_stage.encode(prepared)
+        for request, inputs in prepared.inputs.items():
+            self._row_inputs[ItemKey(request)] = inputs
+        shipped_bytes = sum(map(len, prepared.inputs.values()))
+        return Encoded(dataclasses.replace(prepared, inputs={}), [], {}, shipped_bytes, 0.0)
+
+    def generate(self, handoffs: Handoffs, *, pin: bytes | None, drain: bool) -> Generated:
+        result = self._last_stage.generate(handoffs, drain=drain)
+        if pin:
+            self._store.release(pin)
+        return result
+
+    def close(self) -> None:
+        self._files.close()
+
+    def _tensors(self, key: ItemKey) -> bytes | None:
+        return self._row_inputs.pop(key, None) or self._store.tensors(key)
+
+    def _takes_embeddings(self, modality: str) -> bool:
+        if modality not in self._takes:
+            takes = self._proofs.outcome(modality)
+            if takes is None:
+                takes = takes_embeddings(self._family, self._runner, modality)
+                self._proofs.remember(modality, takes=takes)
+            if not takes and self._mode is Mode.ANSWER:
+                logger.warning(
+                    "This model takes no ready embeddings of %s, so each row's is encoded anew.",
+                    modality,
+                )
+            self._takes[modality] = takes
+        return self._takes[modality]
+
+
+def _nothing_to_encode(modalities: Iterable[str]) -> JobError:
+    return JobError(
+        f"This model takes no ready embeddings of {' or '.join(modalities) or 'media'}, so "
+        "`encode` has nothing to keep. `run` works without."
+    )
