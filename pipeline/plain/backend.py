@@ -8,7 +8,7 @@ from functools import partial
 
 import torch
 
-from mmbatch.models.errors import JobError
+from mmbatch.models.errors import JobError, cause_of
 from mmbatch.models.families.plain import PlainFamily
 from mmbatch.models.hardware import choose_placement
 from mmbatch.models.inputs.layout import ItemKey
@@ -52,7 +52,7 @@ class PlainBackend:
         family.check()
         self._family = family
         self._mode = setup.mode
-        answerers = Answerers(family, setup.answering)
+        answerers = _answerers(family, setup)
         pad_id = family.tokenizer.encode("a", add_special_tokens=False)[0]
         self._runner = Runner(load_plain_model(setup.checkpoint, self._placement), pad_id)
         self._row_inputs: dict[ItemKey, bytes] = {}  # between `encode` and `generate`
@@ -128,6 +128,17 @@ class PlainBackend:
                 )
             self._takes[modality] = takes
         return self._takes[modality]
+
+
+def _answerers(family: PlainFamily, setup: Setup) -> Answerers:
+    try:
+        return Answerers(family, setup.answering)
+    except JobError:
+        raise
+    except ValueError as error:  # llguidance can't tell which bytes the tokens stand for
+        raise JobError(
+            f"A `schema` can't be enforced with this model's tokenizer ({cause_of(error):.80})."
+        ) from error
 
 
 def _nothing_to_encode(modalities: Iterable[str]) -> JobError:

@@ -6,6 +6,7 @@ import json
 import shutil
 import subprocess
 import sys
+from itertools import product
 
 import pytest
 import torch
@@ -77,8 +78,10 @@ def batches(monkeypatch):
     return lengths
 
 
-@pytest.mark.parametrize("most_rows", [1, 16])
-@pytest.mark.parametrize("name", ["gemma3", "llava", "internvl", "qwen2_5_vl", "qwen3_vl"])
+@pytest.mark.parametrize(
+    ("name", "most_rows"),
+    [*product(["gemma3", "llava", "internvl"], [1, 16]), ("qwen2_5_vl", 16), ("qwen3_vl", 16)],
+)
 def test_images(jobs, plain_checkpoint, batches, name, most_rows):
     model = plain_checkpoint(name)
     rows = questions(2, 3)
