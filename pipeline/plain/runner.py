@@ -105,7 +105,7 @@ class Runner:
 
     def decoder_input(self, inputs: ModelInputs) -> Tensor:
         """[tokens, features]: one row's embeddings as the language model gets them."""
-        found = []
+        found: list[Any] = []
 
         def note(module: Any, positional: Any, named: dict[str, Any]) -> None:
             found.append(named.get("inputs_embeds"))
