@@ -90,7 +90,7 @@ class Setup:
     server: Server | None = None
 
     def family(self) -> "Family":
-        family_class = self.checkpoint.family.family_class()
+        family_class = self.checkpoint.family.family_class(plain=self.backend == "transformers")
         audio = self.audio.model_dump(exclude_none=True)
         adapter = self.checkpoint.adapter_folder
         family = family_class(self.checkpoint.folder, self.processor, audio, adapter=adapter)

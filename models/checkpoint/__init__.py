@@ -198,9 +198,10 @@ def _with_weights(source: Source) -> Checkpoint:
 
 def _read_family(source: Source) -> FamilyEntry:
     try:
-        model_type = read_json(source.folder / "config.json")["model_type"]
+        config = read_json(source.folder / "config.json")
+        model_type = config["model_type"]
     except (JobError, KeyError) as error:
         raise JobError(
             f"The model {source.name} has no config.json with a model_type ({cause_of(error)})."
         ) from error
-    return family_entry(model_type)
+    return family_entry(config | {"model_type": str(model_type)})

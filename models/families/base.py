@@ -28,6 +28,7 @@ from mmbatch.models.nn.whisper_decoder import SpeechDecoder
 
 THINNEST = (200, 40)  # ratios of an image's sides that the processors of Qwen and Phi-4 take
 EMBEDDINGS = "embeddings"
+SIDE_INPUT = "input."  # begins the name of a tensor in an entry that holds no encoder rows
 Embeddings = dict[str, Tensor]
 """An item's encoder rows, in the order of its runs, under `EMBEDDINGS`. A prompt whose adapter
 needs other rows finds them under the adapter's name."""
@@ -134,10 +135,11 @@ class Family(ABC):
 
     def reference(self, placement: Placement) -> Reference:
         """The same model in plain transformers."""
+        return self.reference_of(self.plain_model(placement), Reference)
+
+    def reference_of(self, model: Any, reference_class: type[Reference]) -> Reference:
         settings = within_pixels(self._processor_settings, self.processor, self.max_pixels)
-        reference = Reference(
-            self.plain_model(placement), self.processor, settings, self.placeholders()
-        )
+        reference = reference_class(model, self.processor, settings, self.placeholders())
         reference.answer_text = self.answer_text
         return reference
 

@@ -104,8 +104,9 @@ class ReplyReader:
             return choices[named], None
         if thinks:
             raise RowError(
-                "the model began to reason, and gave none of the choices; set `reasoning: separate` "
-                "with enough `max_tokens`, or `chat_template_kwargs: {enable_thinking: false}`"
+                "the model began to reason, and gave none of the choices; set "
+                "`reasoning: separate` with enough `max_tokens`, or "
+                "`chat_template_kwargs: {enable_thinking: false}`"
             )
         raise RowError(f"the answer is none of the choices; name them in the prompt: {text!r}")
 
