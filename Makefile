@@ -15,8 +15,9 @@ $(INSTALLED): pyproject.toml
 demo: $(INSTALLED)
 	$(BIN)/mmbatch demo
 
+# Two processes share the cores, so their idle threads must sleep and not spin.
 test: $(INSTALLED)
-	$(BIN)/pytest
+	OMP_WAIT_POLICY=PASSIVE $(BIN)/pytest -n 2 --dist worksteal
 
 test-gpu: $(INSTALLED)
 	$(BIN)/python -c 'import sys, torch; torch.cuda.is_available() or sys.exit("torch sees no GPU.")'

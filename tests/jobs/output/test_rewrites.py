@@ -150,7 +150,10 @@ def test_a_signal_leaves_one_whole_table(out, tmp_path, monkeypatch, name):
         assert not list(stopped.rglob("*.partial"))
 
 
-def test_only_the_first_signal_is_held():
+def test_only_the_first_signal_is_held(request):
+    # A shell starts its background jobs with this signal ignored.
+    before = signal.signal(signal.SIGINT, signal.default_int_handler)
+    request.addfinalizer(lambda: signal.signal(signal.SIGINT, before))
     steps = []
     with pytest.raises(KeyboardInterrupt), signals_held():
         for step in ("first", "second"):

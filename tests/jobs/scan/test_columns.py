@@ -160,11 +160,11 @@ def test_a_job_that_uses_other_columns_gets_a_warning(check, caplog):
     chat = [{"role": "user", "content": "Why?"}]
     table = pa.table({"image": [photo(0)], "question": ["Why?"], "chat": [chat]})
     check(table, prompt="{question}")
-    check(table, messages="chat")
+    check(table.rename_columns(["photo", "question", "chat"]), messages="chat")
     check(table, tasks={"seen": "{image}Why?", "blind": "Why?", "read": "{question}"})
     first, second, third = caplog.messages
     assert '"{image}{question}"' in first
-    assert "'image', which no prompt uses" in second
+    assert "'photo', which no prompt uses" in second
     assert "'blind' names no column" in third
 
 

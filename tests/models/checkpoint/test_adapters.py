@@ -247,3 +247,11 @@ def test_every_tensor_must_be_used(jobs, adapter, name, cause):
     edit_tensors(adapter, lambda tensors: tensors | {f"base_model.model.{name}": torch.ones(4)})
     with pytest.raises(JobError, match=cause):
         jobs.run([ROW], adapter=adapter)
+
+
+def test_the_transformers_back_end_applies_it(jobs, adapter):
+    engine = jobs.run([ROW], adapter=adapter)
+    plain = jobs.run([ROW], adapter=adapter, backend="transformers")
+    untuned = jobs.run([ROW], backend="transformers")
+    assert (plain.first_logits(0) - engine.first_logits(0)).abs().max() < TOLERANCE
+    assert (plain.first_logits(0) - untuned.first_logits(0)).abs().max() > 0.01

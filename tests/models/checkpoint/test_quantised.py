@@ -72,8 +72,9 @@ def assert_matches(jobs, folder, plain):
     tokens = torch.tensor([result.trace(0).prompt])
     expected = plain(tokens).logits[0, -1]
     assert (result.first_logits(0) - expected).abs().max() < TOLERANCE
-    loaded = find_checkpoint(str(folder)).load(AUTO, CPU)
-    assert (loaded(tokens).logits[0, -1] - expected).abs().max() < TOLERANCE
+    rows = [{"text": "Is there a cat?"}]
+    result = jobs.run(rows, model=folder, prompt="{text}", max_tokens=1, backend="transformers")
+    assert (result.first_logits(0) - expected).abs().max() < TOLERANCE
 
 
 def test_fp8_in_blocks(jobs, checkpoint, tmp_path, caplog):

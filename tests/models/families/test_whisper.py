@@ -98,7 +98,7 @@ def test_silence_gives_no_words(run):
 
 def test_another_language_reuses_the_stored_encoding(run, monkeypatch):
     run(SOUNDS, audio={"language": "en"})
-    monkeypatch.setattr(Whisper, "load_encoder", None)
+    monkeypatch.setattr(Whisper, "load_encoder", lambda *arguments: pytest.fail("it was loaded"))
     assert run(SOUNDS, audio={"language": "fr"}).report["store_hits"] == len(SOUNDS)
 
 

@@ -176,3 +176,10 @@ def test_the_column_survives_reruns(thinker, jobs):
 )
 def test_finished_text(text, expected):
     assert split_without_prompt(text) == expected
+
+
+def test_on_the_transformers_back_end(thinker):
+    run = thinker(THOUGHT + '{"cat": true}')
+    result = run(schema=FLAG, reasoning="separate", backend="transformers")
+    assert result.column("response") == [{"cat": True}] * 2
+    assert result.column("response_reasoning") == ["It purrs.\nSo yes."] * 2

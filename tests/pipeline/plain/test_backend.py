@@ -38,6 +38,8 @@ def job_of(jobs, rows, **settings):
         {"stop": list("aeiou"), "max_tokens": 12},
         {"temperature": 1.0, "top_p": 0.9, "seed": 3},
         {"prompt": "{video}{question}"},
+        {"frequency_penalty": 1.5, "repetition_penalty": 1.3, "logprobs": True, "max_tokens": 12},
+        {"image": {"max_pixels": 1024}},
     ],
     ids=lambda settings: next(iter(settings)),
 )
