@@ -107,7 +107,9 @@ def test_the_bar_comes_before_the_workers(jobs, monkeypatch):
     made = []
     for name in ("ProgressDisplay", "start_cluster"):
         real = getattr(driver, name)
-        monkeypatch.setattr(driver, name, lambda *a, real=real: made.append(real) or real(*a))
+        monkeypatch.setattr(
+            driver, name, lambda *a, real=real, **k: made.append(real) or real(*a, **k)
+        )
     jobs.run(questions(1, 1))
     assert made[0] is progress.ProgressDisplay
 

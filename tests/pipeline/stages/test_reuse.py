@@ -60,7 +60,7 @@ def test_each_item_is_decoded_once_even_across_shards(jobs, decodes, prompt):
 
 def test_a_hit_ships_no_pixels_and_loads_no_encoder(jobs, decodes, monkeypatch):
     assert jobs.run(questions()).report["shipped_bytes"] > 0
-    monkeypatch.setattr(SmolVLM, "load_encoder", None)
+    monkeypatch.setattr(SmolVLM, "load_encoder", lambda *arguments: pytest.fail("it was called"))
     warm = jobs.run(questions(), prompt="{image}Again: {question}")
     assert work(warm) == (9, 3, 0, 0, 3)
     assert (warm.report["shipped_bytes"], len(decodes)) == (0, 3)
@@ -68,7 +68,7 @@ def test_a_hit_ships_no_pixels_and_loads_no_encoder(jobs, decodes, monkeypatch):
 
 def test_start_up_processes_and_encodes_nothing(jobs, monkeypatch):
     for name in ("process", "load_encoder"):
-        monkeypatch.setattr(SmolVLM, name, None)
+        monkeypatch.setattr(SmolVLM, name, lambda *arguments: pytest.fail("it was called"))
     assert jobs.run(questions(), prompt="{question}").report["rows_failed"] == 0
 
 
