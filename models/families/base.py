@@ -21,7 +21,8 @@ from mmbatch.models.inputs.layout import ItemLayout, Prompt, find_runs
 from mmbatch.models.inputs.message import Message
 from mmbatch.models.inputs.processed import Processed
 from mmbatch.models.inputs.processor_settings import settings_by_modality, within_pixels
-from mmbatch.models.nn.decoder import Decoder, context_tokens
+from mmbatch.models.nn.decoder import context_tokens
+from mmbatch.models.nn.packed import PackedDecoder
 from mmbatch.models.nn.pretrained import load_pretrained
 from mmbatch.models.nn.weights import Weights
 from mmbatch.models.nn.whisper_decoder import SpeechDecoder
@@ -70,7 +71,7 @@ class Family(ABC):
         """The encoder of "audio", or that of "image", which also takes video."""
 
     @abstractmethod
-    def load_decoder(self, placement: Placement) -> Decoder | SpeechDecoder: ...
+    def load_decoder(self, placement: Placement) -> PackedDecoder | SpeechDecoder: ...
 
     def check(self) -> None:
         """Refuse the job's settings, or the model's files, before any work."""

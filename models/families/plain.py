@@ -28,7 +28,7 @@ from mmbatch.models.inputs.message import Message, items_of
 from mmbatch.models.inputs.plain_chat import DecodedItem, PlainChat
 from mmbatch.models.inputs.processed import AUDIO_RATE, Processed, Samples
 from mmbatch.models.inputs.processor_settings import GROUPS, video_arguments
-from mmbatch.models.nn.decoder import Decoder
+from mmbatch.models.nn.packed import PackedDecoder
 
 ModelInputs = dict[str, Tensor]
 """Arguments of a model in transformers, for one row."""
@@ -118,7 +118,7 @@ class PlainFamily(Family):
     def load_encoder(self, placement: Placement, modality: str) -> Encoder:
         raise JobError("Only transformers runs this model. Set `backend: transformers`.")
 
-    def load_decoder(self, placement: Placement) -> Decoder:
+    def load_decoder(self, placement: Placement) -> PackedDecoder:
         raise JobError("Only transformers runs this model. Set `backend: transformers`.")
 
     def video_defaults(self) -> tuple[float, int]:

@@ -10,7 +10,6 @@ from torch import Tensor
 from mmbatch.models.hardware import BFLOAT16_FEATURES, Placement, cpu_has
 from mmbatch.models.kernels import int8, trials, tuned_linear
 from mmbatch.models.kernels.attention import CacheSizedAttention, EncoderAttention
-from mmbatch.models.kernels.flash import FlashAttention, has_varlen
 from mmbatch.models.kernels.gathered import GatheredAttention
 from mmbatch.models.kernels.linear import Linear
 from mmbatch.models.kernels.native import attention as native
@@ -150,14 +149,10 @@ ENCODER_ATTENTION: Operation[EncoderAttention] = Operation(
     Candidate("torch", EncoderAttention, is_portable=True),
 )
 
-FLASH = Candidate(
-    "flash", FlashAttention, "cuda", (torch.bfloat16, torch.float16), has_operator=has_varlen
-)
 PAGED_ATTENTION: Operation[PagedStep] = Operation(
     "paged_attention",
     trials.paged_attention,
     (
-        FLASH,
         Candidate(
             "compiled",
             native.CompiledAttention,

@@ -3,7 +3,7 @@
 from abc import ABC, abstractmethod
 from collections.abc import Sequence
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, ClassVar, NamedTuple
 
 import numpy as np
 import torch
@@ -14,6 +14,18 @@ from mmbatch.models.hardware import Placement, to_device
 from mmbatch.models.inputs.layout import Ints
 
 
+class AttentionForm(NamedTuple):
+    """How one layer attends."""
+
+    scale: float | None = None  # of the scores; None for one over the root of the head's size
+    window: int | None = None  # a token sees no further back than this many, itself included
+    soft_cap: float | None = None  # a score becomes cap * tanh(score / cap)
+    sees_spans: bool = True  # False keeps the layer causal inside spans too
+
+
+CAUSAL = AttentionForm()
+
+
 @dataclass(frozen=True)
 class PagedChunk:
     """Tokens `start` to `stop` of a sequence whose KV lives in `blocks`."""
@@ -22,6 +34,8 @@ class PagedChunk:
     start: int
     stop: int
     horizons: Ints | None = None  # in a tree: for each token, the first that no longer sees it
+    depths: Ints | None = None  # in a tree: for each token from `start`, its number of ancestors
+    spans: tuple[range, ...] = ()  # wholly within the chunk; their tokens all see each other
 
 
 class KVCache:
@@ -42,10 +56,6 @@ class KVCache:
             device=placement.device,
             dtype=placement.dtype,
         )
-
-    def clear(self, blocks: list[int]) -> None:
-        index = to_device(np.array(blocks, np.int64), self.layers.device)
-        self.layers.unflatten(1, (-1, self.block_tokens)).index_fill_(1, index, 0)
 
 
 class PagedIndex:
@@ -69,6 +79,20 @@ class PagedIndex:
         self.written = self.slots(owners, self.positions)
         self.copies = np.array(list(copies.items()), np.int64).reshape(-1, 2).T
 
+    def key_range(self, form: AttentionForm) -> tuple[Ints, Ints]:
+        """For each token of the step, the first and the last position that it may see."""
+        depths = self.positions.copy()
+        last = self.positions.copy()
+        for chunk, first_row in zip(self.chunks, self.first_rows.tolist(), strict=False):
+            shift = first_row - chunk.start
+            if chunk.depths is not None:
+                depths[first_row : chunk.stop + shift] = chunk.depths
+            for span in chunk.spans if form.sees_spans else ():
+                last[span.start + shift : span.stop + shift] = span.stop - 1
+        if form.window is None:
+            return np.zeros_like(last), last
+        return np.maximum(depths - form.window + 1, 0), last
+
     def slots(self, chunks: Ints, positions: Ints) -> Ints:
         blocks, offsets = np.divmod(positions, self.block_tokens)
         block_ids = self.block_table[chunks, blocks].astype(np.int64)
@@ -83,23 +107,31 @@ class PagedStep(ABC):
     that another chunk computes in the same step.
     """
 
+    suits_graphs: ClassVar[bool] = False  # whether it reads a step only from `graph_inputs`
+
     def __init__(self, cache: KVCache, index: PagedIndex) -> None:
         self.cache = cache
         self.index = index
         self.written = self.on_device(index.written)
         self._copies = self.on_device(index.copies.copy()) if index.copies.size else None
 
-    def __call__(self, layer: int, queries: Tensor, keys_and_values: Tensor) -> Tensor:
+    def __call__(
+        self, layer: int, queries: Tensor, keys_and_values: Tensor, form: AttentionForm = CAUSAL
+    ) -> Tensor:
         """Takes queries as [tokens, heads, size], and KV as [tokens, 2, KV heads, size]."""
         stored = self.cache.layers[layer]
         stored.index_copy_(0, self.written, keys_and_values)
         if self._copies is not None:
             stored.index_copy_(0, self._copies[0], stored.index_select(0, self._copies[1]))
-        return self.attend(stored, queries).flatten(1)
+        return self.attend(stored, queries, form).flatten(1)
 
     @abstractmethod
-    def attend(self, stored: Tensor, queries: Tensor) -> Tensor:
+    def attend(self, stored: Tensor, queries: Tensor, form: AttentionForm) -> Tensor:
         """`stored` is one layer of the cache. The result has the queries' shape."""
+
+    def graph_inputs(self) -> list[Tensor]:
+        """Steps whose tensors here have equal shapes launch the same kernels."""
+        return [self.written]
 
     def on_device(self, indices: NDArray[Any]) -> Tensor:
         return to_device(indices, self.cache.layers.device)

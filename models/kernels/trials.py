@@ -2,13 +2,21 @@
 
 import math
 
+import numpy as np
 import torch
 from torch import Tensor
 
 from mmbatch.models.hardware import Placement
 from mmbatch.models.kernels.attention import EncoderAttention
 from mmbatch.models.kernels.linear import Linear
-from mmbatch.models.kernels.paged import KVCache, PagedChunk, PagedIndex, PagedStep
+from mmbatch.models.kernels.paged import (
+    CAUSAL,
+    AttentionForm,
+    KVCache,
+    PagedChunk,
+    PagedIndex,
+    PagedStep,
+)
 from mmbatch.models.kernels.rowwise import Rotation, Rowwise
 
 
@@ -67,13 +75,15 @@ def paged_attention(
     tables = [[*prefix, *range(first, private_blocks, 3)] for first in (2, 0, 1)]
     prefix_tokens = prefix_blocks * block_tokens
     results = []
-    for spans in ([(0, 18), (3, 4), (7, 9)], [(18, 19), (4, 5), (9, 10)]):
-        chunks = [
-            PagedChunk(table, prefix_tokens + start, prefix_tokens + stop)
-            for table, (start, stop) in zip(tables, spans, strict=True)
-        ]
+    for stretches in ([(0, 18), (3, 4), (7, 9)], [(18, 19), (4, 5), (9, 10)]):
+        chunks = []
+        for table, (start, stop) in zip(tables, np.add(stretches, prefix_tokens), strict=True):
+            spans = (range(start + 2, stop - 5),) if stop - start > 10 else ()
+            chunks.append(PagedChunk(table, int(start), int(stop), spans=spans))
         index = PagedIndex(chunks, {}, block_tokens)
         projected = noise(len(index.written), heads + 2 * kv_heads, head_size)
         queries, kv = projected.tensor_split([heads], 1)
-        results.append(kernel(cache, index)(0, queries, kv.unflatten(1, (2, -1))))
+        step = kernel(cache, index)
+        for form in (CAUSAL._replace(sees_spans=False), AttentionForm(0.1, 11, 2.0)):
+            results.append(step(0, queries, kv.unflatten(1, (2, -1)), form))
     return torch.cat(results)

@@ -1,7 +1,6 @@
 """A Llama-style decoder over a packed batch of tokens. Its weights' names say which variety."""
 
 from collections.abc import Mapping
-from dataclasses import dataclass
 from typing import Any
 
 import torch
@@ -9,26 +8,12 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from mmbatch.models.errors import JobError
-from mmbatch.models.kernels.paged import PagedStep
 from mmbatch.models.kernels.rowwise import Rotation, Rowwise
 from mmbatch.models.kernels.selection import make_linear, make_rowwise
 from mmbatch.models.nn.lora import AdaptedLinear, Adapter, AdapterMasks
+from mmbatch.models.nn.packed import Batch, PackedDecoder
 from mmbatch.models.nn.rope import Rope
 from mmbatch.models.nn.weights import Weights
-
-
-@dataclass(frozen=True)
-class Batch:
-    """The tokens of one step, from many sequences, end to end."""
-
-    token_ids: Tensor
-    positions: Tensor  # [tokens, 3]
-    regimes: Tensor
-    adapters: AdapterMasks
-    media_rows: Tensor  # the rows that take `media` in place of their token's embedding
-    media: Tensor | None  # past the model's width, one more width for each deepstack layer
-    logit_rows: Tensor
-    attention: PagedStep
 
 
 class DecoderLayer:
@@ -76,7 +61,7 @@ class DecoderLayer:
         return self._down.add_to(hidden, self._steps.gate(self._gate_and_up(normed, masks)), masks)
 
 
-class Decoder:
+class Decoder(PackedDecoder):
     def __init__(
         self,
         config: Any,
@@ -106,8 +91,10 @@ class Decoder:
         self._epsilon = config.rms_norm_eps
         self._head = make_linear(self._embeddings if head is None else head, None)
 
+    def regime(self, sequence_length: int) -> int:
+        return self.rope.regime(sequence_length)
+
     def __call__(self, batch: Batch) -> Tensor:
-        """Write the batch's KV, and return the logits of its `logit_rows`."""
         hidden = F.embedding(batch.token_ids, self._embeddings)
         masks = batch.adapters
         deepstack: list[Tensor] = []

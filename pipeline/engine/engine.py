@@ -10,9 +10,7 @@ from mmbatch.models.errors import JobError, RowError
 from mmbatch.models.families.base import EMBEDDINGS, Embeddings
 from mmbatch.models.hardware import Placement
 from mmbatch.models.inputs.layout import ItemKey, Prompt, check_embedding_count, check_fits
-from mmbatch.models.kernels.candidates import FLASH
-from mmbatch.models.kernels.flash import PAGE_TOKENS
-from mmbatch.models.nn.decoder import Decoder
+from mmbatch.models.nn.packed import PackedDecoder
 from mmbatch.pipeline.engine.active_embeddings import ActiveEmbeddings
 from mmbatch.pipeline.engine.block_keys import BlockChain, BlockKey
 from mmbatch.pipeline.engine.block_pool import BlockPool, Listener
@@ -51,7 +49,7 @@ class StepSizes(NamedTuple):
 class Engine:
     def __init__(
         self,
-        decoder: Decoder,
+        decoder: PackedDecoder,
         settings: EngineSettings,
         sampler: Sampler,
         fingerprint: str,
@@ -60,7 +58,7 @@ class Engine:
     ) -> None:
         """Each of the `halvings` halves a step's size."""
         sizes = StepSizes.choose(settings, decoder.placement)
-        self._block_tokens = block_tokens(settings, decoder.placement)
+        self._block_tokens = settings.block_tokens
         blocks = math.ceil(_kv_tokens(decoder, settings.kv_tokens, sizes) / self._block_tokens)
         batch_tokens, max_sequences = sizes.halved(halvings)
         self.is_smallest = max_sequences == 1 and batch_tokens <= SMALLEST_STEP
@@ -100,23 +98,30 @@ class Engine:
         context = self._decoder.context_tokens
         choice_tokens = rules.choices.depth - 1 if rules.choices else 0
         check_fits(length + choice_tokens, context)
+        window = self._decoder.shortest_window
+        if window and choice_tokens > window:
+            raise RowError(f"a choice is longer than the model's sliding window of {window} tokens")
         for item in prompt.items:
             check_embedding_count(item.runs, len(embeddings[item.key][EMBEDDINGS]))
         self.embeddings.hold(prompt, embeddings)
         if rules.choices:
             chain = self._chain(prompt, length)
-            self._scheduler.waiting += self._choice_scorer.open(name, prompt, chain, rules.choices)
-            return
-        sequence = Sequence.under(rules, name, prompt, None, context - length, seed)
-        sequence.chain = self._chain(prompt, sequence.length)
-        self._scheduler.waiting.append(sequence)
+            sequences = self._choice_scorer.open(name, prompt, chain, rules.choices)
+        else:
+            sequence = Sequence.under(rules, name, prompt, None, context - length, seed)
+            sequence.chain = self._chain(prompt, sequence.length)
+            sequences = [sequence]
+        spans = self._decoder.spans(prompt)
+        for sequence in sequences:
+            sequence.spans = spans
+        self._scheduler.waiting += sequences
 
     @torch.inference_mode()
     def step(self) -> list[Sequence]:
         """Compute one batch, and return a sequence for each request that ended."""
         step = self._scheduler.schedule()
         tokens: list[int] = []
-        regime = self._decoder.rope.regime
+        regime = self._decoder.regime
         asking = [chunk.sequence for chunk in step.chunks if chunk.needs_logits]
         regimes = [regime(sequence.length) for sequence in asking]
         if step.chunks:
@@ -147,18 +152,12 @@ class Engine:
         if not self._settings.prefix_cache:
             return None
         precision = self._decoder.placement.arithmetic
-        regime = self._decoder.rope.regime(length)
+        regime = self._decoder.regime(length)
         root = BlockKey(hash_fields(self._fingerprint, precision, prompt.adapter, str(regime)))
         return BlockChain(prompt, root, self._block_tokens)
 
 
-def block_tokens(settings: EngineSettings, placement: Placement) -> int:
-    if FLASH.runs_on(placement) and "block_tokens" not in settings.model_fields_set:
-        return PAGE_TOKENS
-    return settings.block_tokens
-
-
-def _kv_tokens(decoder: Decoder, asked: int | None, sizes: StepSizes) -> int:
+def _kv_tokens(decoder: PackedDecoder, asked: int | None, sizes: StepSizes) -> int:
     token_bytes = 2 * math.prod(decoder.kv_shape) * decoder.placement.dtype.itemsize
     free_tokens = decoder.placement.free_bytes() // token_bytes
     if asked and asked > free_tokens:

@@ -7,10 +7,9 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from mmbatch.models.kernels.flash import FlashAttention
 from mmbatch.models.kernels.selection import note_in_use
 from mmbatch.models.kernels.self_check import agrees
-from mmbatch.models.nn.decoder import Batch, Decoder
+from mmbatch.models.nn.packed import Batch, PackedDecoder
 
 MOST_GRAPHS = 128
 
@@ -23,7 +22,7 @@ class _Graph(NamedTuple):
 class DecodeGraphs:
     """One for each shape of step, captured when that first comes, and checked against that step."""
 
-    def __init__(self, decoder: Decoder) -> None:
+    def __init__(self, decoder: PackedDecoder) -> None:
         self.enabled = True
         self._decoder = decoder
         self._pool: list[Any] = []
@@ -82,7 +81,6 @@ def capture(
 
 
 def _inputs(batch: Batch) -> list[Tensor]:
-    assert isinstance(batch.attention, FlashAttention)
     masks = [batch.adapters[name] for name in sorted(batch.adapters)]
-    indices = [batch.attention.written, batch.attention.indices]
+    indices = batch.attention.graph_inputs()
     return [batch.token_ids, batch.positions, batch.regimes, *indices, *masks]

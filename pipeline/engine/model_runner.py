@@ -10,11 +10,9 @@ from torch import Tensor
 from mmbatch.models.families.base import EMBEDDINGS
 from mmbatch.models.hardware import to_device
 from mmbatch.models.inputs.layout import Ints, Prompt, embedding_places
-from mmbatch.models.kernels.candidates import PAGED_ATTENTION
-from mmbatch.models.kernels.flash import FlashAttention
-from mmbatch.models.kernels.paged import KVCache, PagedChunk, PagedIndex, PagedStep
-from mmbatch.models.kernels.selection import choose_paged_attention, note_in_use
-from mmbatch.models.nn.decoder import Batch, Decoder
+from mmbatch.models.kernels.paged import KVCache, PagedChunk, PagedIndex
+from mmbatch.models.kernels.selection import choose_paged_attention
+from mmbatch.models.nn.packed import Batch, PackedDecoder
 from mmbatch.pipeline.engine.active_embeddings import ActiveEmbeddings
 from mmbatch.pipeline.engine.graphs import DecodeGraphs
 from mmbatch.pipeline.engine.scheduler import Chunk, Step
@@ -24,25 +22,21 @@ from mmbatch.pipeline.engine.sequence import Sequence
 class ModelRunner:
     """It never waits for the device."""
 
-    def __init__(self, decoder: Decoder, blocks: int, block_tokens: int) -> None:
+    def __init__(self, decoder: PackedDecoder, blocks: int, block_tokens: int) -> None:
         self._decoder = decoder
         placement = decoder.placement
         self._attention = choose_paged_attention(
             placement, block_tokens, decoder.heads, *decoder.kv_shape[1:]
         )
-        self._graphs = DecodeGraphs(decoder) if self._attention is FlashAttention else None
+        self._graphs = DecodeGraphs(decoder) if self._attention.suits_graphs else None
         # Rows that pad a step to a graph's size write to a block of their own.
         self._padding = Chunk(Sequence(b"", Prompt([0]), None, 1, blocks=[blocks]), 0, 1)
         self._cache = KVCache(blocks + 1, block_tokens, decoder.kv_shape, placement)
-        if self._graphs:
-            self._cache.layers.zero_()  # whole tiles are loaded, and NaN survives a weight of zero
 
     def run(self, step: Step, embeddings: ActiveEmbeddings) -> Tensor:
         """The logits of the chunks that need them, in order; then those of scored places."""
         chunks = step.chunks
         graphs = self._graphs
-        if self._attention is FlashAttention and step.fresh:
-            self._cache.clear(step.fresh)  # it would load the NaN that a failed row left there
         if graphs and graphs.enabled and not step.copies and all(map(_decodes, chunks)):
             padding = [self._padding] * (graphs.padded_rows(len(chunks)) - len(chunks))
             return graphs(self._batch(chunks + padding, {}, embeddings))[: len(chunks)]
@@ -66,7 +60,7 @@ class ModelRunner:
                 logit_rows.append(len(token_ids) - 1)
             scored_rows += range(len(token_ids) - len(chunk.scored), len(token_ids))
         lengths = [chunk.stop - chunk.start for chunk in chunks]
-        regimes = [self._decoder.rope.regime(chunk.sequence.extent) for chunk in chunks]
+        regimes = [self._decoder.regime(chunk.sequence.extent) for chunk in chunks]
         adapters = np.array([chunk.sequence.prompt.adapter for chunk in chunks])
         names = sorted(set(adapters.tolist()) - {""})
         tokens, positions, token_regimes, media_places, logit_places, *masks = self._uploaded(
@@ -80,6 +74,7 @@ class ModelRunner:
         adapter_masks = {
             name: mask[:, None].to(placement.dtype) for name, mask in zip(names, masks, strict=True)
         }
+        index = PagedIndex(list(map(_paged, chunks)), copies, self._cache.block_tokens)
         return Batch(
             token_ids=tokens,
             positions=positions.view(-1, 3),
@@ -88,18 +83,8 @@ class ModelRunner:
             media_rows=media_places,
             media=to_device(torch.cat(media), placement.device) if media else None,
             logit_rows=logit_places,
-            attention=self._step_attention(list(map(_paged, chunks)), copies),
+            attention=self._attention(self._cache, index),
         )
-
-    def _step_attention(self, chunks: list[PagedChunk], copies: dict[int, int]) -> PagedStep:
-        index = PagedIndex(chunks, copies, self._cache.block_tokens)
-        is_flash = self._attention is FlashAttention
-        if is_flash and any(chunk.horizons is not None for chunk in chunks):
-            # FlashAttention has no mask for a tree.
-            portable = PAGED_ATTENTION.portable
-            note_in_use(PAGED_ATTENTION.name, portable.name)
-            return portable.kernel(self._cache, index)
-        return self._attention(self._cache, index)
 
     def _uploaded(self, *arrays: Any) -> tuple[Tensor, ...]:
         """Flat, and in one transfer."""
@@ -115,11 +100,14 @@ def _decodes(chunk: Chunk) -> bool:
 
 def _paged(chunk: Chunk) -> PagedChunk:
     sequence = chunk.sequence
-    horizons = None
+    horizons = depths = None
     if sequence.branch and sequence.output:
         skip = sequence.prompt_length
+        every_depth = np.concatenate([np.arange(skip), skip + sequence.branch.depths])
+        depths = every_depth[chunk.start : chunk.stop]
         horizons = np.concatenate([np.full(skip, sequence.length), skip + sequence.branch.horizons])
-    return PagedChunk(sequence.blocks, chunk.start, chunk.stop, horizons)
+    spans = tuple(span for span in sequence.spans if chunk.start <= span.start < chunk.stop)
+    return PagedChunk(sequence.blocks, chunk.start, chunk.stop, horizons, depths, spans)
 
 
 def _media_in(chunk: Chunk, embeddings: ActiveEmbeddings) -> Iterator[tuple[Ints, Tensor]]:

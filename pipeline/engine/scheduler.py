@@ -40,7 +40,6 @@ class Step:
     chunks: list[Chunk] = field(default_factory=list)
     copies: dict[int, int] = field(default_factory=dict)  # target slot: source slot
     borrowed: list[int] = field(default_factory=list)  # sources of copies, held for this step
-    fresh: list[int] = field(default_factory=list)  # blocks that still hold an earlier row's KV
     ended: list[Sequence] = field(default_factory=list)
 
     @property
@@ -150,7 +149,7 @@ class Scheduler:
             if len(sequence.blocks) >= self._blocks_for(sequence):
                 index += 1
             elif self.pool.available:
-                sequence.blocks.append(self._fresh_block(step))
+                sequence.blocks.append(self.pool.allocate())
             else:
                 self._preempt_youngest(step)
                 preempted = True
@@ -189,7 +188,7 @@ class Scheduler:
         if copied:
             self.pool.hold(source)
             step.borrowed.append(source)
-        sequence.blocks = shared + [self._fresh_block(step) for _ in range(fresh)]
+        sequence.blocks = shared + [self.pool.allocate() for _ in range(fresh)]
         sequence.computed = len(shared) * self.block_tokens + copied
         target = sequence.blocks[len(shared)]
         for offset in range(copied):
@@ -198,34 +197,38 @@ class Scheduler:
             step.copies[target * self.block_tokens + offset] = step.copies.get(slot, slot)
         return True
 
-    def _fresh_block(self, step: Step) -> int:
-        block = self.pool.allocate()
-        step.fresh.append(block)
-        return block
-
     def _cached_prefix(self, sequence: Sequence) -> CachedPrefix:
         chain = sequence.chain
         if not chain:
             return CachedPrefix([])
-        shared: list[int] = []
+        blocks: list[int] = []
+        length = 0
         for parent, content in zip(chain.parents, chain.contents, strict=True):
             block, tokens = self.pool.nearest(parent, content)
-            tokens = min(tokens, sequence.first_with_logits - len(shared) * self.block_tokens)
+            blocks.append(block)
+            length += tokens
             if tokens < self.block_tokens:
-                return CachedPrefix(shared, block, tokens)
-            shared.append(block)
-        return CachedPrefix(shared)
+                break
+        length = min(length, sequence.first_with_logits)
+        span = sequence.span_across(length)
+        if span:
+            length = span.start
+        whole, rest = divmod(length, self.block_tokens)
+        return CachedPrefix(blocks[:whole], blocks[whole] if rest else 0, rest)
 
     def _advance(self, sequence: Sequence, budget: int, step: Step) -> int:
-        """Schedule a sequence's next tokens within `budget`. Returns how many."""
+        """Schedule a sequence's next tokens. Returns how much of `budget` that takes."""
         start = sequence.computed
         stop = min(sequence.length, start + budget)
+        span = sequence.span_across(stop)
+        if span:  # its first token needs the KV of its last, so the step passes its budget
+            stop = span.stop
         sequence.computed = stop
         if stop > start:
             step.chunks.append(Chunk(sequence, start, stop))
         if sequence.chain and start < sequence.prompt_length:
             self._offer_blocks(sequence, sequence.chain, start)
-        return stop - start
+        return min(stop - start, budget)
 
     def _offer_blocks(self, sequence: Sequence, chain: BlockChain, start: int) -> None:
         """Put the prompt's blocks that were filled from token `start` on in the prefix cache."""

@@ -66,6 +66,7 @@ class Sequence:
     guide: Guide | None = None
     logprobs: list[float] | None = None
     branch: Branch | None = None  # with one, `output` holds its tokens, and none is sampled
+    spans: tuple[range, ...] = ()  # of the prompt, whose tokens all see each other
     scores: LogProbabilities | None = None  # of the tree's nodes, shared by a row's branches
 
     @classmethod
@@ -118,6 +119,13 @@ class Sequence:
         if self.branch and self.scores is not None:
             return not np.isfinite(self.scores[self.branch.nodes]).all()
         return NO_TOKEN in self.output
+
+    def span_across(self, cut: int) -> range | None:
+        """The span that a cut before token `cut` would split."""
+        for span in self.spans:
+            if span.start < cut < span.stop:
+                return span
+        return None
 
     def take_back_end(self) -> None:
         """Make a spoiled sequence what it was before its last step."""

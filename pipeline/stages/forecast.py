@@ -14,7 +14,7 @@ from mmbatch.models.inputs.processed import Processed
 from mmbatch.pipeline.answers.answerer import Answerers
 from mmbatch.pipeline.engine.block_keys import BlockChain, BlockKey
 from mmbatch.pipeline.engine.block_pool import BlockPool
-from mmbatch.pipeline.engine.engine import StepSizes, block_tokens
+from mmbatch.pipeline.engine.engine import StepSizes
 from mmbatch.pipeline.engine.scheduler import Scheduler
 from mmbatch.pipeline.engine.sequence import Sequence
 from mmbatch.pipeline.keys import Digest, hash_fields
@@ -77,7 +77,7 @@ class Forecast:
         self._recent: dict[Item, Processed] = {}
         sizes = StepSizes.choose(setup.engine, self.placement)
         kv_tokens = setup.engine.kv_tokens or sizes.useful_kv_tokens(self._family.context_tokens)
-        self._block_tokens = block_tokens(setup.engine, self.placement)
+        self._block_tokens = setup.engine.block_tokens
         pool = BlockPool(math.ceil(kv_tokens / self._block_tokens))
         self._scheduler = Scheduler(
             pool, self._block_tokens, sizes.batch_tokens, sizes.max_sequences, frozenset()

@@ -8,7 +8,7 @@ import torch
 from mmbatch.models.families.base import Family
 from mmbatch.models.hardware import choose_placement, return_freed_memory
 from mmbatch.models.kernels.selection import forget_kernels_in_use, kernels_in_use
-from mmbatch.models.nn.decoder import Decoder
+from mmbatch.models.nn.packed import PackedDecoder
 from mmbatch.pipeline.answers.answerer import Answerers
 from mmbatch.pipeline.engine.engine import Engine
 from mmbatch.pipeline.engine.events import EventLog
@@ -93,7 +93,7 @@ class Replica:
         return_freed_memory()
         sampler = make_sampler(family, setup)
         make_engine: EngineFactory
-        if isinstance(decoder, Decoder):
+        if isinstance(decoder, PackedDecoder):
             make_engine = partial(Engine, decoder, setup.engine, sampler, setup.fingerprint, events)
         else:
             open_stored = partial(StoredWindows, self._store)

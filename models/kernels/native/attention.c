@@ -7,11 +7,12 @@
 
 #define KEYS 96      // in a block
 #define QUERIES 384  // of a segment, at most, with all heads that share a KV head
-#define MOST_SIZE 128
+#define MOST_SIZE 256
 #define KEY_STEP (MOST_SIZE + 16)  // no power of two, which would crowd a few cache sets
 #define ROWS 6
 #define VECTORS (LANES == 16 ? 4 : 2)  // as many as the registers hold
 #define TILE (VECTORS * LANES)
+#define LOG2_E 1.44269504f  // scores are powers of two
 #define NOTHING -1e30f  // the peak before any key
 
 // Some query rows, and keys `start` to `stop` of the sequence with the blocks of row `table`.
@@ -22,10 +23,11 @@ typedef struct {
 typedef struct {
   const void *queries, *keys, *values;
   float *out, *log_sums;  // [rows, heads, size] and [rows, heads]; a later segment resumes them
+  const float *scaling;   // the scores' scale, and their soft cap or zero
   const Segment *segments;
   const int64_t *levels;  // where each level's segments begin; within one, no row is there twice
-  const int64_t *rows, *positions, *horizons;  // without positions, every key is seen
-  const int32_t *blocks;                       // without blocks, a key's slot is its position
+  const int64_t *rows, *first_seen, *last_seen, *horizons;  // without these, every key is seen
+  const int32_t *blocks;  // without blocks, a key's slot is its position
   int64_t level_count, table_width, block_tokens, query_stride, slot_stride;
   int64_t heads, kv_heads, size, type, threads;
 } Call;
@@ -33,9 +35,10 @@ typedef struct {
 typedef struct {
   float keys[KEYS * KEY_STEP], values[KEYS * KEY_STEP], scores[KEYS * TILE];
   float queries[QUERIES * MOST_SIZE], out[QUERIES * MOST_SIZE], peaks[QUERIES], sums[QUERIES];
-  int32_t positions[QUERIES], horizons[KEYS];
+  int32_t first_seen[QUERIES], last_seen[QUERIES], horizons[KEYS];
   const char *coming[2 * KEYS];  // the next block's keys and values, yet to be fetched
   int64_t coming_count, key_bytes;
+  float cap;
 } __attribute__((aligned(64))) Scratch;
 
 // They lie too far apart for the processor to foresee, so a few are fetched between products.
@@ -44,6 +47,12 @@ INLINE void fetch_some(Scratch *s, int64_t most) {
     const char *row = s->coming[--s->coming_count];
     for (int64_t n = 0; n < s->key_bytes; n += 64) __builtin_prefetch(row + n, 0, 2);
   }
+}
+
+INLINE floats capped(floats scores, float cap) {
+  floats decay = two_to(magnitude(scores) * (-2 * LOG2_E / cap));
+  floats size = cap * (1.0f - decay) / (1.0f + decay);
+  return where(scores < 0, -size, size);
 }
 
 // sums[r][v] += left[r * row_step + n * step] * right[n][v], for n below `count`
@@ -83,10 +92,17 @@ INLINE void attend_tile(Scratch *s, int64_t first, int64_t start, int64_t count,
       UNROLLED for (int v = 0; v < vectors; v++)
         AT(s->scores + (key + r) * TILE + v * LANES) = sums[r][v];
   }
+  for (int64_t key = 0; s->cap && key < count; key++)
+    UNROLLED for (int v = 0; v < vectors; v++) {
+      float *score = s->scores + key * TILE + v * LANES;
+      AT(score) = capped(AT(score), s->cap);
+    }
   for (int64_t key = 0; masked && key < count; key++)
     UNROLLED for (int v = 0; v < vectors; v++) {
-      ints asking = (ints)AT(s->positions + first + v * LANES);
-      ints seen = (asking >= (int32_t)(start + key)) & (asking < s->horizons[key]);
+      const int32_t position = start + key;
+      ints from = (ints)AT(s->first_seen + first + v * LANES);
+      ints to = (ints)AT(s->last_seen + first + v * LANES);
+      ints seen = (from <= position) & (position <= to) & (to < s->horizons[key]);
       float *score = s->scores + key * TILE + v * LANES;
       AT(score) = where(seen, AT(score), all(2 * NOTHING));
     }
@@ -116,13 +132,14 @@ INLINE void attend_tile(Scratch *s, int64_t first, int64_t start, int64_t count,
 static void attend_tiles(Scratch *s, int64_t queries, int64_t start, int64_t count, int64_t size,
                          int has_horizons) {
   for (int64_t first = 0; first < queries; first += TILE) {
-    int64_t width = MIN(TILE, queries - first), earliest = INT32_MAX, latest = 0;
+    int64_t width = MIN(TILE, queries - first), earliest = INT32_MAX, latest = 0, is_cut = 0;
     for (int64_t n = first; n < first + width; n++) {
-      earliest = MIN(earliest, s->positions[n]);
-      latest = MAX(latest, s->positions[n]);
+      earliest = MIN(earliest, s->last_seen[n]);
+      latest = MAX(latest, s->last_seen[n]);
+      is_cut |= s->first_seen[n] > start;
     }
     int64_t seen = MIN(count, latest + 1 - start);
-    int masked = has_horizons || earliest < start + seen - 1;
+    int masked = has_horizons || is_cut || earliest < start + seen - 1;
     if (seen <= 0) continue;
     if (width <= LANES) attend_tile(s, first, start, seen, size, masked, 1);
     else attend_tile(s, first, start, seen, size, masked, VECTORS);
@@ -137,7 +154,7 @@ static void attend_one(Scratch *s, int64_t query, int64_t count, int64_t size) {
     fetch_some(s, 1);
     for (int64_t n = 0; n < size; n += LANES)
       sum += AT(asking + n) * AT(s->keys + key * KEY_STEP + n);
-    s->scores[key] = total(sum);
+    s->scores[key] = s->cap ? capped(all(total(sum)), s->cap)[0] : total(sum);
     peak = MAX(peak, s->scores[key]);
   }
   AT(s->scores + count) = all(2 * NOTHING);
@@ -190,7 +207,9 @@ static void attend_segment(Scratch *s, const Call *c, const Segment *segment, in
   const int singly = segment->row_count == 1 && segment->first_horizon < 0 &&
                      2 * group <= LANES && size % (4 * LANES) == 0;
   const int64_t step = singly ? 1 : TILE;  // between a query's features
-  const float scale = 1.44269504f / sqrtf(size);
+  const float scale = LOG2_E * c->scaling[0];
+  int64_t first_key = segment->stop;  // that any of the rows sees
+  s->cap = LOG2_E * c->scaling[1];
   float features[MOST_SIZE] = {0};
   for (int64_t n = 0; n < (singly ? queries : padded); n++) {
     int64_t later = rows[MIN(n / group + 8, segment->row_count - 1)] * c->query_stride;
@@ -206,15 +225,18 @@ static void attend_segment(Scratch *s, const Call *c, const Segment *segment, in
       s->out[at + f * step] = segment->resumes ? c->out[result * size + f] : 0;
     s->peaks[n] = segment->resumes ? c->log_sums[result] : NOTHING;
     s->sums[n] = segment->resumes;
-    s->positions[n] = c->positions ? c->positions[row] : INT32_MAX - 1;
+    s->first_seen[n] = c->first_seen ? c->first_seen[row] : 0;
+    s->last_seen[n] = c->last_seen ? c->last_seen[row] : INT32_MAX - 1;
+    first_key = MIN(first_key, MAX(segment->start, s->first_seen[n]));
   }
-  for (int64_t start = segment->start; start < segment->stop; start += KEYS) {
+  for (int64_t start = first_key; start < segment->stop; start += KEYS) {
     int64_t count = MIN(KEYS, segment->stop - start);
     load_block(s, c, segment, kv_head, start, count);
     if (singly) for (int64_t n = 0; n < queries; n++) attend_one(s, n, count, size);
     else attend_tiles(s, queries, start, count, size, segment->first_horizon >= 0);
   }
   for (int64_t n = 0; n < queries; n++) {
+    if (s->sums[n] == 0) s->sums[n] = 1;  // a window that ends past the segment left it no key
     int64_t result = rows[n / group] * c->heads + kv_head * group + n % group;
     float *out = s->out + n / step * step * size + n % step, share = 1 / s->sums[n];
     for (int64_t f = 0; f < size; f++) c->out[result * size + f] = out[f * step] * share;

@@ -8,12 +8,20 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from mmbatch.models.inputs.layout import Ints
 from mmbatch.models.kernels.attention import EncoderAttention
 from mmbatch.models.kernels.native.calls import TYPES, call, word
-from mmbatch.models.kernels.paged import KVCache, PagedChunk, PagedIndex, PagedStep
+from mmbatch.models.kernels.paged import (
+    CAUSAL,
+    AttentionForm,
+    KVCache,
+    PagedChunk,
+    PagedIndex,
+    PagedStep,
+)
 
 MOST_QUERIES = 384  # as in attention.c
-MOST_SIZE = 128  # of a head, as in attention.c
+MOST_SIZE = 256  # of a head, as in attention.c
 FEW_QUERIES = 48  # a chunk with more fills the lanes alone, and gains nothing by sharing
 LEAST_SHARED_TOKENS = 32
 
@@ -49,8 +57,8 @@ class CompiledEncoderAttention(EncoderAttention):
             for first in range(start, stop, MOST_QUERIES):
                 rows = range(first, min(first + MOST_QUERIES, stop))
                 segments.append(_Segment(rows, 0, start, stop))
-        by_row = (x.transpose(1, 2).flatten(0, 1) for x in (queries, keys, values))
-        attended = _Schedule([segments]).run(*by_row)
+        queries, keys, values = (x.transpose(1, 2).flatten(0, 1) for x in (queries, keys, values))
+        attended = _Schedule([segments]).run(queries, keys, values)
         return attended.view(tiles, tokens, heads, -1).transpose(1, 2)
 
 
@@ -59,19 +67,28 @@ class CompiledAttention(PagedStep):
 
     def __init__(self, cache: KVCache, index: PagedIndex) -> None:
         super().__init__(cache, index)
-        self._schedule: _Schedule | None = None
+        self._schedules: dict[AttentionForm, _Schedule] = {}
 
-    def attend(self, stored: Tensor, queries: Tensor) -> Tensor:
-        if self._schedule is None:
+    def attend(self, stored: Tensor, queries: Tensor, form: AttentionForm) -> Tensor:
+        masking = AttentionForm(window=form.window, sees_spans=form.sees_spans)
+        if masking not in self._schedules:
             group = queries.shape[1] // stored.shape[2]
-            self._schedule = _Schedule(_levels(self.index, group), self.index)
-        return self._schedule.run(queries, stored[:, 0], stored[:, 1])
+            first, last = self.index.key_range(masking)
+            levels = _levels(self.index, group, last)
+            self._schedules[masking] = _Schedule(levels, self.index, first, last)
+        return self._schedules[masking].run(queries, stored[:, 0], stored[:, 1], form)
 
 
 class _Schedule:
     """Segments by level. Those of one level have no row in common, and run side by side."""
 
-    def __init__(self, levels: list[list[_Segment]], index: PagedIndex | None = None) -> None:
+    def __init__(
+        self,
+        levels: list[list[_Segment]],
+        index: PagedIndex | None = None,
+        first_seen: Ints | None = None,
+        last_seen: Ints | None = None,
+    ) -> None:
         segments = [segment for level in levels for segment in level]
         counts = [len(segment.rows) for segment in segments]
         firsts = np.cumsum([0, *counts])
@@ -79,10 +96,9 @@ class _Schedule:
             (first, count, *segment[1:])
             for first, count, segment in zip(firsts, counts, segments, strict=False)
         ]
-        positions = horizons = block_table = None
+        horizons = block_table = None
         table_width = block_tokens = 0
         if index is not None:
-            positions = index.positions
             block_table = index.block_table
             table_width = block_table.shape[1]
             block_tokens = index.block_tokens
@@ -94,13 +110,16 @@ class _Schedule:
             np.array(table, np.int64),
             np.cumsum([0, *map(len, levels)]),
             np.concatenate([np.asarray(segment.rows, np.int64) for segment in segments]),
-            positions,
+            first_seen,
+            last_seen,
             horizons,
             block_table,
         )
         self._words = [*map(word, self._arrays), len(levels), table_width, block_tokens]
 
-    def run(self, queries: Tensor, keys: Tensor, values: Tensor) -> Tensor:
+    def run(
+        self, queries: Tensor, keys: Tensor, values: Tensor, form: AttentionForm = CAUSAL
+    ) -> Tensor:
         """All are [rows or slots, heads, size]."""
         rows, heads, size = queries.shape
         inner = {x.stride()[1:] for x in (queries, keys, values)}
@@ -108,13 +127,14 @@ class _Schedule:
             queries, keys, values = (x.contiguous() for x in (queries, keys, values))
         out = torch.empty(rows, heads, size, dtype=torch.float32)
         log_sums = np.empty((rows, heads), np.float32)
-        words = [*map(word, (queries, keys, values, out, log_sums)), *self._words]
+        scaling = np.array([form.scale or size**-0.5, form.soft_cap or 0], np.float32)
+        words = [*map(word, (queries, keys, values, out, log_sums, scaling)), *self._words]
         words += [queries.stride(0), keys.stride(0), heads, keys.shape[1], size]
         call("attend", np.array([*words, TYPES[queries.dtype], torch.get_num_threads()], np.int64))
         return out.to(queries.dtype)
 
 
-def _levels(index: PagedIndex, group: int) -> list[list[_Segment]]:
+def _levels(index: PagedIndex, group: int, last_seen: Ints) -> list[list[_Segment]]:
     """Shared prefixes from the outermost in, then what each chunk alone sees."""
     chunks = index.chunks
     most_rows = MOST_QUERIES // group
@@ -148,9 +168,9 @@ def _levels(index: PagedIndex, group: int) -> list[list[_Segment]]:
             horizon_count += len(chunk.horizons)
         start = covered[number]
         for first in range(0, len(rows[number]), most_rows):
-            span = rows[number][first : first + most_rows]
-            stop = chunk.start + first + len(span)
-            unshared.append(_Segment(span, number, start, stop, first_horizon, resumes=start > 0))
+            own = rows[number][first : first + most_rows]
+            stop = int(last_seen[own[-1]]) + 1
+            unshared.append(_Segment(own, number, start, stop, first_horizon, resumes=start > 0))
     unshared.sort(key=_work, reverse=True)
     return [*levels, unshared]
 

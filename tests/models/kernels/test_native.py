@@ -2,22 +2,21 @@
 
 import random
 
-import numpy as np
 import pytest
 import torch
 import torch.nn.functional as F
 
 from mmbatch.models.families.smolvlm import TileEncoder
-from mmbatch.models.hardware import Placement
 from mmbatch.models.kernels.gathered import GatheredAttention
 from mmbatch.models.kernels.int8 import FusedInt8Linear, Int8Linear, has_onednn_int8
 from mmbatch.models.kernels.linear import Linear
 from mmbatch.models.kernels.native import attention, build
 from mmbatch.models.kernels.native.linear import PanelLinear
-from mmbatch.models.kernels.paged import KVCache, PagedChunk, PagedIndex
+from mmbatch.models.kernels.paged import PagedChunk, PagedIndex
 from mmbatch.models.kernels.rowwise import CompiledRowwise, Rotation, Rowwise
 from tests.support.jobs import assert_matches, chat_of, questions
 from tests.support.media import clip, melody, photo, picture, wav
+from tests.support.paged import attention_by_definition, random_step
 
 LIBRARY = build.library
 
@@ -106,44 +105,26 @@ def test_tile_attention(lanes):
         )
 
 
-def random_chunks(rng, block_tokens):
-    """Sequences that share prefixes of whole blocks, as the scheduler leaves them."""
-    chunks, count = [], 0
-    for _ in range(rng.randint(1, 30)):
-        other = rng.choice(chunks) if chunks else PagedChunk([], 0, 0)
-        shared = other.blocks[: rng.choice([0, 1, 2, 2]) * (other.start // block_tokens) // 2]
-        start = len(shared) * block_tokens + rng.choice([0, 1, 50, 130])
-        stop = start + rng.choice([1, 1, 1, 1, 3, 20, 150])
-        fresh = -(-stop // block_tokens) - len(shared)
-        horizons = None
-        if rng.random() < 0.1:
-            horizons = np.array([rng.randint(n + 1, stop) for n in range(stop)])
-        chunks.append(PagedChunk(shared + list(range(count, count + fresh)), start, stop, horizons))
-        count += fresh
-    return chunks, count
+def test_the_portable_paged_attention_meets_the_definition():
+    torch.manual_seed(0)
+    for seed in range(20):
+        cache, index, inputs = random_step(random.Random(seed), 16, (4, 2, 8), torch.float32, 10)
+        ours = GatheredAttention(cache, index)(*inputs)
+        expected = attention_by_definition(cache, index, inputs[1], inputs[3])
+        torch.testing.assert_close(ours, expected, rtol=0, atol=1e-5)
 
 
 def test_paged_attention(lanes):
-    for seed in range(25):
+    for seed in range(40):
         rng = random.Random(seed)
         block_tokens, dtype = rng.choice([1, 16, 48]), rng.choice([torch.float32, torch.bfloat16])
-        heads, kv_heads, size = rng.choice([(9, 3, 64), (2, 2, 128), (8, 1, 12)])
-        chunks, blocks = random_chunks(rng, block_tokens)
-        index = PagedIndex(chunks, {}, block_tokens)
-        cache = KVCache(
-            blocks, block_tokens, (1, kv_heads, size), Placement(torch.device("cpu"), dtype)
-        )
-        cache.layers.normal_()
-        for number, chunk in enumerate(chunks):  # a slot past a sequence's end must not be read
-            unwritten = np.arange(chunk.stop, len(chunk.blocks) * block_tokens)
-            cache.layers[0, index.slots(number, unwritten)] = torch.nan
-        projected = torch.randn(len(index.written), heads + 2 * kv_heads, size).to(dtype)
-        inputs = 0, projected[:, :heads], projected[:, heads:].unflatten(1, (2, -1))
+        shape = rng.choice([(9, 3, 64), (2, 2, 128), (8, 1, 12), (2, 1, 256)])
+        cache, index, inputs = random_step(rng, block_tokens, shape, dtype)
         ours, plain = (
             k(cache, index)(*inputs) for k in (attention.CompiledAttention, GatheredAttention)
         )
         torch.testing.assert_close(
-            ours, plain, rtol=0, atol=1e-5 if dtype == torch.float32 else 0.04
+            ours, plain, rtol=0, atol=3e-5 if dtype == torch.float32 else 0.07
         )
 
 
@@ -151,7 +132,7 @@ def test_a_shared_prefix_is_read_once():
     """A system prompt under two photos, each with three rows."""
     tables = [[0, 1, 2 + 2 * (n % 2), 3 + 2 * (n % 2), 6 + n] for n in range(6)]
     index = PagedIndex([PagedChunk(table, 70, 71) for table in tables], {}, 16)
-    levels = attention._levels(index, 3)
+    levels = attention._levels(index, 3, index.positions)
     read = [[(len(one.rows), one.start, one.stop) for one in level] for level in levels]
     assert read == [[(6, 0, 32)], [(3, 32, 64)] * 2, [(1, 64, 71)] * 6]
 

@@ -22,6 +22,7 @@ class Simulation:
         self.scheduler = Scheduler(
             self.pool, self.block_tokens, self.budget, rng.choice([1, 4, 64]), frozenset([END])
         )
+        self.has_spans = seed % 3 == 0
         self.slots = [None] * (self.pool.size * self.block_tokens)
 
     def new_sequence(self):
@@ -34,7 +35,9 @@ class Simulation:
                 tokens += rng.choice([[1], [1, 2], [1, 2, 3, 4, 5, 6, 7]])
         prompt = Prompt(tokens, tuple(items))
         chain = BlockChain(prompt, b"root", self.block_tokens) if rng.random() < 0.9 else None
-        return Sequence(b"", prompt, chain, rng.randint(1, 12))
+        spans = [range(item.runs[0].start, item.runs[0].stop) for item in items]
+        spans = tuple(spans) if self.has_spans else ()
+        return Sequence(b"", prompt, chain, rng.randint(1, 12), spans=spans)
 
     def slot(self, sequence, index):
         block, offset = divmod(index, self.block_tokens)
@@ -47,7 +50,11 @@ class Simulation:
 
     def step(self):
         step = self.scheduler.schedule()
-        assert sum(chunk.stop - chunk.start for chunk in step.chunks) <= self.budget
+        budget = self.budget + 4 * self.has_spans
+        assert sum(chunk.stop - chunk.start for chunk in step.chunks) <= budget
+        for chunk in step.chunks:
+            for span in chunk.sequence.spans:
+                assert not {chunk.start, chunk.stop} & set(span[1:])
         assert len(self.scheduler.running) <= self.scheduler.max_sequences
         self.check_conservation(step.borrowed)
         for chunk in step.chunks:
