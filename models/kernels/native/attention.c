@@ -6,6 +6,8 @@
 #include "vector.h"
 
 #define KEYS 96      // in a block
+#define SINGLE_KEYS 16  // in a block, for a single row
+#define FEW 4           // of a single row's queries at once
 #define QUERIES 384  // of a segment, at most, with all heads that share a KV head
 #define MOST_SIZE 256
 #define KEY_STEP (MOST_SIZE + 16)  // no power of two, which would crowd a few cache sets
@@ -146,33 +148,6 @@ static void attend_tiles(Scratch *s, int64_t queries, int64_t start, int64_t cou
   }
 }
 
-// Too few queries to fill the lanes, as in a decode step: here the features run along them.
-static void attend_one(Scratch *s, int64_t query, int64_t count, int64_t size) {
-  float *asking = s->queries + query * size, *out = s->out + query * size, peak = s->peaks[query];
-  for (int64_t key = 0; key < count; key++) {
-    floats sum = {0};
-    fetch_some(s, 1);
-    for (int64_t n = 0; n < size; n += LANES)
-      sum += AT(asking + n) * AT(s->keys + key * KEY_STEP + n);
-    s->scores[key] = s->cap ? capped(all(total(sum)), s->cap)[0] : total(sum);
-    peak = MAX(peak, s->scores[key]);
-  }
-  AT(s->scores + count) = all(2 * NOTHING);
-  floats added = {0}, fading = two_to(all(s->peaks[query] - peak));
-  for (int64_t key = 0; key < count; key += LANES)
-    added += AT(s->scores + key) = two_to(AT(s->scores + key) - peak);
-  s->peaks[query] = peak;
-  s->sums[query] = s->sums[query] * fading[0] + total(added);
-  for (int64_t n = 0; n < size; n += 4 * LANES) {
-    floats sums[4];
-    UNROLLED for (int v = 0; v < 4; v++) sums[v] = AT(out + n + v * LANES) * fading;
-    for (int64_t key = 0; key < count; key++)
-      UNROLLED for (int v = 0; v < 4; v++)
-        sums[v] += s->scores[key] * AT(s->values + key * KEY_STEP + n + v * LANES);
-    UNROLLED for (int v = 0; v < 4; v++) AT(out + n + v * LANES) = sums[v];
-  }
-}
-
 INLINE int64_t offset_of(const Call *c, const Segment *segment, int64_t kv_head, uint32_t position) {
   uint32_t tokens = c->block_tokens;
   int64_t slot = position;
@@ -182,15 +157,25 @@ INLINE int64_t offset_of(const Call *c, const Segment *segment, int64_t kv_head,
   return slot * c->slot_stride + kv_head * c->size;
 }
 
+INLINE void plan_fetch(Scratch *s, const Call *c, int64_t offset) {
+  s->coming[s->coming_count++] = (const char *)c->values + offset * BYTES(c->type);
+  s->coming[s->coming_count++] = (const char *)c->keys + offset * BYTES(c->type);
+}
+
+// Writes a query's result, whose features lie `step` apart.
+INLINE void finish(Scratch *s, const Call *c, int64_t query, int64_t result, const float *out,
+                   const int64_t step) {
+  float sum = s->sums[query] ? s->sums[query] : 1;  // a window may leave it no key in a segment
+  float share = 1 / sum;
+  for (int64_t f = 0; f < c->size; f++) c->out[result * c->size + f] = out[f * step] * share;
+  c->log_sums[result] = s->peaks[query] + log2f(sum);
+}
+
 static void load_block(Scratch *s, const Call *c, const Segment *segment, int64_t kv_head,
                        int64_t start, int64_t count) {
-  const int64_t element = BYTES(c->type);
-  s->coming_count = 0, s->key_bytes = c->size * element;
-  for (int64_t next = MIN(start + 2 * KEYS, segment->stop) - 1; next >= start + KEYS; next--) {
-    int64_t offset = offset_of(c, segment, kv_head, next) * element;
-    s->coming[s->coming_count++] = (const char *)c->keys + offset;
-    s->coming[s->coming_count++] = (const char *)c->values + offset;
-  }
+  s->coming_count = 0, s->key_bytes = c->size * BYTES(c->type);
+  for (int64_t next = MIN(start + 2 * KEYS, segment->stop) - 1; next >= start + KEYS; next--)
+    plan_fetch(s, c, offset_of(c, segment, kv_head, next));
   for (int64_t key = 0; key < count; key++) {
     int64_t position = start + key, offset = offset_of(c, segment, kv_head, position);
     load(s->keys + key * KEY_STEP, c->keys, offset, c->size, c->type);
@@ -204,25 +189,21 @@ static void load_block(Scratch *s, const Call *c, const Segment *segment, int64_
 static void attend_segment(Scratch *s, const Call *c, const Segment *segment, int64_t kv_head) {
   const int64_t size = c->size, group = c->heads / c->kv_heads, *rows = c->rows + segment->first_row;
   const int64_t queries = segment->row_count * group, padded = (queries + TILE - 1) / TILE * TILE;
-  const int singly = segment->row_count == 1 && segment->first_horizon < 0 &&
-                     2 * group <= LANES && size % (4 * LANES) == 0;
-  const int64_t step = singly ? 1 : TILE;  // between a query's features
   const float scale = LOG2_E * c->scaling[0];
   int64_t first_key = segment->stop;  // that any of the rows sees
-  s->cap = LOG2_E * c->scaling[1];
   float features[MOST_SIZE] = {0};
-  for (int64_t n = 0; n < (singly ? queries : padded); n++) {
+  for (int64_t n = 0; n < padded; n++) {
     int64_t later = rows[MIN(n / group + 8, segment->row_count - 1)] * c->query_stride;
     for (int64_t f = 0; f < size; f += 16)
       __builtin_prefetch((const char *)c->queries +
                          (later + (kv_head * group + n % group) * size + f) * BYTES(c->type));
     // Spare lanes repeat the last query.
     int64_t own = MIN(n, queries - 1), row = rows[own / group], head = kv_head * group + own % group;
-    int64_t at = n / step * step * size + n % step, result = row * c->heads + head;
+    int64_t at = n / TILE * TILE * size + n % TILE, result = row * c->heads + head;
     load(features, c->queries, row * c->query_stride + head * size, size, c->type);
-    for (int64_t f = 0; f < size; f++) s->queries[at + f * step] = features[f] * scale;
+    for (int64_t f = 0; f < size; f++) s->queries[at + f * TILE] = features[f] * scale;
     for (int64_t f = 0; f < size; f++)
-      s->out[at + f * step] = segment->resumes ? c->out[result * size + f] : 0;
+      s->out[at + f * TILE] = segment->resumes ? c->out[result * size + f] : 0;
     s->peaks[n] = segment->resumes ? c->log_sums[result] : NOTHING;
     s->sums[n] = segment->resumes;
     s->first_seen[n] = c->first_seen ? c->first_seen[row] : 0;
@@ -232,26 +213,125 @@ static void attend_segment(Scratch *s, const Call *c, const Segment *segment, in
   for (int64_t start = first_key; start < segment->stop; start += KEYS) {
     int64_t count = MIN(KEYS, segment->stop - start);
     load_block(s, c, segment, kv_head, start, count);
-    if (singly) for (int64_t n = 0; n < queries; n++) attend_one(s, n, count, size);
-    else attend_tiles(s, queries, start, count, size, segment->first_horizon >= 0);
+    attend_tiles(s, queries, start, count, size, segment->first_horizon >= 0);
   }
-  for (int64_t n = 0; n < queries; n++) {
-    if (s->sums[n] == 0) s->sums[n] = 1;  // a window that ends past the segment left it no key
-    int64_t result = rows[n / group] * c->heads + kv_head * group + n % group;
-    float *out = s->out + n / step * step * size + n % step, share = 1 / s->sums[n];
-    for (int64_t f = 0; f < size; f++) c->out[result * size + f] = out[f * step] * share;
-    c->log_sums[result] = s->peaks[n] + log2f(s->sums[n]);
+  for (int64_t n = 0; n < queries; n++)
+    finish(s, c, n, rows[n / group] * c->heads + kv_head * group + n % group,
+           s->out + n / TILE * TILE * size + n % TILE, TILE);
+}
+
+// A decode step's row has too few queries to fill the lanes, so here the features run along them.
+static int is_single(const Call *c, const Segment *segment) {
+  return segment->row_count == 1 && segment->first_horizon < 0 && c->size % (2 * LANES) == 0 &&
+         c->heads <= 8 * c->kv_heads && c->heads <= QUERIES;
+}
+
+// Some queries of one KV head against `count` slots. After SINGLE_KEYS slots follow the next
+// block's, each of whose lines is fetched as its counterpart is read.
+INLINE void attend_few(Scratch *s, const Call *c, int64_t head, const int64_t *slots, int64_t count,
+                       const int heads, const int type) {
+  const int64_t size = c->size, offset = head / (c->heads / c->kv_heads) * size * BYTES(type);
+  const char *keys = (const char *)c->keys + offset, *values = (const char *)c->values + offset;
+  const float *asking = s->queries + head * size;
+  float scores[FEW][SINGLE_KEYS + LANES], *out = s->out + head * size, fading[FEW];
+  for (int64_t key = 0; key < count; key++) {
+    floats sums[FEW][2] = {0};
+    for (int64_t n = 0; n < size; n += 2 * LANES)
+      UNROLLED for (int v = 0; v < 2; v++) {
+        const int64_t feature = n + v * LANES;
+        if (v * LANES * BYTES(type) % 64 == 0)
+          __builtin_prefetch(keys + (slots[key + SINGLE_KEYS] + feature) * BYTES(type), 0, 2);
+        floats stored = vector_at(keys, slots[key] + feature, type);
+        UNROLLED for (int h = 0; h < heads; h++) sums[h][v] += AT(asking + h * size + feature) * stored;
+      }
+    UNROLLED for (int h = 0; h < heads; h++) scores[h][key] = total(sums[h][0] + sums[h][1]);
   }
+  UNROLLED for (int h = 0; h < heads; h++) {
+    float peak = s->peaks[head + h];
+    AT(scores[h] + count) = all(0);
+    for (int64_t key = 0; s->cap && key < count; key += LANES)
+      AT(scores[h] + key) = capped(AT(scores[h] + key), s->cap);
+    for (int64_t key = 0; key < count; key++) peak = MAX(peak, scores[h][key]);
+    AT(scores[h] + count) = all(2 * NOTHING);
+    floats added = {0};
+    for (int64_t key = 0; key < count; key += LANES)
+      added += AT(scores[h] + key) = two_to(AT(scores[h] + key) - peak);
+    fading[h] = two_to(all(s->peaks[head + h] - peak))[0];
+    s->peaks[head + h] = peak;
+    s->sums[head + h] = s->sums[head + h] * fading[h] + total(added);
+  }
+  for (int64_t n = 0; n < size; n += 2 * LANES) {
+    floats sums[FEW][2];
+    UNROLLED for (int h = 0; h < heads; h++)
+      UNROLLED for (int v = 0; v < 2; v++) sums[h][v] = AT(out + h * size + n + v * LANES) * fading[h];
+    for (int64_t key = 0; key < count; key++)
+      UNROLLED for (int v = 0; v < 2; v++) {
+        const int64_t feature = n + v * LANES;
+        if (v * LANES * BYTES(type) % 64 == 0)
+          __builtin_prefetch(values + (slots[key + SINGLE_KEYS] + feature) * BYTES(type), 0, 2);
+        floats stored = vector_at(values, slots[key] + feature, type);
+        UNROLLED for (int h = 0; h < heads; h++) sums[h][v] += scores[h][key] * stored;
+      }
+    UNROLLED for (int h = 0; h < heads; h++)
+      UNROLLED for (int v = 0; v < 2; v++) AT(out + h * size + n + v * LANES) = sums[h][v];
+  }
+}
+
+static void attend_group(Scratch *s, const Call *c, int64_t kv_head, const int64_t *slots,
+                         int64_t count) {
+  const int64_t group = c->heads / c->kv_heads, stop = (kv_head + 1) * group;
+#define CASE(heads)                                                         \
+  case heads:                                                               \
+    if (c->type == FLOAT32) attend_few(s, c, head, slots, count, heads, FLOAT32); \
+    else attend_few(s, c, head, slots, count, heads, BFLOAT16);             \
+    break;
+  for (int64_t head = kv_head * group; head < stop; head += FEW)
+    switch (MIN(FEW, stop - head)) { CASE(1) CASE(2) CASE(3) CASE(4) }
+}
+
+// Reading the KV is the work. Heads lie side by side in a slot, so several are read at once.
+static void attend_single(Scratch *s, const Call *c, const Segment *segment, int64_t kv_head,
+                          int64_t kv_count) {
+  const int64_t size = c->size, group = c->heads / c->kv_heads;
+  const int64_t row = c->rows[segment->first_row], stop = segment->stop;
+  const int64_t first = kv_head * group, last = first + kv_count * group;
+  for (int64_t head = first; head < last; head++) {
+    const int64_t result = row * c->heads + head;
+    load(s->queries + head * size, c->queries, row * c->query_stride + head * size, size, c->type);
+    for (int64_t f = 0; f < size; f++) {
+      s->queries[head * size + f] *= LOG2_E * c->scaling[0];
+      s->out[head * size + f] = segment->resumes ? c->out[result * size + f] : 0;
+    }
+    s->peaks[head] = segment->resumes ? c->log_sums[result] : NOTHING;
+    s->sums[head] = segment->resumes;
+  }
+  int64_t start = MAX(segment->start, c->first_seen ? c->first_seen[row] : 0);
+  for (; start < stop; start += SINGLE_KEYS) {
+    int64_t slots[2 * SINGLE_KEYS], count = MIN(SINGLE_KEYS, stop - start);
+    for (int64_t key = 0; key < 2 * SINGLE_KEYS; key++)
+      slots[key] = offset_of(c, segment, 0, MIN(start + key, stop - 1));
+    for (int64_t n = 0; n < kv_count; n++) attend_group(s, c, kv_head + n, slots, count);
+  }
+  for (int64_t head = first; head < last; head++)
+    finish(s, c, head, row * c->heads + head, s->out + head * size, 1);
 }
 
 void attend(const Call *c) {
 #pragma omp parallel num_threads(c->threads)
   {
     static __thread Scratch scratch;
+    scratch.cap = LOG2_E * c->scaling[1];
     for (int64_t level = 0; level < c->level_count; level++) {
+      const int64_t first = c->levels[level], last = c->levels[level + 1];
+      const int has_plenty = last - first >= 2 * c->threads;
 #pragma omp for schedule(dynamic)
-      for (int64_t n = c->levels[level] * c->kv_heads; n < c->levels[level + 1] * c->kv_heads; n++)
-        attend_segment(&scratch, c, c->segments + n / c->kv_heads, n % c->kv_heads);
+      for (int64_t n = first * c->kv_heads; n < last * c->kv_heads; n++) {
+        const Segment *segment = c->segments + n / c->kv_heads;
+        const int64_t kv_head = n % c->kv_heads;
+        if (!is_single(c, segment)) attend_segment(&scratch, c, segment, kv_head);
+        else if (!has_plenty) attend_single(&scratch, c, segment, kv_head, 1);
+        else if (kv_head == 0) attend_single(&scratch, c, segment, 0, c->kv_heads);
+      }
     }
   }
 }

@@ -15,6 +15,8 @@
 
 #if LANES == 16 && defined(__AVX512DQ__)
 #define AVX512
+#endif
+#ifdef __AVX2__
 #include <immintrin.h>
 #endif
 
@@ -105,6 +107,19 @@ INLINE uint16_t narrowed(float value) {
   uint32_t bits;
   memcpy(&bits, &value, 4);
   return (bits + 0x7fff + (bits >> 16 & 1)) >> 16;
+}
+
+INLINE floats vector_at(const void *from, int64_t start, const int type) {
+  typedef uint16_t halves __attribute__((vector_size(LANES * 2), aligned(2), may_alias));
+  if (type == FLOAT32) return AT((const float *)from + start);
+  halves stored = *(halves *)((const uint16_t *)from + start);
+#ifdef AVX512  // GCC would widen each half of the vector apart
+  return (floats)((words)_mm512_cvtepu16_epi32((__m256i)stored) << 16);
+#elif LANES == 8 && defined(__AVX2__)
+  return (floats)((words)_mm256_cvtepu16_epi32((__m128i)stored) << 16);
+#else
+  return (floats)(__builtin_convertvector(stored, words) << 16);
+#endif
 }
 
 // Copies `count` numbers of this type, from element `start` on, as floats.
