@@ -19,6 +19,7 @@ from mmbatch.pipeline.engine.transcriber import LateMiss
 from mmbatch.pipeline.protocol import Generated, Handoffs
 from mmbatch.pipeline.request import Answer, RequestHash
 from mmbatch.pipeline.stages.handoff import Handoff
+from mmbatch.pipeline.stages.pacing import Pacing
 
 SLICE_SECONDS = 2.0
 logger = logging.getLogger("mmbatch")
@@ -75,7 +76,7 @@ class GenerateStage:
         answerers: Answerers,
         patience: float,
     ) -> None:
-        """A request waits `patience` seconds at most for the batch to fill."""
+        """A request waits at least `patience` seconds for the batch to fill."""
         self._make_engine = make_engine
         self._stored_tensors = stored_tensors
         self._answerers = answerers
@@ -83,7 +84,7 @@ class GenerateStage:
         self._engine = make_engine(self._halvings)
         self._open: dict[RequestHash, _OpenRequest] = {}  # oldest first
         self._patience = patience
-        self._due = time.perf_counter() + patience
+        self._pacing = Pacing(patience)
 
     def reset(self, halvings: int) -> None:
         """Drop every request, and halve the batch at least this often."""
@@ -112,6 +113,7 @@ class GenerateStage:
     def _step(self, result: Generated) -> bool:
         """False if memory ran out."""
         computed_before = self._engine.prefill_tokens
+        started = time.perf_counter()
         try:
             ended = self._engine.step()
         except LateMiss as miss:
@@ -127,7 +129,10 @@ class GenerateStage:
                 return False
             raise
         result.prefill_tokens += self._engine.prefill_tokens - computed_before
+        if self._engine.prefill_tokens == computed_before:
+            self._pacing.note_decode_step(time.perf_counter() - started)
         for sequence in ended:
+            self._pacing.note_answer(len(sequence.output))
             request = RequestHash(sequence.name)
             answer = self._open[request].passes.take(sequence)
             if answer is None:
@@ -162,14 +167,11 @@ class GenerateStage:
         self._open = {}
 
     def _should_step(self, drain: bool) -> bool:
-        """A step reads all the weights, however few its rows, so steps wait for a full batch.
-
-        When too little arrives to fill one in time, the engine finishes all that it has.
-        """
-        now = time.perf_counter()
-        if not self._open or (self._engine.is_full and now < self._due):
-            self._due = now + self._patience
-        return bool(self._open) and (drain or self._engine.is_full or now >= self._due)
+        """When too little arrives to fill a batch in time, the engine finishes all that it has."""
+        is_due = self._pacing.is_due
+        if not self._open or (self._engine.is_full and not is_due):
+            self._pacing.start_waiting()
+        return bool(self._open) and (drain or self._engine.is_full or is_due)
 
     def _add(self, request: RequestHash, handoff: Handoff) -> bool:
         """False on a late miss."""
@@ -190,4 +192,5 @@ class GenerateStage:
 
     def _begin_pass(self, request: RequestHash, opened: _OpenRequest) -> None:
         passes = opened.passes
+        self._pacing.note_request(passes.rules.sampling.max_tokens)
         self._engine.add(request, passes.prompt, passes.seed, opened.embeddings, passes.rules)
