@@ -7,8 +7,7 @@ from typing import TYPE_CHECKING
 
 from mmbatch.jobs.spec.input_settings import FetchSettings
 from mmbatch.pipeline.keys import Digest
-from mmbatch.pipeline.media.content import Content, check_size, hash_content
-from mmbatch.pipeline.media.pictures.pages import START_BYTES
+from mmbatch.pipeline.media.content import START_BYTES, Content, check_size, hash_content, hash_file
 from mmbatch.pipeline.settings import Limits
 
 if TYPE_CHECKING:
@@ -28,8 +27,7 @@ class ItemDigests:
     def __init__(self, fetch: FetchSettings, limits: Limits) -> None:
         self._fetch = fetch
         self._limits = limits
-        self._by_file: dict[Path, Digest] = {}
-        self._start_of_file = lru_cache(REMEMBERED_FILES)(_start_of_file)
+        self._hash_file = lru_cache(REMEMBERED_FILES)(partial(hash_file, limits=limits))
         self._downloads: Downloads | None = None
 
     def prefetch(self, urls: Iterable[str]) -> None:
@@ -41,7 +39,7 @@ class ItemDigests:
         if isinstance(place, bytes):
             return hash_content(place, self._limits), place
         if isinstance(place, Path):
-            return self._hash_file(place), place
+            return self._hash_file(place).digest, place
         downloads = self._started_downloads()
         return downloads.digest(place), partial(downloads.content, place)
 
@@ -50,7 +48,7 @@ class ItemDigests:
         if isinstance(place, bytes):
             return place[:START_BYTES]
         if isinstance(place, Path):
-            return self._start_of_file(place)
+            return self._hash_file(place).start
         return self._started_downloads().first_bytes(place)
 
     def check_size(self, size: int) -> None:
@@ -64,13 +62,6 @@ class ItemDigests:
         if self._downloads:
             self._downloads.close()
 
-    def _hash_file(self, file: Path) -> Digest:
-        if file not in self._by_file:
-            if len(self._by_file) >= REMEMBERED_FILES:
-                self._by_file.clear()
-            self._by_file[file] = hash_content(file, self._limits)
-        return self._by_file[file]
-
     def _started_downloads(self) -> "Downloads":
         """An input without URLs pays for no threads and no imports."""
         if self._downloads is None:
@@ -78,11 +69,3 @@ class ItemDigests:
 
             self._downloads = Downloads(self._fetch, self._limits)
         return self._downloads
-
-
-def _start_of_file(file: Path) -> bytes:
-    try:
-        with file.open("rb", buffering=0) as stream:
-            return stream.read(START_BYTES)
-    except OSError:
-        return b""  # its rows will fail when it is decoded

@@ -4,7 +4,7 @@ import errno
 import io
 import stat
 from pathlib import Path
-from typing import BinaryIO, Literal, Protocol
+from typing import BinaryIO, Literal, NamedTuple, Protocol
 
 from blake3 import blake3
 
@@ -13,6 +13,12 @@ from mmbatch.pipeline.keys import Digest, digest_of
 from mmbatch.pipeline.settings import Limits
 
 Content = bytes | Path
+START_BYTES = 4  # enough to tell a TIFF
+
+
+class HashedFile(NamedTuple):
+    digest: Digest
+    start: bytes
 
 
 class Openable(Protocol):
@@ -31,21 +37,28 @@ def hash_content(content: Content, limits: Limits) -> Digest:
     if isinstance(content, bytes):
         check_size(len(content), limits)
         return digest_of(content)
+    return hash_file(content, limits).digest
+
+
+def hash_file(file: Path, limits: Limits) -> HashedFile:
     try:
-        status = content.stat()
+        status = file.stat()
         if not stat.S_ISREG(status.st_mode):
-            raise RowError(f"{_shown(content)} is not a file")
+            raise RowError(f"{_shown(file)} is not a file")
         check_size(status.st_size, limits)
         hasher = blake3()
-        with content.open("rb") as stream:
-            while piece := stream.read(1 << 20):
+        with file.open("rb") as stream:
+            piece = stream.read(1 << 20)
+            start = piece[:START_BYTES]
+            while piece:
                 hasher.update(piece)
-        return Digest(hasher.digest())
+                piece = stream.read(1 << 20)
+        return HashedFile(Digest(hasher.digest()), start)
     except OSError as error:
         if error.errno == errno.ENAMETOOLONG:
             # The cell may be the data itself, which an error must not quote.
             raise RowError("the cell is too long for a path") from None
-        raise RowError(f"can't read {_shown(content)}: {error.strerror}") from error
+        raise RowError(f"can't read {_shown(file)}: {error.strerror}") from error
 
 
 def check_unchanged(content: Content, digest: Digest, limits: Limits) -> None:

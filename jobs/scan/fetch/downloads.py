@@ -18,7 +18,7 @@ from mmbatch.jobs.scan.fetch.http import PIECE_BYTES, HttpClient, too_slow
 from mmbatch.jobs.spec.input_settings import FetchSettings
 from mmbatch.models.errors import RowError
 from mmbatch.pipeline.keys import Digest
-from mmbatch.pipeline.media.pictures.pages import START_BYTES
+from mmbatch.pipeline.media.content import START_BYTES
 from mmbatch.pipeline.scratch import scratch_database
 from mmbatch.pipeline.settings import Limits
 

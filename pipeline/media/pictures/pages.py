@@ -7,7 +7,6 @@ from typing import BinaryIO
 from mmbatch.models.errors import RowError
 from mmbatch.pipeline.media.content import Content, open_content
 
-START_BYTES = 4
 TIFF_STARTS = (b"II*\0", b"MM\0*", b"II+\0", b"MM\0+")
 MOST_FRAMES = 1000
 _NEW_SUBFILE_TYPE, _SUBFILE_TYPE, _IMAGE_WIDTH = 254, 255, 256
