@@ -57,6 +57,15 @@ def test_a_page_can_be_made_of_it(old):
     assert "data:image/jpeg" in page
 
 
+def test_answers_with_reasoning_are_reused(tmp_path):
+    folder = shutil.copytree(Path(__file__).parent / "fixtures", tmp_path / "all") / "output-3"
+    before = read_output(folder / "output")
+    assert "response_reasoning" in before[0]
+    report = mmbatch.run(folder / "job.yaml")
+    assert (report["rows"], report["rows_reused"], report["prompt_tokens"]) == (5, 4, 0)
+    assert read_output(folder / "output")[: len(before)] == before
+
+
 def test_typed_answers_and_tasks_are_reused(tmp_path):
     folder = shutil.copytree(Path(__file__).parent / "fixtures", tmp_path / "all") / "output-2"
     before = read_output(folder / "output")
