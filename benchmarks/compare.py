@@ -79,7 +79,11 @@ def main() -> None:
     for name in args.only if args.folder else ["demo"]:
         with tempfile.TemporaryDirectory() as scratch:
             folder = args.folder or write_demo(Path(scratch) / "drawn").parent
-            job = load_job(folder / f"{name.replace('scattered', 'questions')}.yaml", {})
+            job_file = folder / f"{name.replace('scattered', 'questions')}.yaml"
+            if not job_file.exists():
+                print(f"{name} is left out, since there is no {job_file}.")
+                continue
+            job = load_job(job_file, {})
             find_checkpoint(job.model, job.revision)
             plain = args.transformers or not args.vllm
             contenders = contenders_of(name, folder, Path(scratch), args.vllm, plain)

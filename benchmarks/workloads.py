@@ -8,7 +8,7 @@ from typing import NamedTuple
 from benchmarks.contenders import Timing, run_mmbatch, run_transformers, run_vllm
 from mmbatch.models.hardware import choose_placement
 
-NAMES = ("unique", "questions", "video", "rerun", "scattered", "speech", "accuracy")
+NAMES = ("unique", "questions", "video", "rerun", "scattered", "speech", "accuracy", "pages")
 # One photo of `questions`: its embeddings, and the KV of its longest row.
 PHOTO_EMBEDDINGS, PHOTO_TOKENS = 320, 520
 PHOTOS_CACHED = 4
@@ -33,6 +33,10 @@ def targets_of(name: str) -> list[Target]:
         "scattered": [Target("mmbatch", "vLLM", "steady", 4)],
         "speech": [Target("mmbatch", "transformers", "steady", 1.5)],
         "accuracy": [],
+        "pages": [
+            Target("mmbatch", "vLLM, compiled", "steady", 1.3),
+            Target("mmbatch", "vLLM, eager", "steady", 1.3),
+        ],
     }
     if name in own:
         return own[name]
@@ -63,6 +67,8 @@ def contenders_of(
         chosen = {f"mmbatch, {one}": ours("label=label", f"precision={one}") for one in precisions}
     elif name == "speech":
         chosen = {"mmbatch": ours(), "transformers": partial(run_transformers, job)}
+    elif name == "pages":
+        chosen = {"mmbatch": ours(), "vLLM, compiled": peer(), "vLLM, eager": peer("--eager")}
     elif name == "rerun":
         run_mmbatch(folder / "questions.yaml", scratch / "first")
         cached = ("--eager", "--disk-cache", scratch / "cache")
