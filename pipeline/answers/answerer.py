@@ -11,12 +11,12 @@ from mmbatch.models.errors import JobError, RowError, cause_of
 from mmbatch.models.families.base import Family
 from mmbatch.models.inputs import reasoning
 from mmbatch.pipeline.answers.grammar import grammar_of
+from mmbatch.pipeline.answers.guides import GrammarGuide, LoopGuide, StopGuide
 from mmbatch.pipeline.answers.line_settings import LineSettings
 from mmbatch.pipeline.answers.schema_types import arrow_type, fitted
 from mmbatch.pipeline.answers.thoughts import ThoughtGuide
 from mmbatch.pipeline.answers.vocabulary import MARK_TOKENS, Vocabulary
 from mmbatch.pipeline.engine.choice_tree import ChoiceTree
-from mmbatch.pipeline.engine.guides import GrammarGuide, LoopGuide, StopGuide
 from mmbatch.pipeline.engine.sequence import Guide, Rules, Sequence
 from mmbatch.pipeline.request import Answer, packed_details
 from mmbatch.pipeline.settings import AnswerSettings, Sampling
