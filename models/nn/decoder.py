@@ -1,64 +1,36 @@
-"""A Llama-style decoder over a packed batch of tokens. Its weights' names say which variety."""
+"""A Llama-style decoder over a packed batch. Its configuration and weights say which variety."""
 
 from collections.abc import Mapping
 from typing import Any
 
-import torch
 import torch.nn.functional as F
 from torch import Tensor
 
 from mmbatch.models.errors import JobError
-from mmbatch.models.kernels.rowwise import Rotation, Rowwise
-from mmbatch.models.kernels.selection import make_linear, make_rowwise
-from mmbatch.models.nn.lora import AdaptedLinear, Adapter, AdapterMasks
+from mmbatch.models.kernels.selection import make_linear
+from mmbatch.models.nn.layers.delta_net import DeltaNet, recurrent_layers, state_shape
+from mmbatch.models.nn.layers.mlp import make_mlp
+from mmbatch.models.nn.layers.norm import Norm
+from mmbatch.models.nn.layers.self_attention import SelfAttention, head_size, sliding_window
+from mmbatch.models.nn.lora import Adapter, AdapterMasks
 from mmbatch.models.nn.packed import Batch, PackedDecoder
 from mmbatch.models.nn.rope import Rope
 from mmbatch.models.nn.weights import Weights
 
 
 class DecoderLayer:
-    def __init__(self, config: Any, weights: Weights, adapters: Mapping[str, Adapter]) -> None:
-        def linear(*names: str, fused: str = "") -> AdaptedLinear:
-            if f"{fused}.weight" in weights:
-                return AdaptedLinear(weights, adapters, fused)
-            return AdaptedLinear(weights, adapters, *names)
+    def __init__(
+        self, config: Any, weights: Weights, adapters: Mapping[str, Adapter], index: int
+    ) -> None:
+        self.mixer_norm = Norm(config, weights["input_layernorm.weight"])
+        self.mixer = _make_mixer(config, weights, adapters, index)
+        self._mlp_norm = Norm(config, weights["post_attention_layernorm.weight"])
+        self.mlp = make_mlp(config, weights, adapters, index)
 
-        self._heads = config.num_attention_heads
-        self._kv_heads = config.num_key_value_heads
-        self._head_size = head_size(config)
-        self._epsilon = config.rms_norm_eps
-        self._steps = make_rowwise(weights.placement)
-        self._attention_norm = weights["input_layernorm.weight"]
-        self._qkv = linear(
-            "self_attn.q_proj", "self_attn.k_proj", "self_attn.v_proj", fused="self_attn.qkv_proj"
-        )
-        self._head_norms = None
-        if "self_attn.q_norm.weight" in weights:
-            query = weights["self_attn.q_norm.weight"]
-            key = weights["self_attn.k_norm.weight"]
-            self._head_norms = torch.stack([query] * self._heads + [key] * self._kv_heads)
-        self._out = linear("self_attn.o_proj")
-        self._mlp_norm = weights["post_attention_layernorm.weight"]
-        self._gate_and_up = linear("mlp.gate_proj", "mlp.up_proj", fused="mlp.gate_up_proj")
-        self._down = linear("mlp.down_proj")
-
-    def project(
-        self, hidden: Tensor, rotation: Rotation, masks: AdapterMasks
-    ) -> tuple[Tensor, Tensor]:
-        """Queries, and keys with values, as `PagedStep` takes them."""
-        heads = self._qkv(self._steps.normalise(hidden, self._attention_norm, self._epsilon), masks)
-        heads = heads.unflatten(1, (-1, self._head_size))
-        queries_and_keys = heads[:, : self._heads + self._kv_heads]
-        if self._head_norms is not None:
-            normed = self._steps.normalise(queries_and_keys, None, self._epsilon)
-            queries_and_keys.copy_(normed * self._head_norms)
-        self._steps.rotate_(queries_and_keys, rotation)
-        return heads[:, : self._heads], heads[:, self._heads :].unflatten(1, (2, -1))
-
-    def finish(self, hidden: Tensor, attended: Tensor, masks: AdapterMasks) -> Tensor:
-        hidden = self._out.add_to(hidden, attended, masks)
-        normed = self._steps.normalise(hidden, self._mlp_norm, self._epsilon)
-        return self._down.add_to(hidden, self._steps.gate(self._gate_and_up(normed, masks)), masks)
+    def finish(self, hidden: Tensor, mixed: Tensor, masks: AdapterMasks) -> Tensor:
+        """The part of the layer that takes each token alone."""
+        hidden = self.mixer.out.add_to(hidden, mixed, masks)
+        return self.mlp.add_to(hidden, self._mlp_norm(hidden), masks)
 
 
 class Decoder(PackedDecoder):
@@ -76,19 +48,23 @@ class Decoder(PackedDecoder):
         self.placement = weights.placement
         self.context_tokens = context_tokens(config)
         self.heads = config.num_attention_heads
-        self.kv_shape = (config.num_hidden_layers, config.num_key_value_heads, head_size(config))
+        layers = range(config.num_hidden_layers)
+        attention_layers = len(layers) - len(recurrent_layers(config))
+        self.kv_shape = (max(attention_layers, 1), config.num_key_value_heads, head_size(config))
+        self.state_shape = state_shape(config)
+        windows = [sliding_window(config, index) for index in layers]
+        self.shortest_window = min(filter(None, windows), default=None)
         self._embeddings = weights["embed_tokens.weight"]
         self.vocabulary_size = len(self._embeddings)
         self.rope = Rope(config, head_size(config), weights.placement, rope_axes)
         adapters = adapters or {}
         self._layers: list[DecoderLayer] = []
-        for index in range(config.num_hidden_layers):
+        for index in layers:
             prefix = f"layers.{index}"
             layer_adapters = {name: adapter.under(prefix) for name, adapter in adapters.items()}
-            self._layers.append(DecoderLayer(config, weights.under(prefix), layer_adapters))
-        self._steps = Rowwise()  # the last norm sees few rows, so the portable kernel serves
-        self._norm = weights["norm.weight"]
-        self._epsilon = config.rms_norm_eps
+            self._layers.append(DecoderLayer(config, weights.under(prefix), layer_adapters, index))
+        self.suits_graphs = all(layer.mlp.suits_graphs for layer in self._layers)
+        self._norm = Norm(config, weights["norm.weight"])
         self._head = make_linear(self._embeddings if head is None else head, None)
 
     def regime(self, sequence_length: int) -> int:
@@ -105,28 +81,31 @@ class Decoder(PackedDecoder):
         for index, layer in enumerate(self._layers):
             if 0 < index <= len(deepstack):
                 hidden.index_add_(0, batch.media_rows, deepstack[index - 1])
-            attended = batch.attention(index, *layer.project(hidden, rotation, masks))
+            mixed = layer.mixer(layer.mixer_norm(hidden), batch, rotation)
             if layer is self._layers[-1]:
                 # The other rows have written their KV, and nothing more depends on them.
                 rows = batch.logit_rows
                 if not len(rows):
                     return hidden.new_empty(0, self.vocabulary_size)
                 hidden = hidden[rows]
-                attended = attended[rows]
+                mixed = mixed[rows]
                 masks = {name: mask[rows] for name, mask in masks.items()}
-            hidden = layer.finish(hidden, attended, masks)
-        return self._head(self._steps.normalise(hidden, self._norm, self._epsilon))
-
-
-def head_size(config: Any) -> int:
-    stated = getattr(config, "head_dim", None)
-    return int(stated or config.hidden_size // config.num_attention_heads)
+            hidden = layer.finish(hidden, mixed, masks)
+        return self._head(self._norm(hidden))
 
 
 def context_tokens(config: Any) -> int:
-    """Within its window a sliding layer is a full one, so the context ends at the window."""
-    window = getattr(config, "sliding_window", None)
-    layer_types = getattr(config, "layer_types", None)
-    if window and (not layer_types or "sliding_attention" in layer_types):
-        return int(min(config.max_position_embeddings, window))
     return int(config.max_position_embeddings)
+
+
+def _make_mixer(
+    config: Any, weights: Weights, adapters: Mapping[str, Adapter], index: int
+) -> SelfAttention | DeltaNet:
+    """The KV cache and the states each count only their own kind of layer."""
+    recurrent = recurrent_layers(config)
+    recurrent_before = sum(other < index for other in recurrent)
+    shape = state_shape(config)
+    if shape and index in recurrent:
+        return DeltaNet(config, weights, shape, recurrent_before)
+    window = sliding_window(config, index)
+    return SelfAttention(config, weights, adapters, index - recurrent_before, window)

@@ -49,6 +49,12 @@ class AdapterMerge:
             by_plain_name[plain_name(name)].append(name)
         for target, roles in self._files.changes.items():
             places = [target] if target in shapes else by_plain_name[plain_name(rename(target))]
+            if not places and ".experts." in target and _has_stacked_experts(shapes):
+                raise JobError(
+                    f"The adapter changes experts ({min(roles.values())}), which this model keeps "
+                    "stacked in one tensor. Merge it into its model with PEFT, and run the result "
+                    "as `model`."
+                )
             if len(places) != 1 or places[0] in self._roles:
                 raise JobError(
                     f"The adapter's tensor {min(roles.values())} has no place in this model. "
@@ -124,3 +130,7 @@ class AdapterMerge:
         if MAGNITUDE in own and math.prod(own[MAGNITUDE]) != up[0]:
             return False
         return (up[0], *down[1:]) == shape and math.prod(up[2:]) == 1
+
+
+def _has_stacked_experts(shapes: Shapes) -> bool:
+    return any(name.endswith(".experts.down_proj") for name in shapes)

@@ -8,6 +8,8 @@ from torch import Tensor
 from mmbatch.models.hardware import Placement
 from mmbatch.models.inputs.layout import Prompt
 from mmbatch.models.kernels.paged import PagedStep
+from mmbatch.models.kernels.recurrent.states import StateShape
+from mmbatch.models.kernels.recurrent.step import RecurrentStep
 from mmbatch.models.nn.lora import AdapterMasks
 
 
@@ -23,6 +25,7 @@ class Batch:
     media: Tensor | None  # past the model's width, one more width for each deepstack layer
     logit_rows: Tensor
     attention: PagedStep
+    recurrence: RecurrentStep | None = None  # for a decoder with a `state_shape`
 
 
 class PackedDecoder(ABC):
@@ -32,10 +35,12 @@ class PackedDecoder(ABC):
     heads: int
     kv_shape: tuple[int, int, int]  # layers, KV heads, and the size of a head
     shortest_window: int | None = None  # of its sliding layers
+    state_shape: StateShape | None = None  # of its recurrent layers, which have no KV
+    suits_graphs: bool = True  # whether a decode step never waits for the device
 
     @abstractmethod
     def __call__(self, batch: Batch) -> Tensor:
-        """Write the batch's KV, and return the logits of its `logit_rows`."""
+        """Write the batch's KV and states, and return the logits of its `logit_rows`."""
 
     def regime(self, sequence_length: int) -> int:
         """Sequences of different regimes rotate their positions differently, so share no KV."""

@@ -115,6 +115,8 @@ class StoredTensors:
         rows, columns = shape[-2:]
         if grid.shape in (shape[:-1], (*shape[:-1], 1)):
             return grid.reshape(*shape[:-1], 1)
+        if len(shape) == 3 and grid.shape in (shape[:1], (shape[0], 1, 1), (shape[0], 1, columns)):
+            return grid.reshape(shape[0], 1, -1)  # of stacked experts, or of their columns
         if name + GROUP_OF_COLUMN in self._places:
             groups = self._read(name + GROUP_OF_COLUMN).long()
             if groups.min() >= 0:

@@ -59,12 +59,11 @@ class Weights:
         return self._prefix + name in self._stored
 
     def __getitem__(self, name: str) -> torch.Tensor:
-        if name not in self:
-            raise JobError(f"The model's weights lack the tensor {self._prefix}{name}.")
-        tensor = self._tensors[self._stored[self._prefix + name]]
-        if self._merge:
-            tensor = self._merge.apply(self._prefix + name, tensor.to(self.placement.device))
-        return tensor.to(self.placement.device, self.placement.dtype)
+        return self._read(name).to(self.placement.device, self.placement.dtype)
+
+    def in_float32(self, name: str) -> torch.Tensor:
+        """For the small tensors that checkpoints keep more exactly than the rest."""
+        return self._read(name).to(self.placement.device, torch.float32)
 
     def head(self, name: str = "lm_head", *, tied: bool) -> torch.Tensor | None:
         """The output layer's weight, or None where the token embeddings serve as it."""
@@ -98,6 +97,14 @@ class Weights:
                 layer.forward = partial(_on_any_shape, quantised)  # type: ignore[method-assign]
                 layer.weight.data = layer.weight.new_empty(0)  # its type is still asked for
         return module
+
+    def _read(self, name: str) -> torch.Tensor:
+        if name not in self:
+            raise JobError(f"The model's weights lack the tensor {self._prefix}{name}.")
+        tensor = self._tensors[self._stored[self._prefix + name]]
+        if self._merge:
+            return self._merge.apply(self._prefix + name, tensor.to(self.placement.device))
+        return tensor
 
     def _joined(self, names: tuple[str, ...]) -> tuple[torch.Tensor, torch.Tensor | None]:
         parts = [self[f"{name}.weight"].flatten(1) for name in names]

@@ -10,6 +10,7 @@ from mmbatch.models.errors import JobError, RowError
 from mmbatch.models.families.base import EMBEDDINGS, Embeddings
 from mmbatch.models.hardware import Placement
 from mmbatch.models.inputs.layout import ItemKey, Prompt, check_embedding_count, check_fits
+from mmbatch.models.kernels.recurrent.states import FIXED_SLOTS
 from mmbatch.models.nn.packed import PackedDecoder
 from mmbatch.pipeline.engine.active_embeddings import ActiveEmbeddings
 from mmbatch.pipeline.engine.block_keys import BlockChain, BlockKey
@@ -19,10 +20,12 @@ from mmbatch.pipeline.engine.model_runner import ModelRunner
 from mmbatch.pipeline.engine.sampler import Sampler
 from mmbatch.pipeline.engine.scheduler import Scheduler
 from mmbatch.pipeline.engine.sequence import Rules, Sequence
+from mmbatch.pipeline.engine.state_pool import StatePool
 from mmbatch.pipeline.keys import hash_fields
 from mmbatch.pipeline.settings import EngineSettings
 
 SMALLEST_STEP = 16
+USEFUL_SNAPSHOTS = 32
 
 
 class StepSizes(NamedTuple):
@@ -45,6 +48,10 @@ class StepSizes(NamedTuple):
         """Requests with one prefix are queued together, so more would hold only stale blocks."""
         return max(context_tokens, 256 * self.max_sequences)
 
+    def useful_snapshots(self) -> int:
+        """Of recurrent states. As with KV, only the latest rows' prefixes come again."""
+        return max(USEFUL_SNAPSHOTS, self.max_sequences // 2)
+
 
 class Engine:
     def __init__(
@@ -59,8 +66,18 @@ class Engine:
         """Each of the `halvings` halves a step's size."""
         sizes = StepSizes.choose(settings, decoder.placement)
         self._block_tokens = settings.block_tokens
-        blocks = math.ceil(_kv_tokens(decoder, settings.kv_tokens, sizes) / self._block_tokens)
         batch_tokens, max_sequences = sizes.halved(halvings)
+        free_bytes = decoder.placement.free_bytes()
+        states = None
+        if decoder.state_shape:
+            slot_bytes = decoder.state_shape.slot_bytes(decoder.placement.dtype)
+            slots = (free_bytes // 3 // slot_bytes - FIXED_SLOTS) >> halvings
+            snapshots = max(min(sizes.useful_snapshots(), slots // 4), 1)
+            max_sequences = max(min(max_sequences, slots - snapshots), 1)
+            states = StatePool(max_sequences, snapshots)
+            free_bytes = max(free_bytes - states.size * slot_bytes, 0)
+        kv_tokens = _kv_tokens(decoder, settings.kv_tokens, sizes, free_bytes)
+        blocks = math.ceil(kv_tokens / self._block_tokens)
         self.is_smallest = max_sequences == 1 and batch_tokens <= SMALLEST_STEP
         self.prefill_tokens = 0
         self.embeddings = ActiveEmbeddings()
@@ -69,13 +86,16 @@ class Engine:
         self._sampler = sampler
         self._fingerprint = fingerprint
         self._choice_scorer = ChoiceScorer()
-        self._runner = ModelRunner(decoder, blocks, self._block_tokens)
+        self._runner = ModelRunner(
+            decoder, blocks, self._block_tokens, states.size if states else 0
+        )
         self._scheduler = Scheduler(
             BlockPool(blocks, listener),
             self._block_tokens,
             batch_tokens,
             max_sequences,
             sampler.end_tokens,
+            states,
         )
 
     @property
@@ -157,9 +177,9 @@ class Engine:
         return BlockChain(prompt, root, self._block_tokens)
 
 
-def _kv_tokens(decoder: PackedDecoder, asked: int | None, sizes: StepSizes) -> int:
+def _kv_tokens(decoder: PackedDecoder, asked: int | None, sizes: StepSizes, free_bytes: int) -> int:
     token_bytes = 2 * math.prod(decoder.kv_shape) * decoder.placement.dtype.itemsize
-    free_tokens = decoder.placement.free_bytes() // token_bytes
+    free_tokens = free_bytes // token_bytes
     if asked and asked > free_tokens:
         raise JobError(f"engine.kv_tokens is {asked}, but free memory holds about {free_tokens}.")
     if asked:

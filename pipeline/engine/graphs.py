@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Callable
+from contextlib import nullcontext
 from typing import Any, NamedTuple
 
 import torch
@@ -43,19 +44,21 @@ class DecodeGraphs:
         if graph:
             torch._foreach_copy_(_inputs(graph.batch), inputs)
             return graph.replay()
-        # A step may run twice: it writes the same KV again.
-        logits = self._decoder(batch)
+        if len(self._graphs) >= MOST_GRAPHS:
+            return self._decoder(batch)
 
         def capture_and_replay() -> Tensor:
             replay = capture(lambda: self._decoder(batch), logits.device, self._pool)
             self._graphs[shape] = _Graph(batch, replay)
             return replay()
 
-        if len(self._graphs) >= MOST_GRAPHS:
-            return logits
-        if agrees("A CUDA graph", capture_and_replay, logits):
+        # A step that runs again writes the same KV again, but it would advance a state further.
+        with batch.recurrence.rehearsal() if batch.recurrence else nullcontext():
+            logits = self._decoder(batch)
+            is_right = agrees("A CUDA graph", capture_and_replay, logits)
+        if is_right:
             note_in_use("decode_step", "cuda_graphs")
-            return logits
+            return self._graphs[shape].replay() if batch.recurrence else logits
         self.enabled = False
         self._graphs = {}
         return self._decoder(batch)  # the graph may have written wrong KV
@@ -83,4 +86,5 @@ def capture(
 def _inputs(batch: Batch) -> list[Tensor]:
     masks = [batch.adapters[name] for name in sorted(batch.adapters)]
     indices = batch.attention.graph_inputs()
-    return [batch.token_ids, batch.positions, batch.regimes, *indices, *masks]
+    slots = batch.recurrence.graph_inputs() if batch.recurrence else []
+    return [batch.token_ids, batch.positions, batch.regimes, *indices, *slots, *masks]

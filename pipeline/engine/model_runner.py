@@ -11,6 +11,8 @@ from mmbatch.models.families.base import EMBEDDINGS
 from mmbatch.models.hardware import to_device
 from mmbatch.models.inputs.layout import Ints, Prompt, embedding_places
 from mmbatch.models.kernels.paged import KVCache, PagedChunk, PagedIndex
+from mmbatch.models.kernels.recurrent.states import SPARE_SLOT, START_SLOT, Segment, StateCache
+from mmbatch.models.kernels.recurrent.step import RecurrentStep
 from mmbatch.models.kernels.selection import choose_paged_attention
 from mmbatch.models.nn.packed import Batch, PackedDecoder
 from mmbatch.pipeline.engine.active_embeddings import ActiveEmbeddings
@@ -22,16 +24,23 @@ from mmbatch.pipeline.engine.sequence import Sequence
 class ModelRunner:
     """It never waits for the device."""
 
-    def __init__(self, decoder: PackedDecoder, blocks: int, block_tokens: int) -> None:
+    def __init__(
+        self, decoder: PackedDecoder, blocks: int, block_tokens: int, state_slots: int = 0
+    ) -> None:
         self._decoder = decoder
         placement = decoder.placement
         self._attention = choose_paged_attention(
             placement, block_tokens, decoder.heads, *decoder.kv_shape[1:]
         )
-        self._graphs = DecodeGraphs(decoder) if self._attention.suits_graphs else None
-        # Rows that pad a step to a graph's size write to a block of their own.
-        self._padding = Chunk(Sequence(b"", Prompt([0]), None, 1, blocks=[blocks]), 0, 1)
+        suits_graphs = self._attention.suits_graphs and decoder.suits_graphs
+        self._graphs = DecodeGraphs(decoder) if suits_graphs else None
+        # Rows that pad a step to a graph's size write to a block and a slot of their own.
+        padding = Sequence(b"", Prompt([0]), None, 1, blocks=[blocks])
+        self._padding = Chunk(padding, 0, 1, (Segment(0, 1, START_SLOT, SPARE_SLOT),))
         self._cache = KVCache(blocks + 1, block_tokens, decoder.kv_shape, placement)
+        self._states = None
+        if decoder.state_shape:
+            self._states = StateCache(state_slots, decoder.state_shape, placement)
 
     def run(self, step: Step, embeddings: ActiveEmbeddings) -> Tensor:
         """The logits of the chunks that need them, in order; then those of scored places."""
@@ -51,7 +60,9 @@ class ModelRunner:
         logit_rows: list[int] = []
         media_rows = [np.empty(0, np.int64)]
         media: list[Tensor] = []
+        segments: list[Segment] = []
         for chunk in chunks:
+            segments += [one.shifted(len(token_ids) - chunk.start) for one in chunk.segments]
             for places, rows in _media_in(chunk, embeddings):
                 media_rows.append(places - chunk.start + len(token_ids))
                 media.append(rows)
@@ -84,6 +95,7 @@ class ModelRunner:
             media=to_device(torch.cat(media), placement.device) if media else None,
             logit_rows=logit_places,
             attention=self._attention(self._cache, index),
+            recurrence=RecurrentStep(self._states, segments) if self._states else None,
         )
 
     def _uploaded(self, *arrays: Any) -> tuple[Tensor, ...]:

@@ -4,9 +4,11 @@ from collections import deque
 from dataclasses import dataclass, field
 from typing import NamedTuple
 
+from mmbatch.models.kernels.recurrent.states import Segment
 from mmbatch.pipeline.engine.block_keys import BlockChain
 from mmbatch.pipeline.engine.block_pool import BlockPool
 from mmbatch.pipeline.engine.sequence import Sequence
+from mmbatch.pipeline.engine.state_pool import StatePool
 
 MOST_SCORED = 256  # about this many tokens of a step get logits for choices, which take memory
 
@@ -18,6 +20,7 @@ class Chunk:
     sequence: Sequence
     start: int
     stop: int
+    segments: tuple[Segment, ...] = ()  # the same tokens, for recurrent layers
 
     @property
     def needs_logits(self) -> bool:
@@ -57,6 +60,7 @@ class CachedPrefix(NamedTuple):
     blocks: list[int]
     partial_block: int = 0
     partial_tokens: int = 0
+    known_tokens: int = 0  # that it has KV of, even where the prompt can't go on from there
 
 
 class Scheduler:
@@ -65,6 +69,7 @@ class Scheduler:
     A sequence is admitted only when all before it are scheduled to their end, and a block is
     offered for reuse as soon as it is scheduled. So rows that share a prefix never miss together.
     Whole blocks are shared; from the block where two prompts part, the common tokens are copied.
+    A model with recurrent layers has `states`, and can go on only from where it has a snapshot.
     """
 
     def __init__(
@@ -74,8 +79,10 @@ class Scheduler:
         batch_tokens: int,
         max_sequences: int,
         end_tokens: frozenset[int],
+        states: StatePool | None = None,
     ) -> None:
         self.pool = pool
+        self.states = states
         self.block_tokens = block_tokens
         self.batch_tokens = batch_tokens
         self.max_sequences = max_sequences
@@ -86,11 +93,15 @@ class Scheduler:
     def __len__(self) -> int:
         return len(self.waiting) + len(self.running)
 
+    def has_room_for(self, sequence: Sequence) -> bool:
+        """Whether it fits with the whole pool to itself."""
+        return self._blocks_for(sequence) <= self.pool.size
+
     def schedule(self) -> Step:
         """The next step. It must be completed before another is scheduled."""
         step = Step()
         budget = self.batch_tokens
-        while self.waiting and self._blocks_for(self.waiting[0]) > self.pool.size:
+        while self.waiting and not self.has_room_for(self.waiting[0]):
             step.ended.append(self._end_for_room(self.waiting.popleft()))
         preempted = self._grow_running(step)
         for sequence in self.running:
@@ -135,6 +146,8 @@ class Scheduler:
         """
         for block in sequence.blocks:
             self.pool.withdraw(block)
+        if self.states:
+            self.states.withdraw(sequence)
         self._release(sequence)
         sequence.take_back_end()
         sequence.chain = None
@@ -167,29 +180,32 @@ class Scheduler:
         scored = sum(len(chunk.scored) for chunk in step.chunks)
         while self.waiting and budget and len(self.running) < self.max_sequences:
             sequence = self.waiting[0]
-            if scored >= MOST_SCORED or not self._allocate(sequence, step):
+            if scored >= MOST_SCORED or not self._allocate(sequence, step, sequence.length):
                 break
             self.running.append(self.waiting.popleft())
             budget -= self._advance(sequence, budget, step)
             scored += len(step.chunks[-1].scored)
 
-    def _allocate(self, sequence: Sequence, step: Step) -> bool:
+    def _allocate(self, sequence: Sequence, step: Step, most_cached: int) -> bool:
         """Give a waiting sequence all its blocks, cached where possible. False if too few."""
-        shared, source, copied = self._cached_prefix(sequence)
+        shared, source, copied, known_tokens = self._cached_prefix(sequence, most_cached)
         fresh = self._blocks_for(sequence) - len(shared)
         idle_shared = sum(not self.pool.holders[block] for block in shared)
         spare = self.pool.available - fresh - idle_shared
         if spare < 0:
             return False
+        if copied and not spare and not self.pool.holders[source]:
+            # The source's own block is needed.
+            return self._allocate(sequence, step, len(shared) * self.block_tokens)
         for block in shared:
             self.pool.hold(block)
-        if copied and not spare and not self.pool.holders[source]:
-            copied = 0  # the source's own block is needed
         if copied:
             self.pool.hold(source)
             step.borrowed.append(source)
         sequence.blocks = shared + [self.pool.allocate() for _ in range(fresh)]
         sequence.computed = len(shared) * self.block_tokens + copied
+        if self.states:
+            self.states.admit(sequence, known_tokens)
         target = sequence.blocks[len(shared)]
         for offset in range(copied):
             # Copies run together, so a copy of a copy reads the original.
@@ -197,7 +213,7 @@ class Scheduler:
             step.copies[target * self.block_tokens + offset] = step.copies.get(slot, slot)
         return True
 
-    def _cached_prefix(self, sequence: Sequence) -> CachedPrefix:
+    def _cached_prefix(self, sequence: Sequence, most: int) -> CachedPrefix:
         chain = sequence.chain
         if not chain:
             return CachedPrefix([])
@@ -209,12 +225,15 @@ class Scheduler:
             length += tokens
             if tokens < self.block_tokens:
                 break
-        length = min(length, sequence.first_with_logits)
+        known_tokens = min(length, sequence.first_with_logits)
+        length = min(known_tokens, most)
         span = sequence.span_across(length)
         if span:
             length = span.start
+        if self.states:
+            length = self.states.longest_prefix(chain, length)
         whole, rest = divmod(length, self.block_tokens)
-        return CachedPrefix(blocks[:whole], blocks[whole] if rest else 0, rest)
+        return CachedPrefix(blocks[:whole], blocks[whole] if rest else 0, rest, known_tokens)
 
     def _advance(self, sequence: Sequence, budget: int, step: Step) -> int:
         """Schedule a sequence's next tokens. Returns how much of `budget` that takes."""
@@ -223,9 +242,13 @@ class Scheduler:
         span = sequence.span_across(stop)
         if span:  # its first token needs the KV of its last, so the step passes its budget
             stop = span.stop
+        if self.states and sequence.branch and stop > sequence.prompt_length:
+            stop = sequence.length  # no one state could stand for a part of a tree
         sequence.computed = stop
         if stop > start:
-            step.chunks.append(Chunk(sequence, start, stop))
+            states = self.states
+            segments = states.segments(sequence, start, stop, self.waiting) if states else ()
+            step.chunks.append(Chunk(sequence, start, stop, segments))
         if sequence.chain and start < sequence.prompt_length:
             self._offer_blocks(sequence, sequence.chain, start)
         return min(stop - start, budget)
@@ -244,6 +267,8 @@ class Scheduler:
         while sequence.blocks:
             self.pool.release(sequence.blocks.pop())
         sequence.computed = 0
+        if self.states:
+            self.states.release(sequence)
 
     def _blocks_for(self, sequence: Sequence) -> int:
         return (sequence.length + self.block_tokens - 1) // self.block_tokens

@@ -5,18 +5,21 @@ import math
 from collections import Counter
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack, closing
+from functools import cached_property
 from itertools import groupby
 from typing import Any, NamedTuple
 
 from mmbatch.models.hardware import choose_placement
 from mmbatch.models.inputs.layout import ItemKey, ItemLayout, Prompt
 from mmbatch.models.inputs.processed import Processed
+from mmbatch.models.nn.layers.delta_net import recurrent_layers
 from mmbatch.pipeline.answers.answerer import Answerers
 from mmbatch.pipeline.engine.block_keys import BlockChain, BlockKey
 from mmbatch.pipeline.engine.block_pool import BlockPool
 from mmbatch.pipeline.engine.engine import StepSizes
 from mmbatch.pipeline.engine.scheduler import Scheduler
 from mmbatch.pipeline.engine.sequence import Sequence
+from mmbatch.pipeline.engine.state_pool import StatePool
 from mmbatch.pipeline.keys import Digest, hash_fields
 from mmbatch.pipeline.media.content import Content
 from mmbatch.pipeline.protocol import Layouts, Prepared, Setup, Shard
@@ -71,17 +74,11 @@ class Forecast:
         self.placement = choose_placement("auto" if setup.remote else setup.device, setup.precision)
         self.counts: Counter[str] = Counter()
         self.most_item_tokens = self._prepare_stage.most_tokens
-        self._prefix_cache = setup.engine.prefix_cache
+        self._settings = setup.engine
         self._answerers = Answerers(self._family, setup.answering)
         self._keys = setup.item_keys(self.placement.arithmetic)
         self._recent: dict[Item, Processed] = {}
-        sizes = StepSizes.choose(setup.engine, self.placement)
-        kv_tokens = setup.engine.kv_tokens or sizes.useful_kv_tokens(self._family.context_tokens)
-        self._block_tokens = setup.engine.block_tokens
-        pool = BlockPool(math.ceil(kv_tokens / self._block_tokens))
-        self._scheduler = Scheduler(
-            pool, self._block_tokens, sizes.batch_tokens, sizes.max_sequences, frozenset()
-        )
+        self._arrived: list[Sequence] = []
         with ExitStack() as files:
             self._distinct = files.enter_context(closing(DistinctCounter()))
             self._store = None
@@ -109,6 +106,8 @@ class Forecast:
                     self._count_encoding(item, prepared.keys[item])
             self._count_repeats(request, layouts)
             yield Measured(request, self._count_prefill(request, prompt, passes), passes)
+        if self._arrived:
+            self._schedule_arrived()
 
     def prompt_text(self, request: Request, content_of: ContentOf) -> str | None:
         """None if the request would fail. It adds to no count."""
@@ -119,6 +118,17 @@ class Forecast:
 
     def close(self) -> None:
         self._files.close()
+
+    @cached_property
+    def _scheduler(self) -> Scheduler:
+        sizes = StepSizes.choose(self._settings, self.placement)
+        kv_tokens = self._settings.kv_tokens or sizes.useful_kv_tokens(self._family.context_tokens)
+        block_tokens = self._settings.block_tokens
+        pool = BlockPool(math.ceil(kv_tokens / block_tokens))
+        states = None
+        if recurrent_layers(self._family.config.get_text_config()):
+            states = StatePool(sizes.max_sequences, sizes.useful_snapshots())
+        return Scheduler(pool, block_tokens, *sizes, frozenset(), states)
 
     def _prepare(self, requests: list[Request], content_of: ContentOf) -> _PreparedShard:
         items = distinct_items(requests)
@@ -168,20 +178,26 @@ class Forecast:
         answerer = self._answerers(request.task, "")
         tree = answerer.rules.choices
         branches = len(tree.branches) if tree else 1
-        if prompt.attended or not self._prefix_cache:
+        if prompt.attended or not self._settings.prefix_cache:
             self.counts["prefill_tokens"] += len(prompt.token_ids) * passes * branches
             return prompt
-        chain = BlockChain(prompt, BlockKey(prompt.adapter.encode()), self._block_tokens)
+        chain = BlockChain(prompt, BlockKey(prompt.adapter.encode()), self._settings.block_tokens)
         sequence = Sequence(b"", prompt, chain, max_tokens=1)
-        self._scheduler.waiting.append(sequence)
+        if not self._scheduler.has_room_for(sequence):
+            sequence.finish_reason = "no room"
+            return answerer.answer(sequence)
+        self._arrived.append(sequence)
+        self.counts["prefill_tokens"] += branches - 1  # each needs the last token's logits
+        return prompt
+
+    def _schedule_arrived(self) -> None:
+        """A shard's rows wait together, as in a run, so the scheduler sees where they part."""
+        self._scheduler.waiting += self._arrived
+        self._arrived = []
         while len(self._scheduler):
             step = self._scheduler.schedule()
             self.counts["prefill_tokens"] += step.prefill_tokens
             self._scheduler.complete(step, [0 for chunk in step.chunks if chunk.needs_logits])
-        if sequence.finish_reason == "no room":
-            return answerer.answer(sequence)
-        self.counts["prefill_tokens"] += branches - 1  # each needs the last token's logits
-        return prompt
 
     def _count_repeats(self, request: Request, layouts: Layouts) -> None:
         """Tokens of items that are computed again only because the text before them differs."""

@@ -59,10 +59,18 @@ def save_sensitive(model, folder, seed=0, gain=1.5):
     """With the default initialisation, a wrong image or position would barely move a logit."""
     generator = torch.Generator().manual_seed(seed)
     embeddings = {id(m.weight) for m in model.modules() if isinstance(m, torch.nn.Embedding)}
+    norms = ("Qwen3_5RMSNorm", "Qwen3_5MoeRMSNorm")
+    zero_centred = {id(m.weight) for m in model.modules() if type(m).__name__ in norms}
     for name, parameter in model.named_parameters():
         noise = torch.randn(parameter.shape, generator=generator)
         if id(parameter) in embeddings:
             parameter.data = noise * 0.1
+        elif ".experts." in name:
+            parameter.data = noise * gain / parameter.shape[-1] ** 0.5
+        elif name.endswith("A_log"):  # from heads that remember all to ones that soon forget
+            parameter.data = torch.linspace(-6, 0.5, len(noise))
+        elif id(parameter) in zero_centred:
+            parameter.data = noise * 0.2
         elif parameter.ndim > 1:
             parameter.data = noise * gain / parameter[0].numel() ** 0.5
         else:
@@ -163,12 +171,14 @@ TEXT_TEMPLATE = (
 )
 
 
-def _qwen_vl(folder, name, vision, text=None, video_processor="Qwen2VLVideoProcessor"):
+def _qwen_vl(
+    folder, name, vision, text=None, video_processor="Qwen2VLVideoProcessor", processor=None
+):
     tokenizer = make_tokenizer(
         [*QWEN_TOKENS, "<|image_pad|>", "<|video_pad|>"], eos_token="<|im_end|>"
     )
     sizes = {"patch_size": 8, "size": {"shortest_edge": 256, "longest_edge": 20_000}}
-    getattr(transformers, f"{name}Processor")(
+    getattr(transformers, f"{processor or name}Processor")(
         transformers.Qwen2VLImageProcessor(**sizes),
         tokenizer,
         getattr(transformers, video_processor)(**sizes),
@@ -208,10 +218,10 @@ def qwen3_vl(folder):
     return _qwen_vl(folder, "Qwen3VL", vision, text, "Qwen3VLVideoProcessor")
 
 
-def _text_model(folder, name, rope=None, **settings):
+def _text_model(folder, name, rope=None, config_name=None, **settings):
     tokenizer = make_tokenizer(QWEN_TOKENS[:2], eos_token="<|im_end|>", chat_template=TEXT_TEMPLATE)
     tokenizer.save_pretrained(folder)
-    config = getattr(transformers, f"{name}Config")(
+    config = getattr(transformers, f"{config_name or name}Config")(
         **TEXT,
         vocab_size=len(tokenizer) + 2,
         eos_token_id=tokenizer.eos_token_id,
@@ -233,6 +243,57 @@ def qwen2(folder):
 def qwen3(folder):
     rope = {"rope_type": "yarn", "factor": 4.0, "original_max_position_embeddings": 256}
     return _text_model(folder, "Qwen3", rope, head_dim=16)
+
+
+EXPERTS = {"num_experts": 6, "num_experts_per_tok": 2, "moe_intermediate_size": 24}
+SHARED_EXPERT = {**EXPERTS, "shared_expert_intermediate_size": 40}
+DELTA_NET = {
+    "head_dim": 32,
+    "layer_types": ["linear_attention", "linear_attention", "full_attention", "linear_attention"],
+    "linear_num_key_heads": 2,
+    "linear_num_value_heads": 4,
+    "linear_key_head_dim": 16,
+    "linear_value_head_dim": 12,
+}
+PARTLY_ROTARY = {"partial_rotary_factor": 0.5, "mrope_section": [3, 3, 2]}
+
+
+def qwen3_moe(folder):
+    """Only its second layer has experts."""
+    layers = {"decoder_sparse_step": 2, "mlp_only_layers": [3]}
+    return _text_model(folder, "Qwen3Moe", head_dim=16, **EXPERTS, **layers)
+
+
+def qwen3_5_text(folder):
+    return _text_model(folder, "Qwen3_5", PARTLY_ROTARY, "Qwen3_5Text", **DELTA_NET)
+
+
+def qwen3_5_moe_text(folder):
+    settings = DELTA_NET | SHARED_EXPERT
+    return _text_model(folder, "Qwen3_5Moe", PARTLY_ROTARY, "Qwen3_5MoeText", **settings)
+
+
+def _like_qwen3_vl(folder, name, text, rope, **vision):
+    vision |= {"hidden_size": 32, "intermediate_size": 48, "out_hidden_size": 48}
+    vision |= {"num_position_embeddings": 16}
+    text = {**text, "rope_parameters": {"rope_type": "default", "rope_theta": 100.0, **rope}}
+    return _qwen_vl(folder, name, vision, text, "Qwen3VLVideoProcessor", "Qwen3VL")
+
+
+def qwen3_vl_moe(folder):
+    """Its experts' first weights are square, so their shape hides how they lie."""
+    text = {"head_dim": 16, "mlp_only_layers": [1], **EXPERTS}
+    rope = {"mrope_section": [4, 2, 2]}
+    return _like_qwen3_vl(folder, "Qwen3VLMoe", text, rope, deepstack_visual_indexes=[0, 2])
+
+
+def qwen3_5(folder):
+    return _like_qwen3_vl(folder, "Qwen3_5", DELTA_NET, PARTLY_ROTARY)
+
+
+def qwen3_5_moe(folder):
+    text = DELTA_NET | SHARED_EXPERT | {"layer_types": ["linear_attention", "full_attention"] * 2}
+    return _like_qwen3_vl(folder, "Qwen3_5Moe", text, PARTLY_ROTARY)
 
 
 PHI4_TEMPLATE = (

@@ -36,6 +36,8 @@ def plan(jobs, rows, **settings):
         ("smolvlm", "image", {"prompt": None, "tasks": {"x": "{a}{q}", "y": "{a}Why?"}}),
         ("smolvlm", "video", {}),
         ("qwen3_vl", "video", {}),
+        ("qwen3_5", "image", {}),
+        ("qwen3_5", "video", {"choices": [f"{n} a" for n in range(200)]}),
         ("phi4", "audio", {}),
         ("whisper", "speech", {"prompt": "{a}", "system": None}),
     ],

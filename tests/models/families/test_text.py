@@ -4,6 +4,7 @@ import shutil
 import pytest
 
 from mmbatch import JobError
+from tests.pipeline.answers.test_choices import expected_scores
 from tests.support.jobs import SYSTEM, assert_matches, chat_of, questions
 
 pytestmark = pytest.mark.usefixtures("no_fallback")
@@ -12,7 +13,9 @@ ROWS = [{"text": text} for text in TEXTS]
 
 
 @pytest.mark.parametrize("engine", [{}, {"prefix_cache": False, "batch_tokens": 16}])
-@pytest.mark.parametrize("family", ["llama", "qwen2", "qwen3"])
+@pytest.mark.parametrize(
+    "family", ["llama", "qwen2", "qwen3", "qwen3_moe", "qwen3_5_text", "qwen3_5_moe_text"]
+)
 def test_logits(jobs, checkpoint, family, engine, kernel_set):
     result = jobs.run(ROWS, model=checkpoint(family), prompt="{text}", system=SYSTEM, engine=engine)
     assert_matches(result, checkpoint(family), [chat_of(text, system=SYSTEM) for text in TEXTS])
@@ -32,14 +35,26 @@ def changed(checkpoint, folder, **keys):
     return folder
 
 
-def test_a_sliding_window_ends_the_context(jobs, checkpoint, tmp_path):
-    keys = {
-        "use_sliding_window": True,
-        "sliding_window": 64,
-        "layer_types": ["sliding_attention"] * 4,
-    }
-    errors = jobs.run(
-        ROWS, model=changed(checkpoint("qwen2"), tmp_path / "m", **keys), prompt="{text}"
-    ).column("error")
-    assert errors[:2] == [None, None]
-    assert "context length of 64" in errors[2]
+WINDOW = {"use_sliding_window": True, "sliding_window": 20}
+BY_LAYER = {**WINDOW, "layer_types": ["full_attention", "sliding_attention"] * 2}
+
+
+@pytest.mark.parametrize(
+    ("family", "keys"),
+    [("qwen2", BY_LAYER), ("qwen3_moe", {**WINDOW, "norm_topk_prob": True}), ("llama", WINDOW)],
+)
+def test_logits_beyond_a_sliding_window(jobs, checkpoint, tmp_path, family, keys, kernel_set):
+    """Llama has no windows, whatever its configuration says."""
+    model = changed(checkpoint(family), tmp_path / "m", **keys)
+    result = jobs.run(
+        ROWS, model=model, prompt="{text}", system=SYSTEM, engine={"batch_tokens": 50}
+    )
+    assert_matches(result, model, [chat_of(text, system=SYSTEM) for text in TEXTS])
+
+
+def test_choices_beyond_a_sliding_window(jobs, checkpoint, tmp_path, kernel_set):
+    model = changed(checkpoint("qwen2"), tmp_path / "m", **BY_LAYER)
+    choices = ["cat in the image", "cat in this video", "car", "no"]
+    row = jobs.run(ROWS[2:], model=model, prompt="{text}", choices=choices).rows[0]
+    expected = expected_scores(model, chat_of(TEXTS[2]), choices)
+    assert row["response_scores"] == pytest.approx(expected, rel=2e-4, abs=0)

@@ -36,6 +36,9 @@ def expected_scores(folder, chat, choices):
         ("smolvlm", {"prefix_cache": False, "kv_tokens": 160}),
         ("qwen2_5_vl", {}),
         ("qwen3_vl", {}),
+        ("qwen3_5", {}),
+        ("qwen3_5", {"batch_tokens": 7, "block_tokens": 4}),
+        ("qwen3_5", {"prefix_cache": False}),
     ],
 )
 def test_probabilities_match_transformers(jobs, checkpoint, name, engine):

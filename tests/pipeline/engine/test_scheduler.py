@@ -6,10 +6,13 @@ from collections import Counter
 import pytest
 
 from mmbatch.models.inputs.layout import PlacedItem, Prompt, Run
+from mmbatch.models.kernels.recurrent.groups import in_groups
+from mmbatch.models.kernels.recurrent.states import START_SLOT
 from mmbatch.pipeline.engine.block_keys import BlockChain
 from mmbatch.pipeline.engine.block_pool import BlockPool
 from mmbatch.pipeline.engine.scheduler import Scheduler
 from mmbatch.pipeline.engine.sequence import Sequence
+from mmbatch.pipeline.engine.state_pool import StatePool
 
 END, MEDIA = 0, 9
 
@@ -19,9 +22,12 @@ class Simulation:
         rng = self.rng = random.Random(seed)
         self.block_tokens, self.budget = rng.choice([1, 2, 4, 16]), rng.choice([1, 3, 16, 500])
         self.pool = BlockPool(rng.choice([24, 48, 400]) // self.block_tokens)
+        most = rng.choice([1, 4, 64])
+        states = StatePool(most, rng.choice([1, 3, 32])) if seed % 3 == 1 else None
         self.scheduler = Scheduler(
-            self.pool, self.block_tokens, self.budget, rng.choice([1, 4, 64]), frozenset([END])
+            self.pool, self.block_tokens, self.budget, most, frozenset([END]), states
         )
+        self.states = {START_SLOT: ([], [])}
         self.has_spans = seed % 3 == 0
         self.slots = [None] * (self.pool.size * self.block_tokens)
 
@@ -66,10 +72,27 @@ class Simulation:
         for sequence in self.scheduler.running:
             for index in range(sequence.computed):
                 assert self.slots[self.slot(sequence, index)] == self.prefix(sequence, index)
+        if self.scheduler.states:
+            self.advance_states(step)
         tokens = [self.rng.randint(0, 8) for chunk in step.chunks if chunk.needs_logits]
         ended = self.scheduler.complete(step, tokens)
         self.check_conservation([])
         return ended
+
+    def advance_states(self, step):
+        """Group by group, as the layers do. Each segment must find the prefix before it."""
+        owners = {}
+        for chunk in step.chunks:
+            covered = [at for one in chunk.segments for at in range(one.start, one.stop)]
+            assert covered == list(range(chunk.start, chunk.stop))
+            owners |= {id(segment): chunk.sequence for segment in chunk.segments}
+        for group in in_groups([segment for chunk in step.chunks for segment in chunk.segments]):
+            assert len({segment.target for segment in group}) == len(group)
+            for segment in self.rng.sample(group, len(group)):
+                sequence = owners[id(segment)]
+                assert self.states[segment.source] == self.prefix(sequence, segment.start - 1)
+                assert START_SLOT < segment.target < self.scheduler.states.size
+                self.states[segment.target] = self.prefix(sequence, segment.stop - 1)
 
     def check_conservation(self, borrowed):
         held = Counter(block for running in self.scheduler.running for block in running.blocks)
@@ -78,8 +101,8 @@ class Simulation:
         assert self.pool.available + len(held) == self.pool.size
 
 
-@pytest.mark.parametrize("seed", range(120))
-def test_blocks_are_conserved_kv_is_right_and_every_request_ends(seed):
+@pytest.mark.parametrize("seed", range(180))
+def test_blocks_are_conserved_kv_and_states_are_right_and_every_request_ends(seed):
     simulation = Simulation(seed)
     sequences = [simulation.new_sequence() for _ in range(30)]
     arriving, ended = list(sequences), []
@@ -105,6 +128,54 @@ def test_rows_that_arrive_together_share_their_prefix_to_the_token():
         prompt = Prompt([*range(37), last, last])
         scheduler.waiting.append(Sequence(b"", prompt, BlockChain(prompt, b"root", 16), 1))
     assert [(c.start, c.stop) for c in scheduler.schedule().chunks] == [(0, 39), (37, 39), (37, 39)]
+
+
+def prefill_of(scheduler, *prompts):
+    """What each of the prompts, which arrive together, computes."""
+    for prompt in prompts:
+        scheduler.waiting.append(Sequence(b"", prompt, BlockChain(prompt, b"root", 16), 1))
+    step = scheduler.schedule()
+    scheduler.complete(step, [1] * len(prompts))
+    return [chunk.stop - chunk.start for chunk in step.chunks]
+
+
+def asking(item, *question):
+    """A system prompt of 21 tokens, an item of 30, and a question."""
+    placed = PlacedItem(bytes([item]) * 32, (Run(21, 30),))
+    return Prompt([*range(10, 31), *[MEDIA] * 30, *question], (placed,))
+
+
+def recurrent_scheduler(snapshots=32):
+    return Scheduler(BlockPool(400), 16, 5000, 64, frozenset(), StatePool(64, snapshots))
+
+
+def test_states_are_kept_where_waiting_rows_part():
+    prompts = [
+        asking(1, 1, 2, 3),
+        asking(1, 1, 2, 4),
+        asking(1, 5, 6),
+        asking(1, 5, 6),
+        asking(2, 1),
+    ]
+    assert prefill_of(recurrent_scheduler(), *prompts) == [54, 1, 2, 1, 31]
+
+
+def test_rows_that_come_later_find_states_around_an_item():
+    scheduler = recurrent_scheduler()
+    prompts = [asking(1, 1, 2), asking(1, 3, 4), asking(2, 1, 2)]
+    assert [prefill_of(scheduler, prompt) for prompt in prompts] == [[53], [2], [32]]
+
+
+def test_texts_that_come_one_by_one_show_where_they_part():
+    scheduler = recurrent_scheduler()
+    prompts = [Prompt([*range(37), last, last]) for last in (1, 2, 3)]
+    assert [prefill_of(scheduler, prompt) for prompt in prompts] == [[39], [39], [2]]
+
+
+def test_the_state_after_the_system_prompt_outlives_those_after_it():
+    scheduler = recurrent_scheduler(snapshots=4)
+    prefill_of(scheduler, *(asking(1, first, last) for first in range(9) for last in (1, 2)))
+    assert prefill_of(scheduler, asking(1, 99), asking(2, 1)) == [1, 31]
 
 
 def test_the_longest_idle_block_is_evicted_first():

@@ -1,0 +1,1 @@
+"""Gated DeltaNet layers on a packed batch, with their states in slots."""
