@@ -44,6 +44,9 @@ FAMILIES = {
     "qwen2_vl": FamilyEntry("Qwen2-VL", "qwen_vl.Qwen2VL", VISUAL),
     "qwen2_5_vl": FamilyEntry("Qwen2.5-VL", "qwen_vl.Qwen25VL", VISUAL),
     "qwen3_vl": FamilyEntry("Qwen3-VL", "qwen_vl.Qwen3VL", VISUAL),
+    "qwen3_vl_moe": FamilyEntry("Qwen3-VL", "qwen3_5.Qwen3VLMoe", VISUAL),
+    "qwen3_5": FamilyEntry("Qwen3.5 and 3.6", "qwen3_5.Qwen35", VISUAL),
+    "qwen3_5_moe": FamilyEntry("Qwen3.5 and 3.6", "qwen3_5.Qwen35Moe", VISUAL),
     "phi4_multimodal": FamilyEntry(
         "Phi-4-multimodal", "phi4.family.Phi4", ("image", "audio"), ("vision-lora", "speech-lora")
     ),
@@ -52,6 +55,9 @@ FAMILIES = {
     "llama": FamilyEntry("Llama", "text.TextModel", ()),
     "qwen2": FamilyEntry("Qwen2 and Qwen2.5", "text.TextModel", ()),
     "qwen3": FamilyEntry("Qwen3", "text.TextModel", ()),
+    "qwen3_moe": FamilyEntry("Qwen3", "text.TextModel", ()),
+    "qwen3_5_text": FamilyEntry("Qwen3.5 and 3.6 without an encoder", "qwen3_5.Qwen35Text", ()),
+    "qwen3_5_moe_text": FamilyEntry("Qwen3.5 and 3.6 without an encoder", "qwen3_5.Qwen35Text", ()),
 }
 
 
