@@ -90,7 +90,7 @@ class StatePool:
     def withdraw(self, sequence: Sequence) -> None:
         """Forget the snapshots on a running sequence's way."""
         key = self._running[sequence].latest
-        while key in self._snapshots:
+        while key and key in self._snapshots:
             snapshot = self._snapshots.pop(key)
             self._blank.append(snapshot.slot)
             key = snapshot.before
@@ -131,6 +131,6 @@ class StatePool:
         return slot
 
     def _use(self, key: PrefixKey | None) -> None:
-        while key in self._snapshots:
+        while key and key in self._snapshots:
             self._snapshots.move_to_end(key)
             key = self._snapshots[key].before

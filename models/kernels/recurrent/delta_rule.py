@@ -76,7 +76,7 @@ def by_blocks(tokens: Tokens, matrices: Tensor, ancestry: Tensor | None = None) 
         changes = to_changes[:, block] @ errors
         results.append((early_queries[:, block] @ state).baddbmm_(from_changes[:, block], changes))
         state.mul_(kept[:, block, -1:]).baddbmm_(late_keys[:, block].mT, changes)
-    return torch.cat(results, 1).unflatten(0, (segments, heads))
+    return torch.cat(results, 1).view(segments, heads, length, -1)
 
 
 def _decays(logs: Tensor) -> Tensor:

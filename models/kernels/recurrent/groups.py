@@ -76,8 +76,8 @@ def indices_of(segments: list[Segment], tail_tokens: int) -> Group[Ints]:
     lineages = np.empty(0, np.int64)
     if is_tree:
         horizons = np.tile(np.arange(1, width + 1), (len(segments), 1))
-        for line, segment in zip(horizons, segments, strict=True):
-            line[: segment.length] = segment.horizons
+        for line, segment in enumerate(segments):
+            horizons[line, : segment.length] = segment.horizons
         lineages = line_starts + _lineages(horizons, tail_tokens)
     return Group(
         sources=sources,

@@ -7,13 +7,22 @@ import pytest
 import safetensors.torch
 import torch
 
+from mmbatch.models.families.qwen3_5 import Qwen35Text
 from mmbatch.models.hardware import Placement
+from mmbatch.models.inputs.layout import Prompt
 from mmbatch.models.kernels.gathered import GatheredAttention
+from mmbatch.models.kernels.grouped import StackedLinear
+from mmbatch.models.nn.layers import mlp
 from mmbatch.pipeline.engine import graphs, model_runner
+from mmbatch.pipeline.engine.block_keys import BlockChain
+from mmbatch.pipeline.engine.block_pool import BlockPool
 from mmbatch.pipeline.engine.model_runner import ModelRunner
 from mmbatch.pipeline.engine.scheduler import Scheduler
+from mmbatch.pipeline.engine.sequence import Sequence
+from mmbatch.pipeline.engine.state_pool import StatePool
 from tests.models.families.test_text import changed
 from tests.models.families.test_visual import CHATS, run
+from tests.models.kernels.test_devices import OneDevice
 from tests.pipeline.answers.test_choices import expected_scores
 from tests.pipeline.engine.test_not_finite import CAUSE, FORMS, QUESTIONS
 from tests.support.faulty import with_faulty_token
@@ -135,6 +144,24 @@ def test_a_captured_step_advances_its_states_once(jobs, checkpoint, monkeypatch,
     result = jobs.run(ROWS, model=model, system=SYSTEM, engine=engine, max_tokens=9)
     assert_matches(result, model, ROW_CHATS)
     assert len(replays) == 1 if is_faulty else len(replays) > 12
+
+
+def test_no_step_reads_from_the_device(checkpoint, monkeypatch):
+    """The meta device has no values to give, and shows tensors that were left on the CPU."""
+    monkeypatch.setattr(mlp, "make_grouped_linear", StackedLinear)
+    placement, states = Placement(torch.device("meta"), torch.bfloat16), StatePool(8, 4)
+    decoder = Qwen35Text(checkpoint("qwen3_5_moe_text"), {}).load_decoder(placement)
+    runner = ModelRunner(decoder, 32, 16, states.size)
+    scheduler = Scheduler(BlockPool(32), 16, 500, 8, frozenset(), states)
+    for last in (1, 2):
+        prompt = Prompt([*range(70), last])
+        scheduler.waiting.append(Sequence(b"", prompt, BlockChain(prompt, b"", 16), 4))
+    with OneDevice():
+        for _ in range(2):
+            step = scheduler.schedule()
+            logits = runner.run(step, {})
+            assert (logits.device.type, logits.dtype, len(logits)) == ("meta", torch.bfloat16, 2)
+            scheduler.complete(step, [1, 2])
 
 
 def test_bfloat16_is_as_near_as_transformers(jobs, checkpoint):
