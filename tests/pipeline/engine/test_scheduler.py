@@ -11,7 +11,7 @@ from mmbatch.models.kernels.recurrent.states import START_SLOT
 from mmbatch.pipeline.engine.block_keys import BlockChain
 from mmbatch.pipeline.engine.block_pool import BlockPool
 from mmbatch.pipeline.engine.scheduler import Scheduler
-from mmbatch.pipeline.engine.sequence import Sequence
+from mmbatch.pipeline.engine.sequence import NO_TOKEN, Sequence
 from mmbatch.pipeline.engine.state_pool import StatePool
 
 END, MEDIA = 0, 9
@@ -176,6 +176,16 @@ def test_the_state_after_the_system_prompt_outlives_those_after_it():
     scheduler = recurrent_scheduler(snapshots=4)
     prefill_of(scheduler, *(asking(1, first, last) for first in range(9) for last in (1, 2)))
     assert prefill_of(scheduler, asking(1, 99), asking(2, 1)) == [1, 31]
+
+
+def test_a_spoiled_row_leaves_no_state_behind():
+    scheduler, prompt = recurrent_scheduler(), asking(1, 1, 2)
+    chain = BlockChain(prompt, b"root", 16)
+    scheduler.waiting.append(Sequence(b"", prompt, chain, 1))
+    step = scheduler.schedule()
+    assert scheduler.states.longest_prefix(chain, 53) == 51
+    scheduler.complete(step, [NO_TOKEN])
+    assert scheduler.states.longest_prefix(chain, 53) == 0
 
 
 def test_the_longest_idle_block_is_evicted_first():
