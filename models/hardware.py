@@ -85,6 +85,7 @@ def choose_placement(device: str = "auto", precision: str = "auto", index: int =
         raise JobError("The job asks for device cuda, but torch sees no GPU. Use --device cpu.")
     if device != "cpu" and torch.cuda.is_available():
         chosen = torch.device("cuda", index)
+        torch.backends.cuda.enable_cudnn_sdp(False)  # it would plan again for each new shape
         native = torch.cuda.is_bf16_supported(including_emulation=False)
         fastest = torch.bfloat16 if native else torch.float16
     else:
