@@ -76,9 +76,13 @@ class Weights:
 
     def bulk_linear(self, *names: str) -> Linear:
         """Like `linear`, for the layers that hold an encoder's work. They may compute in int8."""
+        return self.bulk_layer(*self._joined(names))
+
+    def bulk_layer(self, weight: torch.Tensor, bias: torch.Tensor | None) -> Linear:
+        """Like `bulk_linear`, from tensors that the caller has read."""
         if self.placement.int8:
-            return make_int8_linear(*self._joined(names))
-        return self.linear(*names, many_rows=True)
+            return make_int8_linear(weight, bias)
+        return make_linear(weight, bias, many_rows=True)
 
     def module(self, build: Callable[[Any], torch.nn.Module], config: Any) -> Any:
         """One of transformers' modules, filled with these weights."""
@@ -88,14 +92,12 @@ class Weights:
         return module.to(self.placement.device).eval().requires_grad_(False)
 
     def encoder_module(self, build: Callable[[Any], torch.nn.Module], config: Any) -> Any:
-        """Like `module`. In int8, the linear layers of its transformer blocks are replaced."""
+        """Like `module`, with tuned linear layers in its transformer blocks."""
         module = self.module(build, config)
-        if not self.placement.int8:
-            return module
         for name, layer in module.named_modules():
             if type(layer) is torch.nn.Linear and _IN_A_BLOCK.search(name):
-                quantised = make_int8_linear(layer.weight, layer.bias)
-                layer.forward = partial(_on_any_shape, quantised)  # type: ignore[method-assign]
+                tuned = self.bulk_layer(layer.weight.detach(), layer.bias)
+                layer.forward = partial(_on_any_shape, tuned)  # type: ignore[method-assign]
                 layer.weight.data = layer.weight.new_empty(0)  # its type is still asked for
         return module
 
