@@ -107,6 +107,7 @@ class Setup:
     def item_keys(self, arithmetic: str) -> ItemKeys:
         """`arithmetic` is the precision that the replica's hardware makes of the job's."""
         fingerprint = self.checkpoint.encoder_fingerprint(self.fingerprint)
+        arithmetic += self.family().encoder_revision(int8=self.precision == "int8")
         return ItemKeys(fingerprint, arithmetic, self.processor, self.image, self.video)
 
 
