@@ -1,21 +1,23 @@
 """Qwen2-VL, Qwen2.5-VL and Qwen3-VL: a grid of embeddings, with positions on three axes."""
 
 import dataclasses
-import importlib
 from collections.abc import Sequence
 from functools import partial
+from itertools import islice
 from typing import Any, ClassVar
 
 import numpy as np
 import torch
 
 from mmbatch.models.families.base import EMBEDDINGS, Embeddings, Encoder, Family
-from mmbatch.models.hardware import Placement, to_device
+from mmbatch.models.hardware import Placement
 from mmbatch.models.inputs.layout import Ints, ItemLayout, embedding_places, spread_positions
-from mmbatch.models.inputs.pixels import KEEP_BYTES, pack_pixels, unpack_pixels
+from mmbatch.models.inputs.pixels import KEEP_BYTES, Pixels, pack_pixels
 from mmbatch.models.inputs.processed import Processed
 from mmbatch.models.inputs.processor_settings import video_arguments
 from mmbatch.models.nn.decoder import Decoder
+from mmbatch.models.nn.packs import encode_in_packs
+from mmbatch.models.nn.qwen_vision import Frame, Qwen2Vision, Qwen3Vision, Qwen25Vision
 
 START = "<|vision_start|>"
 END = "<|vision_end|>"
@@ -24,7 +26,7 @@ END = "<|vision_end|>"
 class Qwen2VL(Family):
     """An image or a whole video is one run."""
 
-    vision_class: ClassVar[str] = "Qwen2VisionTransformerPretrainedModel"
+    encoder_class: ClassVar[type[Qwen2Vision]] = Qwen2Vision
 
     def placeholders(self) -> dict[str, str]:
         return {name: self._wrapped(self._token(name)) for name in ("image", "video")}
@@ -52,13 +54,12 @@ class Qwen2VL(Family):
         return Processed(modality, layout, {**arrays, "grid": grid.numpy()})
 
     def load_encoder(self, placement: Placement, modality: str) -> Encoder:
-        name = self.config.model_type
-        modeling = importlib.import_module(f"transformers.models.{name}.modeling_{name}")
-        weights = self.weights(placement).under("model.visual", "visual")
-        vision = weights.encoder_module(
-            getattr(modeling, self.vision_class), self.config.vision_config
-        )
-        return partial(_encode, vision, placement)
+        config = self.config.vision_config
+        vision = self.encoder_class(config, self.weights(placement).under("model.visual", "visual"))
+        return partial(_encode, vision, placement, config.spatial_merge_size)
+
+    def encoder_revision(self, *, int8: bool) -> str:
+        return " 2" if int8 else ""  # the first left layers with unaligned sides in floats
 
     def load_decoder(self, placement: Placement) -> Decoder:
         weights = self.weights(placement)
@@ -100,7 +101,7 @@ class Qwen2VL(Family):
 class Qwen25VL(Qwen2VL):
     """The time axis follows real time, so the same frames at another rate get other positions."""
 
-    vision_class = "Qwen2_5_VisionTransformerPretrainedModel"
+    encoder_class = Qwen25Vision
 
     def _times(self, steps: int, seconds_a_step: float) -> Ints:
         # In float32, because transformers truncates that product.
@@ -111,7 +112,7 @@ class Qwen25VL(Qwen2VL):
 class Qwen3VL(Qwen2VL):
     """Each pair of frames is a run after its timestamp. The encoder also feeds early layers."""
 
-    vision_class = "Qwen3VLVisionModel"
+    encoder_class = Qwen3Vision
 
     def video_defaults(self) -> tuple[float, int]:
         return self.setting("video", "fps"), self.setting("video", "max_frames")
@@ -126,11 +127,21 @@ class Qwen3VL(Qwen2VL):
         return axes
 
 
-def _encode(vision: Any, placement: Placement, items: Sequence[Processed]) -> list[Embeddings]:
-    results = []
-    for item in items:
-        grid = to_device(item.arrays["grid"].copy(), placement.device)
-        output = vision(unpack_pixels(item.arrays, placement).flatten(1), grid_thw=grid)
-        deepstack = output.get("deepstack_features") or []
-        results.append({EMBEDDINGS: torch.cat([output.pooler_output, *deepstack], -1)})
-    return results
+def _encode(
+    vision: Qwen2Vision, placement: Placement, merge: int, items: Sequence[Processed]
+) -> list[Embeddings]:
+    """No frame attends to another, so a video's frames may be in several packs."""
+    frames_by_item = [_frames_of(item, merge) for item in items]
+    frames = [frame for of_item in frames_by_item for frame in of_item]
+    encoded = iter(encode_in_packs(vision, frames, placement))
+    return [{EMBEDDINGS: torch.cat(list(islice(encoded, len(one))))} for one in frames_by_item]
+
+
+def _frames_of(item: Processed, merge: int) -> list[Frame]:
+    steps, height, width = item.arrays["grid"][0].tolist()
+    pixels = Pixels.of(item.arrays)
+    patches = height * width
+    return [
+        Frame(pixels.rows(step * patches, (step + 1) * patches), height, width, patches // merge**2)
+        for step in range(steps)
+    ]

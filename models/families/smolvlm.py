@@ -17,7 +17,7 @@ from mmbatch.models.hardware import Placement
 from mmbatch.models.inputs.chat import ChatFormat, LaidOutItem, TemplateOptions
 from mmbatch.models.inputs.layout import Prompt
 from mmbatch.models.inputs.message import Message, items_of
-from mmbatch.models.inputs.pixels import KEEP_BYTES, pack_pixels, unpack_pixels
+from mmbatch.models.inputs.pixels import KEEP_BYTES, Pixels, pack_pixels, unpack_pixels
 from mmbatch.models.inputs.processed import Processed
 from mmbatch.models.inputs.processor_settings import video_arguments
 from mmbatch.models.kernels.per_core import map_groups
@@ -26,7 +26,7 @@ from mmbatch.models.nn.siglip import Siglip
 from mmbatch.models.nn.weights import Weights
 
 RECENT_TILES = 64
-Arrays = dict[str, NDArray[Any]]
+DIGESTS = "digests"
 
 
 class SmolVLM(Family):
@@ -69,6 +69,7 @@ class SmolVLM(Family):
             output = self.processor.video_processor(**settings | video_arguments(media))
             expansion = self.processor.replace_video_token(output, 0)
         arrays = pack_pixels(output["pixel_values"][0], partial(self.setting, modality))
+        arrays[DIGESTS] = _digests(Pixels.of(arrays))  # here, so that no device waits for it
         return Processed(modality, self.lay_out(expansion, self.config.image_token_id), arrays)
 
     def load_encoder(self, placement: Placement, modality: str) -> Encoder:
@@ -92,13 +93,13 @@ class TileEncoder:
         """Equal tiles, such as a border's or a still clip's, are encoded once."""
         keys_by_item = []
         used: list[bytes] = []
-        new: dict[bytes, Arrays] = {}
+        new: dict[bytes, Pixels] = {}
         for item in items:
-            keys = []
-            for key, tile in _tiles_of(item):
-                keys.append(key)
+            keys = [digest.tobytes() for digest in item.arrays[DIGESTS]]
+            pixels = Pixels.of(item.arrays)
+            for number, key in enumerate(keys):
                 if key not in self._recent:
-                    new[key] = tile
+                    new[key] = pixels.rows(number, number + 1)
             keys_by_item.append(keys)
             used += keys
         encoded = self._encode_all(list(new.values()))
@@ -107,7 +108,7 @@ class TileEncoder:
         self._recent = {key: known[key] for key in latest}
         return [{EMBEDDINGS: torch.cat([known[key] for key in keys])} for keys in keys_by_item]
 
-    def _encode_all(self, tiles: list[Arrays]) -> list[Tensor]:
+    def _encode_all(self, tiles: list[Pixels]) -> list[Tensor]:
         # One tile's activations fit a CPU's cache; a GPU needs many to be busy.
         size = 1 if self._placement.device.type == "cpu" else 32
         groups = [tiles[start : start + size] for start in range(0, len(tiles), size)]
@@ -116,9 +117,8 @@ class TileEncoder:
             encoded += group.unbind()
         return encoded
 
-    def _encode_group(self, group: list[Arrays]) -> Tensor:
-        stacked = {name: np.stack([tile[name] for tile in group]) for name in group[0]}
-        return self._encode(unpack_pixels(stacked, self._placement))
+    def _encode_group(self, group: list[Pixels]) -> Tensor:
+        return self._encode(unpack_pixels(group, self._placement))
 
     def _encode(self, tiles: Tensor) -> Tensor:
         patches = self._vision(tiles)
@@ -128,12 +128,8 @@ class TileEncoder:
         return self._projection(squares.flatten(3).flatten(0, 2)).view(len(tiles), side**2, -1)
 
 
-def _tiles_of(item: Processed) -> list[tuple[bytes, Arrays]]:
-    """Each with a hash of all that the encoder gets of it."""
-    scaling = {name: np.broadcast_to(item.arrays[name], (3, 1, 1)) for name in ("shift", "divisor")}
-    tiles = []
-    for pixels in item.arrays["pixels"]:
-        tile = {"pixels": pixels, **scaling}
-        content = b"".join(array.tobytes() for array in tile.values())
-        tiles.append((blake3(content).digest(), tile))
-    return tiles
+def _digests(tiles: Pixels) -> NDArray[np.uint8]:
+    """For each tile, a hash of all that the encoder gets of it."""
+    scaling = tiles.scaling.tobytes()
+    digests = [blake3(scaling + tile.tobytes()).digest() for tile in tiles.values]
+    return np.stack([np.frombuffer(digest, np.uint8) for digest in digests])

@@ -12,11 +12,17 @@ class EncoderAttention:
         """All three, and the result, are [tiles, heads, tokens, head size]."""
         return F.scaled_dot_product_attention(queries, keys, values)
 
+    def in_tiles(self, qkv: Tensor, tiles: int) -> Tensor:
+        """From [tiles * tokens, 3, heads, head size] to [tiles * tokens, features]."""
+        attended = self(*qkv.unflatten(0, (tiles, -1)).permute(2, 0, 3, 1, 4))
+        return attended.transpose(1, 2).reshape(len(qkv), -1)
+
 
 class CacheSizedAttention(EncoderAttention):
     """Batched products, two heads at a time, so that the scores stay in the processor's cache."""
 
     HEADS = 2
+    TOKENS = range(65, 2049)  # fewer aren't worth a product each, and more outgrow the cache
 
     def __init__(self) -> None:
         self._scores = torch.empty(0)
@@ -24,6 +30,8 @@ class CacheSizedAttention(EncoderAttention):
     def __call__(self, queries: Tensor, keys: Tensor, values: Tensor) -> Tensor:
         shape = queries.shape
         tokens = shape[2]
+        if tokens not in self.TOKENS:
+            return super().__call__(queries, keys, values)
         if self._scores.shape[-1] != tokens or self._scores.dtype != queries.dtype:
             self._scores = queries.new_empty(self.HEADS, tokens, tokens)
         queries, keys, values = (x.flatten(0, 1).contiguous() for x in (queries, keys, values))

@@ -1,12 +1,12 @@
 """The SigLIP vision transformer, on tuned kernels."""
 
 import math
+from functools import partial
 from typing import Any
 
 import torch
 from torch import Tensor
 
-from mmbatch.models.errors import JobError
 from mmbatch.models.kernels.selection import make_encoder_attention
 from mmbatch.models.nn.encoder_layer import EncoderLayer, LayerForm, LayerNorm
 from mmbatch.models.nn.weights import Weights
@@ -14,33 +14,37 @@ from mmbatch.models.nn.weights import Weights
 
 class Siglip:
     def __init__(self, config: Any, weights: Weights) -> None:
-        if config.hidden_act != "gelu_pytorch_tanh":
-            raise JobError(f"The vision encoder's activation {config.hidden_act} is not supported.")
         self._patch_size = config.patch_size
         self._patches = weights.linear("embeddings.patch_embedding", many_rows=True)
         table = weights["embeddings.position_embedding.weight"]
         self._positions = table[_position_ids(math.isqrt(len(table))).to(table.device)]
-        heads = config.num_attention_heads
-        attention = make_encoder_attention(weights.placement, config.hidden_size // heads)
-        form = LayerForm(
-            "layer_norm1", "layer_norm2", "mlp.", heads, config.layer_norm_eps, exact_gelu=False
-        )
-        self._layers = [
-            EncoderLayer(form, weights.under(f"encoder.layers.{index}"), attention)
-            for index in range(config.num_hidden_layers)
-        ]
+        head_size = config.hidden_size // config.num_attention_heads
+        self._attention = make_encoder_attention(weights.placement, head_size)
+        self._layers = siglip_layers(config, weights, config.num_hidden_layers)
         self._norm = LayerNorm(weights.under("post_layernorm"), config.layer_norm_eps)
 
     def __call__(self, pixels: Tensor) -> Tensor:
         """Normalised, unpadded tiles of [tiles, 3, side, side] to [tiles, patches, features]."""
         tiles = len(pixels)
-        size = self._patch_size
-        patches = pixels.unfold(2, size, size).unfold(3, size, size).permute(0, 2, 3, 1, 4, 5)
-        hidden = self._patches(patches.flatten(3).flatten(0, 2))
+        hidden = self._patches(patches_of(pixels, self._patch_size))
         hidden.unflatten(0, (tiles, -1)).add_(self._positions)
+        attend = partial(self._attention.in_tiles, tiles=tiles)
         for layer in self._layers:
-            hidden = layer(hidden, tiles)
+            hidden = layer(hidden, attend)
         return self._norm(hidden).view(tiles, -1, hidden.shape[1])
+
+
+def siglip_layers(config: Any, weights: Weights, count: int) -> list[EncoderLayer]:
+    heads = config.num_attention_heads
+    epsilon = config.layer_norm_eps
+    form = LayerForm("layer_norm1", "layer_norm2", "mlp.", heads, epsilon, config.hidden_act)
+    return [EncoderLayer.of_form(form, weights.under(f"encoder.layers.{n}")) for n in range(count)]
+
+
+def patches_of(tiles: Tensor, size: int) -> Tensor:
+    """[tiles, 3, side, side] to a row for each patch."""
+    patches = tiles.unfold(2, size, size).unfold(3, size, size).permute(0, 2, 3, 1, 4, 5)
+    return patches.flatten(3).flatten(0, 2)
 
 
 def _position_ids(side: int) -> Tensor:

@@ -1,5 +1,6 @@
 """Whisper's encoder, on tuned kernels."""
 
+from functools import partial
 from typing import Any
 
 import torch.nn.functional as F
@@ -21,14 +22,12 @@ class SpeechEncoder:
                 f"The encoder's activation {config.activation_function} is not supported."
             )
         heads = config.encoder_attention_heads
-        form = LayerForm(
-            "self_attn_layer_norm", "final_layer_norm", "", heads, EPSILON, exact_gelu=True
-        )
-        attention = make_encoder_attention(weights.placement, config.d_model // heads)
+        form = LayerForm("self_attn_layer_norm", "final_layer_norm", "", heads, EPSILON, "gelu")
+        self._attention = make_encoder_attention(weights.placement, config.d_model // heads)
         self._convolutions = [weights.linear(name, many_rows=True) for name in ("conv1", "conv2")]
         self._positions = weights["embed_positions.weight"]
         self._layers = [
-            EncoderLayer(form, weights.under(f"layers.{index}"), attention)
+            EncoderLayer.of_form(form, weights.under(f"layers.{index}"))
             for index in range(config.encoder_layers)
         ]
         self._norm = LayerNorm(weights.under("layer_norm"), EPSILON)
@@ -42,6 +41,7 @@ class SpeechEncoder:
             neighbours = F.pad(hidden, (0, 0, 1, 1)).unfold(1, 3, stride).flatten(2).flatten(0, 1)
             hidden = layer.gelu(neighbours, exact=True).unflatten(0, (windows, -1))
         hidden = hidden.add_(self._positions).flatten(0, 1)
+        attend = partial(self._attention.in_tiles, tiles=windows)
         for block in self._layers:
-            hidden = block(hidden, windows)
+            hidden = block(hidden, attend)
         return self._norm(hidden).view(windows, -1, hidden.shape[1])

@@ -8,26 +8,29 @@ from functools import cached_property, partial
 from typing import Any
 
 import numpy as np
-import torch
 import torch.nn.functional as F
 import transformers
-from torch import Tensor
+from numpy.typing import NDArray
 
 from mmbatch.models.errors import JobError
 from mmbatch.models.families.base import EMBEDDINGS, Embeddings, Encoder, Family
 from mmbatch.models.families.phi4 import official
 from mmbatch.models.families.phi4.reference import Phi4Reference, adapter_for
+from mmbatch.models.families.phi4.vision import FILLED, OVERVIEW, ImageEncoder
 from mmbatch.models.families.reference import Reference
 from mmbatch.models.hardware import Placement, to_device
 from mmbatch.models.inputs.chat import LaidOutItem, TemplateOptions
 from mmbatch.models.inputs.layout import Prompt, embedding_count
 from mmbatch.models.inputs.message import Message, items_of
+from mmbatch.models.inputs.pixels import pack_pixels
 from mmbatch.models.inputs.processed import AUDIO_RATE, Processed
 from mmbatch.models.nn.decoder import Decoder
 from mmbatch.models.nn.lora import Adapter
 from mmbatch.models.nn.weights import Weights
 
 ADAPTERS = ("vision", "speech")
+# The overview is resized in floats, and overshoots a byte. So levels stay 0 to 255, but as floats.
+KEEP_LEVELS = {"do_rescale": True, "rescale_factor": 1.0, "do_normalize": False}
 logger = logging.getLogger("mmbatch")
 
 
@@ -51,29 +54,44 @@ class Phi4(Family):
 
     def process(self, modality: str, media: Any) -> Processed:
         if modality == "image":
-            # Floats: the global view is resized after normalisation, and overshoots a byte.
-            settings = self.settings["image"] | {"return_tensors": "pt"}
+            settings = self.settings["image"] | KEEP_LEVELS | {"return_tensors": "pt"}
             output = self.processor.image_processor([media], **settings)
             expansion = self.processor.replace_image_token(output, 0)
             token = self.processor.image_token_id
+            arrays = self._image_arrays(output)
         else:
             extractor = self.processor.audio_processor
             samples = np.pad(media[:], (0, max(0, extractor.win_length - len(media))))
             output = extractor([samples], sampling_rate=AUDIO_RATE, return_tensors="pt")
             expansion = self.processor.replace_audio_token(output, 0)
             token = self.processor.audio_token_id
-        arrays = {name: value.numpy() for name, value in output.items()}
+            arrays = {"features": output["audio_input_features"].numpy()}
         return Processed(modality, self.lay_out(expansion, token), arrays)
 
+    def _image_arrays(self, output: Any) -> dict[str, NDArray[Any]]:
+        """The processor's first view is the overview, and the others are the crops."""
+        views = output["image_pixel_values"][0]
+        masks = output["image_attention_mask"][0, 1:].numpy() != 0
+        rows, columns = (output["image_sizes"][0] // views.shape[-1]).tolist()
+        filled = np.stack([masks[:, :, 0].sum(1), masks[:, 0].sum(1)], 1)
+        return {
+            **pack_pixels(views[1:], partial(self.setting, "image")),
+            OVERVIEW: views[:1].numpy().copy(),  # a view would keep all the floats alive
+            FILLED: filled.reshape(rows, columns, 2),
+        }
+
     def load_encoder(self, placement: Placement, modality: str) -> Encoder:
+        weights = self.weights(placement).under(f"model.embed_tokens_extend.{modality}_embed")
+        if modality == "image":
+            return ImageEncoder(self.config.vision_config, weights)
         from transformers.models.phi4_multimodal import modeling_phi4_multimodal as modeling
 
-        build = getattr(modeling, f"Phi4Multimodal{modality.title()}Embedding")
-        weights = self.weights(placement).under(f"model.embed_tokens_extend.{modality}_embed")
-        encode = {"image": _encode_image, "audio": _encode_audio}[modality]
+        module = weights.encoder_module(modeling.Phi4MultimodalAudioEmbedding, self.config)
         # One at a time: padding beside a longer clip would change a clip's embeddings.
-        encode_one = partial(encode, weights.encoder_module(build, self.config), placement)
-        return lambda items: list(map(encode_one, items))
+        return lambda items: [_encode_audio(module, placement, item) for item in items]
+
+    def encoder_revision(self, *, int8: bool) -> str:
+        return " 2"  # the first attended causally in an image that needs no padding
 
     def load_decoder(self, placement: Placement) -> Decoder:
         weights = self.weights(placement)
@@ -145,25 +163,9 @@ def _adapter(weights: Weights, settings: dict[str, Any]) -> Adapter:
     return Adapter(weights, settings["lora_alpha"] / settings["r"])
 
 
-def _inputs(item: Processed, placement: Placement) -> dict[str, Tensor]:
-    return {name: to_device(array.copy(), placement.device) for name, array in item.arrays.items()}
-
-
-def _encode_image(module: Any, placement: Placement, item: Processed) -> Embeddings:
-    """transformers' module writes into a prompt's embeddings, so it gets a prompt of this image."""
-    inputs = _inputs(item, placement)
-    count = embedding_count(item.layout.runs)
-    del inputs["num_img_tokens"]
-    token_ids = torch.full(
-        (1, count), module.config.vision_config.image_token_id, device=placement.device
-    )
-    blank = token_ids.new_zeros((1, count, module.config.hidden_size), dtype=placement.dtype)
-    return {EMBEDDINGS: module(token_ids, blank, **inputs)[0]}
-
-
 def _encode_audio(module: Any, placement: Placement, item: Processed) -> Embeddings:
     """Beside an image a clip is projected differently. Both come from one pass of the encoder."""
-    features = _inputs(item, placement)["audio_input_features"].to(placement.dtype)
+    features = to_device(item.arrays["features"].copy(), placement.device).to(placement.dtype)
     hidden = module.encoder(features, None)[0, : embedding_count(item.layout.runs)]
     alone = module.down_proj_for_speech(F.gelu(module.up_proj_for_speech(hidden)))
     widened = F.gelu(module.up_proj_for_vision_speech(hidden))

@@ -21,6 +21,14 @@ def adapter_for(modalities: set[str]) -> str:
     return ""
 
 
+def see_whole_crops(model: Any) -> None:
+    """transformers marks the vision layers as causal. Its SDPA obeys that wherever an image has
+    no padding to mask, though its eager attention never does.
+    """
+    for layer in model.embed_tokens_extend.image_embed.img_processor.encoder.layers:
+        layer.self_attn.is_causal = False
+
+
 class Phi4Reference(Reference):
     """Hooks add the row's LoRA, and every token comes from a full forward pass."""
 
@@ -31,6 +39,7 @@ class Phi4Reference(Reference):
         self._family = family
         self._active = ""
         self._head = model.embed_tokens.weight if head is None else head
+        see_whole_crops(model)
         for name, adapter in adapters.items():
             for path, layer in model.named_modules():
                 if f"{path}.lora_A.weight" in adapter.weights:

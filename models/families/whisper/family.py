@@ -14,10 +14,11 @@ from mmbatch.models.families.base import EMBEDDINGS, Embeddings, Encoder, Family
 from mmbatch.models.families.reference import Reference
 from mmbatch.models.families.whisper.reference import WhisperReference
 from mmbatch.models.families.whisper.windows import is_steady, stream_speech_windows
-from mmbatch.models.hardware import Placement, to_device
+from mmbatch.models.hardware import Placement
 from mmbatch.models.inputs.chat import LaidOutItem, TemplateOptions
 from mmbatch.models.inputs.layout import ItemLayout, Prompt
 from mmbatch.models.inputs.message import Message, items_of
+from mmbatch.models.inputs.pixels import joined_on_device
 from mmbatch.models.inputs.processed import AUDIO_RATE, Processed, Samples
 from mmbatch.models.inputs.spool import gathered
 from mmbatch.models.kernels.per_core import map_groups
@@ -119,13 +120,13 @@ def _encode(
 ) -> list[Embeddings]:
     """An item's embeddings are [windows, positions, features]. Silence has no windows."""
 
-    def encode(group: Tensor) -> Tensor:
-        return encoder(to_device(group, placement.device).to(placement.dtype)).cpu()
+    def encode(group: list[NDArray[np.float32]]) -> Tensor:
+        return encoder(joined_on_device(group, placement.device).to(placement.dtype))
 
-    features = torch.cat([torch.tensor(item.arrays["features"][:]) for item in items])
+    features = [window[None] for item in items for window in item.arrays["features"][:]]
     group_size = 1 if placement.device.type == "cpu" else 16
     groups = [features[start : start + group_size] for start in range(0, len(features), group_size)]
-    nothing = torch.empty((0, *shape), dtype=placement.dtype)
+    nothing = torch.empty((0, *shape), dtype=placement.dtype, device=placement.device)
     encoded = torch.cat([nothing, *map_groups(encode, groups, placement)])
     steady = [torch.tensor(item.arrays[STEADY]) for item in items]
     per_item = zip(encoded.split(list(map(len, steady))), steady, strict=True)

@@ -12,6 +12,7 @@ import torch
 import transformers
 
 from mmbatch.models.families.phi4 import family as phi4
+from mmbatch.models.families.phi4.reference import see_whole_crops
 from tests.support.jobs import TOLERANCE, chat_of, full_forward, reference
 from tests.support.media import melody, photo, picture, wav
 from tests.support.tiny import PHI4_LORA, PHI4_SHORT_CONTEXT
@@ -56,6 +57,7 @@ def lora(folder, name):
 @functools.cache
 def merged(folder, adapter):
     model = transformers.Phi4MultimodalForCausalLM.from_pretrained(folder).requires_grad_(False)
+    see_whole_crops(model.model)
     tensors = lora(folder, adapter) if adapter else {}
     for name, down in tensors.items():
         if "lora_A" in name:

@@ -44,7 +44,7 @@ def test_linear(kernel, dtype, has_operator, avx512, monkeypatch):
 def test_cache_sized_attention(dtype, tolerance):
     torch.manual_seed(0)
     attention = CacheSizedAttention()
-    for tiles, tokens in [(1, 16), (2, 16), (1, 25)]:
+    for tiles, tokens in [(1, 80), (2, 80), (1, 100), (3, 16)]:
         qkv = torch.randn(tiles, tokens, 3, 3, 8).permute(2, 0, 3, 1, 4)
         expected = F.scaled_dot_product_attention(*qkv)
         assert (attention(*qkv.to(dtype)) - expected).abs().max() < tolerance
