@@ -12,12 +12,14 @@ from torch import Tensor
 from mmbatch.models.families.base import EMBEDDINGS, Embeddings
 from mmbatch.models.families.whisper.family import STEADY, is_stored_by_window
 from mmbatch.models.families.whisper.language import language_votes, settled_language
+from mmbatch.models.hardware import to_device
 from mmbatch.models.inputs.layout import ItemKey, Prompt
 from mmbatch.models.nn.whisper_decoder import SpeechDecoder, lacks_language
 from mmbatch.pipeline.engine.active_embeddings import ActiveEmbeddings
 from mmbatch.pipeline.engine.attempts import Attempts
 from mmbatch.pipeline.engine.sampler import Sampler
 from mmbatch.pipeline.engine.sequence import Rules, Sequence
+from mmbatch.pipeline.engine.speech_graphs import SpeechGraphs, suits_graphs
 from mmbatch.pipeline.settings import EngineSettings
 
 NO_SPEECH = 0.6  # a steady window is silent if the model gives "no speech" more than this
@@ -110,6 +112,9 @@ class Transcriber:
         full_size = settings.max_sequences or default_size
         self._batch_size = max(1, full_size >> halvings)
         self.is_smallest = self._batch_size == 1
+        self._steps: SpeechDecoder | SpeechGraphs = decoder
+        if suits_graphs(decoder.placement):
+            self._steps = SpeechGraphs(decoder, self._batch_size)
         self._recordings: deque[_Recording] = deque()
         self._waiting: deque[_Window] = deque()
         self._batch: list[_Window] = []
@@ -201,13 +206,13 @@ class Transcriber:
         for recording, _ in batch:
             if len(recording.windows) > 1 and lacks_language(recording.start_tokens):
                 recording.start_tokens[1] = self._language_of(recording)
-        encoded = torch.stack([recording.encoded(number) for recording, number in batch])
+        encoded = self._stacked([recording.encoded(number) for recording, number in batch])
         for _ in batch:  # only now, since a late miss leaves the others waiting
             self._waiting.popleft()
         self._batch = batch
         self._running = [recording.windows[number] for recording, number in batch]
         start_tokens = [recording.start_tokens for recording, _ in batch]
-        logits, no_speech = self._decoder.begin(encoded, start_tokens)
+        logits, no_speech = self._steps.begin(encoded, start_tokens)
         self.prefill_tokens += sum(map(len, start_tokens))
         self._sample(logits)
         for (recording, number), probability in zip(batch, no_speech, strict=True):
@@ -223,15 +228,19 @@ class Transcriber:
         generation = self._decoder.generation
         votes = []
         for start in range(0, len(voters), VOTERS):
-            encoded = torch.stack(list(map(recording.encoded, voters[start : start + VOTERS])))
+            encoded = self._stacked(list(map(recording.encoded, voters[start : start + VOTERS])))
             votes.append(language_votes(self._decoder.opening_logits(encoded), generation))
         return settled_language(votes, generation)
+
+    def _stacked(self, encodings: list[Tensor]) -> Tensor:
+        """On the device, which copies faster than the host does."""
+        return torch.stack([to_device(one, self._decoder.placement.device) for one in encodings])
 
     def _continue_batch(self) -> None:
         kept = [row for row, sequence in enumerate(self._running) if not sequence.finish_reason]
         self._running = [self._running[row] for row in kept]
         last_tokens = [sequence.output[-1] for sequence in self._running]
-        self._sample(self._decoder.advance(kept, last_tokens))
+        self._sample(self._steps.advance(kept, last_tokens))
 
     def _sample(self, logits: Tensor) -> None:
         tokens = self._sampler(logits, self._running)
