@@ -44,9 +44,9 @@ FAMILIES = {
     "qwen2_vl": FamilyEntry("Qwen2-VL", "qwen_vl.Qwen2VL", VISUAL),
     "qwen2_5_vl": FamilyEntry("Qwen2.5-VL", "qwen_vl.Qwen25VL", VISUAL),
     "qwen3_vl": FamilyEntry("Qwen3-VL", "qwen_vl.Qwen3VL", VISUAL),
-    "qwen3_vl_moe": FamilyEntry("Qwen3-VL", "qwen3_5.Qwen3VLMoe", VISUAL),
+    "qwen3_vl_moe": FamilyEntry("Qwen3-VL", "qwen_vl.Qwen3VL", VISUAL),
     "qwen3_5": FamilyEntry("Qwen3.5 and 3.6", "qwen3_5.Qwen35", VISUAL),
-    "qwen3_5_moe": FamilyEntry("Qwen3.5 and 3.6", "qwen3_5.Qwen35Moe", VISUAL),
+    "qwen3_5_moe": FamilyEntry("Qwen3.5 and 3.6", "qwen3_5.Qwen35", VISUAL),
     "phi4_multimodal": FamilyEntry(
         "Phi-4-multimodal", "phi4.family.Phi4", ("image", "audio"), ("vision-lora", "speech-lora")
     ),
