@@ -77,6 +77,7 @@ def indices_of(segments: list[Segment], tail_tokens: int) -> Group[Ints]:
     if is_tree:
         horizons = np.tile(np.arange(1, width + 1), (len(segments), 1))
         for line, segment in enumerate(segments):
+            assert segment.horizons is not None
             horizons[line, : segment.length] = segment.horizons
         lineages = line_starts + _lineages(horizons, tail_tokens)
     return Group(
