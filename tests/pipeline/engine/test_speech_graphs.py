@@ -99,10 +99,10 @@ def test_a_window_of_nan_harms_no_neighbour_and_no_successor(checkpoint, replays
     decoder = family.load_decoder(CPU)
     steps = SpeechGraphs(decoder, 4)
     windows, start_tokens = batch(family, 3, 0)
-    expected = logits_of(decoder, windows, start_tokens, [4, 4, 9])
+    expected = logits_of(decoder, windows, start_tokens, [9, 4, 4])
     faulty = windows.index_fill(0, torch.tensor([0]), torch.nan)
-    assert_same(logits_of(steps, faulty, start_tokens, [4, 4, 9])[1:], expected[1:])
-    assert_same(logits_of(steps, windows, start_tokens, [4, 4, 9]), expected)
+    assert_same(logits_of(steps, faulty, start_tokens, [9, 4, 4])[1:], expected[1:])
+    assert_same(logits_of(steps, windows, start_tokens, [9, 4, 4]), expected)
 
 
 def absent(*arguments):
