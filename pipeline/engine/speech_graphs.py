@@ -121,4 +121,4 @@ def _power_of_two(least: int) -> int:
 
 def _finite(logits: Tensor) -> Tensor:
     """A window whose numbers overflow says nothing about the graph."""
-    return logits.nan_to_num(0, 0, 0)
+    return logits.nan_to_num(1, 1, 1)  # not zero: the check divides by the largest
