@@ -2,6 +2,8 @@
 
 import ctypes
 import functools
+import os
+from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any
 
@@ -55,8 +57,33 @@ def to_device(values: NDArray[Any] | torch.Tensor, device: torch.device) -> torc
     return tensor
 
 
+def start_copy_to_host(tensors: dict[str, torch.Tensor]) -> Callable[[], dict[str, torch.Tensor]]:
+    """Neither the host nor the GPU's work waits. The result does, and any thread may call it."""
+    device = next((tensor.device for tensor in tensors.values() if tensor.is_cuda), None)
+    if device is None:
+        return lambda: tensors
+    copying = _copy_stream(device, "to the host")
+    copying.wait_stream(torch.cuda.current_stream(device))
+    copies = dict(tensors)
+    with torch.cuda.stream(copying):
+        for name, tensor in tensors.items():
+            if tensor.is_cuda:
+                pinned = torch.empty(tensor.shape, dtype=tensor.dtype, pin_memory=True)
+                copies[name] = pinned.copy_(tensor, non_blocking=True)
+                tensor.record_stream(copying)
+    copied = torch.cuda.Event(blocking=True)  # its waiter sleeps, and leaves the core to others
+    copied.record(copying)
+
+    def wait() -> dict[str, torch.Tensor]:
+        with torch.cuda.device(device):
+            copied.synchronize()
+        return copies
+
+    return wait
+
+
 @functools.cache
-def _copy_stream(device: torch.device) -> torch.cuda.Stream:
+def _copy_stream(device: torch.device, direction: str = "to the device") -> torch.cuda.Stream:
     return torch.cuda.Stream(device)
 
 
@@ -79,8 +106,25 @@ def cpu_has(*features: str) -> bool:
     return any(capabilities.get(feature) for feature in features)
 
 
+def visible_gpus() -> list[str]:
+    """The UUID of each GPU that this process sees, in torch's order.
+
+    Numbers won't do: under Slurm or in a container, each process may call its own GPU 0.
+    """
+    if not torch.cuda.is_available():
+        return []
+    names = [name.strip() for name in os.environ.get("CUDA_VISIBLE_DEVICES", "").split(",")]
+    gpus = []
+    for index in range(torch.cuda.device_count()):
+        if index < len(names) and names[index].startswith("MIG-"):
+            gpus.append(names[index])  # a driver may give a slice the UUID of its whole GPU
+        else:
+            gpus.append(f"GPU-{torch.cuda.get_device_properties(index).uuid}")
+    return gpus
+
+
 def choose_placement(device: str = "auto", precision: str = "auto", index: int = 0) -> Placement:
-    """Resolve a job's `device` and `precision` for replica number `index`."""
+    """Resolve a job's `device` and `precision`. `index` counts the visible GPUs."""
     if device == "cuda" and not torch.cuda.is_available():
         raise JobError("The job asks for device cuda, but torch sees no GPU. Use --device cpu.")
     if device != "cpu" and torch.cuda.is_available():

@@ -17,8 +17,8 @@ def make_preparer(setup: Setup) -> Preparer:
     return PrepareStage(setup)
 
 
-def make_backend(setup: Setup, number: int) -> Backend:
-    """`number` counts the model workers of this host."""
+def make_backend(setup: Setup, number: int, gpu: int) -> Backend:
+    """`number` counts the model workers of this host, and `gpu` the GPUs that this one sees."""
     if setup.backend == "server":
         from mmbatch.pipeline.server.backend import ServerBackend
 
@@ -26,7 +26,7 @@ def make_backend(setup: Setup, number: int) -> Backend:
     if setup.backend == "transformers":
         from mmbatch.pipeline.plain.backend import PlainBackend
 
-        return PlainBackend(setup, number)
+        return PlainBackend(setup, gpu)
     from mmbatch.pipeline.stages.replica import Replica
 
-    return Replica(setup, number)
+    return Replica(setup, number, gpu)

@@ -160,6 +160,7 @@ class Encoded:
     shipped_bytes: int
     seconds: float
     units: int = 0  # of the stored items
+    store_seconds: float = 0.0  # the part of `seconds` in which it waited for the store's disk
 
 
 @dataclass
@@ -194,13 +195,16 @@ class Backend(Protocol):
         """Pins the items until `generate` is given that pin."""
 
     def encode(self, prepared: Prepared) -> Encoded:
-        """Encodes the shipped items into the store."""
+        """Encodes the shipped items. They may reach the store's disk later."""
 
     def generate(self, handoffs: Handoffs, *, pin: bytes | None, drain: bool) -> Generated:
         """Takes requests, works for a short while, and returns the answers that are ready.
 
         Other requests stay for later calls. `drain` says that no more will come.
         """
+
+    def flush(self) -> None:
+        """Returns once all that was encoded is on the store's disk."""
 
     def close(self) -> None: ...
 

@@ -44,6 +44,9 @@ class ReplicaClient:
             self.setup, self.worker, generate, handoffs, pin=pin, drain=drain
         )
 
+    def flush(self) -> Pending[None]:
+        return self.cluster.submit(self.setup, self.worker, flush)
+
 
 @dataclass(frozen=True)
 class DecodeClient:
@@ -81,6 +84,10 @@ def encode(backend: Backend, prepared: Prepared) -> Encoded:
 
 def generate(backend: Backend, handoffs: Handoffs, *, pin: bytes | None, drain: bool) -> Generated:
     return backend.generate(handoffs, pin=pin, drain=drain)
+
+
+def flush(backend: Backend) -> None:
+    backend.flush()
 
 
 def ready(preparer: Preparer) -> None:

@@ -92,6 +92,9 @@ class ServerBackend:
         generated.seconds = time.perf_counter() - started
         return generated
 
+    def flush(self) -> None:
+        """It stores nothing."""
+
     def close(self) -> None:
         self._wait_for(self._traffic.close())
         self._loop.call_soon_threadsafe(self._loop.stop)

@@ -1,4 +1,4 @@
-"""Looks items up in the store, and encodes the missing ones into it."""
+"""Looks items up in the store, and encodes the missing ones for it and for the engine."""
 
 import dataclasses
 import time
@@ -16,47 +16,56 @@ from mmbatch.models.inputs.processed import Processed
 from mmbatch.pipeline.keys import ItemKeys
 from mmbatch.pipeline.protocol import Encoded, Prepared, StoreLookup
 from mmbatch.pipeline.request import Item
-from mmbatch.pipeline.store.store import Store
+from mmbatch.pipeline.stages.embedding_cache import EmbeddingCache
 
-Outcomes = dict[Item, bytes | str]
-"""Each item's embeddings as safetensors, or why it has none."""
+Outcomes = dict[Item, Embeddings | str]
+"""Each item's embeddings, where the encoder left them, or why it has none."""
 
 MOST_WINDOWS_IN_ENTRY = 8  # a longer recording is stored by window
 WINDOWS_AT_ONCE = 16
 ENCODER_ERRORS = (RuntimeError, ValueError, IndexError, MemoryError)
+NOT_FINITE = "the embeddings are not finite; try a wider `precision`"
 
 
 class EncodeStage:
     def __init__(
-        self, load_encoder: Callable[[str], Encoder], store: Store, keys: ItemKeys
+        self, load_encoder: Callable[[str], Encoder], cache: EmbeddingCache, keys: ItemKeys
     ) -> None:
         """`load_encoder` takes "image" or "audio"."""
         self._load_encoder = load_encoder
-        self._store = store
+        self._cache = cache
         self._keys = keys
         self._encoders: dict[str, Encoder] = {}
 
     def look_up(self, items: list[Item]) -> StoreLookup:
         keys = {item: self._keys(item.modality, item.identity) for item in items}
-        pin, stored = self._store.look_up(keys.values())
+        pin, stored = self._cache.look_up(list(keys.values()))
         layouts = {item: stored[key] for item, key in keys.items() if key in stored}
         return StoreLookup(pin, keys, layouts)
 
     def encode(self, prepared: Prepared) -> Encoded:
-        """Encode the shipped items into the store."""
+        """Encode the shipped items, and queue them for the store."""
         started = time.perf_counter()
         shipped = prepared.shipped
-        entries = {}
-        stored = []
         errors = {}
-        for item, outcome in self._encode_all(prepared).items():
-            if isinstance(outcome, str):
-                errors[item] = outcome
-            else:
-                entries[prepared.keys[item]] = (shipped[item].layout, outcome)
-                stored.append(item)
-        if entries:
-            self._store.put(entries)
+        batches: dict[str, dict[Item, Processed]] = defaultdict(dict)
+        for item, processed in shipped.items():
+            if processed.windows <= MOST_WINDOWS_IN_ENTRY:
+                # The encoder of images also takes video.
+                batches["audio" if item.modality == "audio" else "image"][item] = processed
+                continue
+            cause = self._store_by_window(prepared.keys[item], processed)
+            if cause:
+                errors[item] = cause
+        entries = {}
+        for modality, batch in batches.items():
+            for item, outcome in _encode_batch(self._encoder(modality), batch).items():
+                if isinstance(outcome, str):
+                    errors[item] = outcome
+                else:
+                    entries[prepared.keys[item]] = (shipped[item].layout, outcome)
+        store_seconds = self._cache.put(entries) if entries else 0.0
+        stored = [item for item in shipped if item not in errors]
         return Encoded(
             prepared=dataclasses.replace(prepared, shipped={}),
             stored=stored,
@@ -64,39 +73,34 @@ class EncodeStage:
             shipped_bytes=sum(processed.size for processed in shipped.values()),
             seconds=time.perf_counter() - started,
             units=sum(shipped[item].units for item in stored),
+            store_seconds=store_seconds,
         )
 
-    def _encode_all(self, prepared: Prepared) -> Outcomes:
-        outcomes: Outcomes = {}
-        batches: dict[str, dict[Item, Processed]] = defaultdict(dict)
-        for item, processed in prepared.shipped.items():
-            if processed.windows > MOST_WINDOWS_IN_ENTRY:
-                outcomes[item] = self._encode_by_window(prepared.keys[item], processed)
-                continue
-            # The encoder of images also takes video.
-            modality = "audio" if item.modality == "audio" else "image"
-            batches[modality][item] = processed
-        for modality, batch in batches.items():
-            outcomes.update(_encode_batch(self._encoder(modality), batch))
-        return outcomes
+    def _store_by_window(self, key: ItemKey, recording: Processed) -> str | None:
+        """Writes a few windows at a time, past the queue. Returns why it failed, if it did.
 
-    def _encode_by_window(self, key: ItemKey, recording: Processed) -> bytes | str:
-        """Stores a few windows at a time. The recording's own entry has all but their rows."""
+        The recording's own entry has all but their rows.
+        """
         encoder = self._encoder("audio")
+        self._cache.flush()  # its pin may still be queued
         remainders = defaultdict(list)
         for start in range(0, recording.windows, WINDOWS_AT_ONCE):
             try:
                 with torch.inference_mode():
                     (tensors,) = encoder([recording.some_windows(start, start + WINDOWS_AT_ONCE)])
+                tensors = {name: tensor.cpu().contiguous() for name, tensor in tensors.items()}
+                if not _are_finite([tensors])[0]:
+                    raise RowError(NOT_FINITE)
                 rows = tensors[EMBEDDINGS]
-                windows = [_serialised(recording.layout, {EMBEDDINGS: one}) for one in rows]
+                windows = [safetensors.torch.save({EMBEDDINGS: one}) for one in rows]
             except ENCODER_ERRORS as error:
                 return cause_of(error)
-            self._store.put_windows(key, start, windows)
+            self._cache.store.put_windows(key, start, windows)
             for name, tensor in (tensors | {EMBEDDINGS: rows[:0].clone()}).items():
                 remainders[name].append(tensor)
         joined = {name: torch.cat(pieces) for name, pieces in remainders.items()}
-        return _serialised(recording.layout, joined)
+        self._cache.store.put({key: (recording.layout, safetensors.torch.save(joined))})
+        return None
 
     def _encoder(self, modality: str) -> Encoder:
         """Loaded on the first miss: a run on a warm store never loads these weights."""
@@ -111,8 +115,13 @@ def _encode_batch(encoder: Encoder, items: dict[Item, Processed]) -> Outcomes:
     """A batch that fails is tried again item by item."""
     outcomes: Outcomes = {}
     try:
-        for item, embeddings in zip(items, encoder(list(items.values())), strict=True):
-            outcomes[item] = _serialised(items[item].layout, embeddings)
+        encoded = encoder(list(items.values()))
+        entries = [
+            _own_copy(processed.layout, embeddings)
+            for processed, embeddings in zip(items.values(), encoded, strict=True)
+        ]
+        for item, entry, is_finite in zip(items, entries, _are_finite(entries), strict=True):
+            outcomes[item] = entry if is_finite else NOT_FINITE
         return outcomes
     except ENCODER_ERRORS as error:
         if len(items) == 1:
@@ -122,11 +131,28 @@ def _encode_batch(encoder: Encoder, items: dict[Item, Processed]) -> Outcomes:
     return outcomes
 
 
-def _serialised(layout: ItemLayout, embeddings: Embeddings) -> bytes:
-    embeddings = {name: rows.cpu().contiguous() for name, rows in embeddings.items()}
+def _own_copy(layout: ItemLayout, embeddings: Embeddings) -> Embeddings:
+    """A view would keep the rows of its whole batch in memory."""
+    copies = {}
     for name, rows in embeddings.items():
         if layout.runs and not name.startswith(SIDE_INPUT):
             check_embedding_count(layout.runs, len(rows))
-        if not rows.isfinite().all():
-            raise RowError("the embeddings are not finite; try a wider `precision`")
-    return safetensors.torch.save(embeddings)
+        copies[name] = rows.clone(memory_format=torch.contiguous_format)
+    return copies
+
+
+def _are_finite(entries: list[Embeddings]) -> list[bool]:
+    """It waits for the device once for them all."""
+    on_device = {}
+    finite = [True] * len(entries)
+    for number, entry in enumerate(entries):
+        for name, tensor in entry.items():
+            if tensor.is_cpu:
+                finite[number] &= bool(tensor.isfinite().all())
+            else:
+                on_device[number, name] = tensor.isfinite().all()
+    if on_device:
+        flags = torch.stack(list(on_device.values())).tolist()
+        for (number, _), flag in zip(on_device, flags, strict=True):
+            finite[number] &= flag
+    return finite

@@ -11,16 +11,16 @@ from mmbatch.models.families.whisper.family import STEADY, is_stored_by_window
 from mmbatch.models.inputs.layout import ItemKey
 from mmbatch.pipeline.protocol import Generated, Handoffs
 from mmbatch.pipeline.request import Answer, packed_details
+from mmbatch.pipeline.stages.embedding_cache import EmbeddingCache
 from mmbatch.pipeline.stages.handoff import Handoff
-from mmbatch.pipeline.store.store import Store
 
 
 class PoolStage:
     """The mean of all encoder rows of a request's items, scaled to length one."""
 
-    def __init__(self, store: Store, width: int) -> None:
+    def __init__(self, cache: EmbeddingCache, width: int) -> None:
         """Features past `width` feed deeper layers, and are left out."""
-        self._store = store
+        self._cache = cache
         self._width = width
 
     def reset(self, halvings: int) -> None:
@@ -42,15 +42,14 @@ class PoolStage:
 
     def _rows(self, key: ItemKey) -> torch.Tensor | None:
         """None on a late miss. A long recording gives each window's mean: all are equally long."""
-        stored = self._store.tensors(key)
-        if not stored:
+        tensors = self._cache.embeddings(key)
+        if tensors is None:
             return None
-        tensors = safetensors.torch.load(stored)
         if not is_stored_by_window(tensors):
             return tensors[EMBEDDINGS]
         means = []
         for number in range(len(tensors[STEADY])):
-            stored = self._store.window(key, number)
+            stored = self._cache.store.window(key, number)
             if not stored:
                 return None
             means.append(safetensors.torch.load(stored)[EMBEDDINGS].float().mean(0))

@@ -5,6 +5,7 @@ import os
 import tempfile
 import threading
 from collections.abc import Callable
+from contextlib import suppress
 from pathlib import Path
 from typing import Any, TypeVar
 
@@ -33,14 +34,17 @@ _open_lock = threading.Lock()
 class Environment:
     """LMDB refuses a second handle in one process, so `acquire` shares the first.
 
-    Each `acquire` needs a `release`. The process runs one transaction at a time. `tables` stays the
-    same dict when the LMDB is opened anew, so a table must be looked up inside each transaction.
+    Each `acquire` needs a `release`. The process runs one write at a time, and one read beside it.
+    `tables` stays the same dict when the LMDB is opened anew, so a table must be looked up inside
+    each transaction.
     """
 
     def __init__(self, folder: Path) -> None:
         self._files = StoreFiles(folder)
         self._users = 0
-        self._lock = threading.Lock()  # the map may be resized only while no transaction is open
+        # The map may be resized or replaced only while no transaction is open: under both locks.
+        self._lock = threading.Lock()
+        self._reading = threading.RLock()  # taken second
         self._lmdb: Any = None
         self.tables: dict[str, Any] = {}
         with self._files.opening():
@@ -67,6 +71,9 @@ class Environment:
                 self._files.close()
 
     def read(self, action: Callable[[Any], Result]) -> Result:
+        """It waits for a write only if the map has to grow, or is damaged."""
+        with self._reading, suppress(lmdb.Error), self._lmdb.begin() as txn:
+            return action(txn)
         return self._transact(action, write=False)
 
     def write(self, action: Callable[[Any], Result]) -> Result:
@@ -75,12 +82,12 @@ class Environment:
 
     def forget_pages(self) -> None:
         """Pages that were read count as the process's memory until the file is mapped anew."""
-        with self._lock:
+        with self._lock, self._reading:
             self._lmdb.set_mapsize(self._lmdb.info()["map_size"])
 
     def compact(self) -> bool:
         """Give free pages back to the disk. False if another process has the store open."""
-        with self._lock, self._files.alone() as alone:
+        with self._lock, self._reading, self._files.alone() as alone:
             if alone:
                 with tempfile.TemporaryDirectory(dir=self._files.folder) as copy:
                     self._lmdb.copy(copy, compact=True)
@@ -125,7 +132,7 @@ class Environment:
                 try:
                     return self._attempt(action, write=write)
                 except DAMAGE as error:
-                    with self._files.opening():
+                    with self._reading, self._files.opening():
                         self._rebuild(error)
                     return self._attempt(action, write=write)
             except (lmdb.Error, OSError) as error:
@@ -140,7 +147,8 @@ class Environment:
                 with self._lmdb.begin(write=write) as txn:
                     result = action(txn)
             except (lmdb.MapFullError, lmdb.MapResizedError):
-                self._lmdb.set_mapsize(2 * self._lmdb.info()["map_size"])
+                with self._reading:
+                    self._lmdb.set_mapsize(2 * self._lmdb.info()["map_size"])
                 continue
             if write and self._is_file_in_place():
                 self._files.extend(self._used_bytes())

@@ -11,12 +11,14 @@ import psutil
 from mmbatch.models.inputs.layout import ItemKey
 
 
-def add_pin(txn: Any, table: Any, keys: Iterable[ItemKey]) -> bytes:
-    """Pin keys, present or still to come, and return the pin, by which they are repin_keys."""
-    pin = uuid.uuid4().bytes
+def new_pin() -> bytes:
+    return uuid.uuid4().bytes
+
+
+def add_pin(txn: Any, table: Any, pin: bytes, keys: Iterable[ItemKey]) -> None:
+    """The keys may be present, or still to come."""
     record = [os.getpid(), psutil.Process().create_time(), list(keys)]
     txn.put(pin, msgpack.packb(record), db=table)
-    return pin
 
 
 def pinned_keys(txn: Any, table: Any) -> set[ItemKey]:

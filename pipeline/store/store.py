@@ -15,7 +15,7 @@ from blake3 import blake3
 from mmbatch.models.errors import JobError, RunError
 from mmbatch.models.inputs.layout import ItemKey, ItemLayout
 from mmbatch.pipeline.store.environment import TABLES, Environment
-from mmbatch.pipeline.store.pins import add_pin, pinned_keys
+from mmbatch.pipeline.store.pins import add_pin, new_pin, pinned_keys
 
 STORE_VERSION = 1
 CHECKSUM_BYTES = 16
@@ -57,19 +57,23 @@ class Store:
                 "or choose another with --store."
             )
 
-    def look_up(self, keys: Iterable[ItemKey]) -> tuple[bytes, dict[ItemKey, ItemLayout]]:
+    def look_up(
+        self, keys: Iterable[ItemKey], pin: bytes | None = None
+    ) -> tuple[bytes, dict[ItemKey, ItemLayout]]:
         """Pin `keys`. Returns the pin, and the layouts of those that are here."""
         wanted = list(keys)
+        pin = pin or new_pin()
 
-        def action(txn: Any) -> tuple[bytes, dict[ItemKey, ItemLayout]]:
+        def action(txn: Any) -> dict[ItemKey, ItemLayout]:
             layouts = self._layouts(txn, wanted)
             for key in layouts:
                 for own_key in self._with_windows(txn, key):
                     size = self._unmark(txn, own_key)
                     self._mark_used(txn, own_key, size)
-            return add_pin(txn, self._tables["pins"], wanted), layouts
+            add_pin(txn, self._tables["pins"], pin, wanted)
+            return layouts
 
-        pin, layouts = self._environment.write(action)
+        layouts = self._environment.write(action)
         self._pins.add(pin)
         return pin, layouts
 

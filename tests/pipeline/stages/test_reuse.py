@@ -10,6 +10,7 @@ from mmbatch.jobs.run import feeder
 from mmbatch.models.families.smolvlm import SmolVLM
 from mmbatch.pipeline.keys import hash_fields
 from mmbatch.pipeline.stages import prepare
+from mmbatch.pipeline.stages.embedding_cache import EmbeddingCache
 from mmbatch.pipeline.stages.replica import Replica
 from mmbatch.pipeline.store.store import Store
 from tests.support import tiny
@@ -104,7 +105,7 @@ def test_a_late_miss_is_sent_again(jobs, monkeypatch):
 
 
 def test_endless_misses_fail_the_row_and_end(jobs, monkeypatch):
-    clearing_store(monkeypatch, jobs.folder / "store", times=1000)
+    monkeypatch.setattr(EmbeddingCache, "embeddings", lambda self, key: None)
     assert "vanished from the store" in jobs.run(questions()[:1]).rows[0]["error"]
 
 

@@ -1,0 +1,88 @@
+"""What the back ends with a model of their own share: a device, the store, and the stages."""
+
+from collections.abc import Iterator
+from contextlib import ExitStack, closing, contextmanager
+
+import torch
+
+from mmbatch.models.families.base import Family
+from mmbatch.models.hardware import choose_placement
+from mmbatch.pipeline.protocol import (
+    Encoded,
+    Generated,
+    Handoffs,
+    Hardware,
+    Mode,
+    Prepared,
+    Setup,
+    StoreLookup,
+)
+from mmbatch.pipeline.request import Item
+from mmbatch.pipeline.stages.embedding_cache import EmbeddingCache
+from mmbatch.pipeline.stages.encode import EncodeStage
+from mmbatch.pipeline.stages.generate import GenerateStage
+from mmbatch.pipeline.stages.pool import PoolStage
+from mmbatch.pipeline.store.store import Store
+
+
+class DeviceBackend:
+    """A subclass builds its two stages inside `_opening_store`."""
+
+    _encode_stage: EncodeStage
+    _last_stage: GenerateStage | PoolStage | None = None
+
+    def __init__(self, setup: Setup, gpu: int) -> None:
+        """`gpu` counts the GPUs that this process sees."""
+        self._placement = choose_placement(setup.device, setup.precision, gpu)
+        self._use_device()
+
+    def hardware(self) -> Hardware:
+        device = self._placement.device.type
+        replicas = torch.cuda.device_count() if device == "cuda" else 1
+        return Hardware(device, self._placement.precision, replicas)
+
+    def reset(self, halvings: int) -> None:
+        self._use_device()
+        self._cache.release_all()
+        if self._last_stage:
+            self._last_stage.reset(halvings)
+
+    def look_up(self, items: list[Item]) -> StoreLookup:
+        return self._encode_stage.look_up(items)
+
+    def encode(self, prepared: Prepared) -> Encoded:
+        self._use_device()
+        return self._encode_stage.encode(prepared)
+
+    def generate(self, handoffs: Handoffs, *, pin: bytes | None, drain: bool) -> Generated:
+        self._use_device()
+        result = Generated()
+        if self._last_stage:
+            result = self._last_stage.generate(handoffs, drain=drain)
+        if pin:  # the engine has taken the shard's embeddings
+            self._cache.release(pin)
+        return result
+
+    def flush(self) -> None:
+        self._cache.flush()
+
+    def close(self) -> None:
+        self._files.close()
+
+    @contextmanager
+    def _opening_store(self, setup: Setup) -> Iterator[ExitStack]:
+        """What is on the stack stays open until `close`, unless the block fails."""
+        with ExitStack() as files:
+            self._store = files.enter_context(closing(Store(setup.store, setup.store_size)))
+            cache = EmbeddingCache(self._store, keep_fresh=setup.mode is Mode.ANSWER)
+            self._cache = files.enter_context(closing(cache))
+            yield files
+            self._files = files.pop_all()
+
+    def _pool_stage(self, family: Family) -> PoolStage:
+        return PoolStage(self._cache, family.config.get_text_config().hidden_size)
+
+    def _use_device(self) -> None:
+        """Each thread has its own current GPU, and Dask may give each call another thread."""
+        if self._placement.device.type == "cuda":
+            torch.cuda.set_device(self._placement.device)
