@@ -5,8 +5,6 @@ import time
 from collections.abc import Callable, Mapping
 from typing import NamedTuple, Protocol
 
-import safetensors.torch
-
 from mmbatch.models.errors import RowError
 from mmbatch.models.families.base import Embeddings
 from mmbatch.models.hardware import is_out_of_memory, return_freed_memory
@@ -71,13 +69,13 @@ class GenerateStage:
     def __init__(
         self,
         make_engine: EngineFactory,
-        stored_tensors: Callable[[ItemKey], bytes | None],
+        embeddings_of: Callable[[ItemKey], Embeddings | None],
         answerers: Answerers,
         patience: float,
     ) -> None:
         """A request waits `patience` seconds at most for the batch to fill."""
         self._make_engine = make_engine
-        self._stored_tensors = stored_tensors
+        self._embeddings_of = embeddings_of
         self._answerers = answerers
         self._halvings = 0
         self._engine = make_engine(self._halvings)
@@ -178,10 +176,10 @@ class GenerateStage:
             if key in self._engine.embeddings:
                 embeddings[key] = self._engine.embeddings[key]
                 continue
-            stored = self._stored_tensors(key)
-            if not stored:
+            found = self._embeddings_of(key)
+            if found is None:
                 return False
-            embeddings[key] = safetensors.torch.load(stored)
+            embeddings[key] = found
         answerer = self._answerers(handoff.task, handoff.options)
         opened = _OpenRequest(Passes(answerer, handoff.prompt, handoff.seed), embeddings)
         self._begin_pass(request, opened)
