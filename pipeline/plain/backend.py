@@ -3,14 +3,13 @@
 import dataclasses
 import logging
 from collections.abc import Iterable
-from contextlib import ExitStack, closing
 from functools import partial
 
-import torch
+import safetensors.torch
 
 from mmbatch.models.errors import JobError, cause_of
+from mmbatch.models.families.base import Embeddings
 from mmbatch.models.families.plain import PlainFamily
-from mmbatch.models.hardware import choose_placement
 from mmbatch.models.inputs.layout import ItemKey
 from mmbatch.models.plain_model import load_plain_model
 from mmbatch.pipeline.answers.answerer import Answerers
@@ -19,34 +18,21 @@ from mmbatch.pipeline.plain.embed import encode_items, takes_embeddings
 from mmbatch.pipeline.plain.prepare import PreparedRows
 from mmbatch.pipeline.plain.proofs import Proofs, plain_keys
 from mmbatch.pipeline.plain.runner import Runner
-from mmbatch.pipeline.protocol import (
-    Encoded,
-    Generated,
-    Handoffs,
-    Hardware,
-    Mode,
-    Prepared,
-    Setup,
-    StoreLookup,
-)
+from mmbatch.pipeline.protocol import Encoded, Mode, Prepared, Setup, StoreLookup
 from mmbatch.pipeline.request import Item
+from mmbatch.pipeline.stages.device_backend import DeviceBackend
 from mmbatch.pipeline.stages.encode import EncodeStage
 from mmbatch.pipeline.stages.generate import GenerateStage
-from mmbatch.pipeline.stages.pool import PoolStage
 from mmbatch.pipeline.stages.replica import make_sampler
-from mmbatch.pipeline.store.store import Store
 
 logger = logging.getLogger("mmbatch")
 
 
-class PlainBackend:
-    def __init__(self, setup: Setup, number: int) -> None:
-        """`number` counts the replicas of this host, and picks the GPU."""
-        self._placement = choose_placement(setup.device, setup.precision, number)
+class PlainBackend(DeviceBackend):
+    def __init__(self, setup: Setup, gpu: int) -> None:
+        super().__init__(setup, gpu)
         if self._placement.int8:
             raise JobError("int8 is for the engine's encoders. With transformers, use `auto`.")
-        if self._placement.device.type == "cuda":
-            torch.cuda.set_device(self._placement.device)
         family = setup.family()
         assert isinstance(family, PlainFamily)
         family.check()
@@ -58,12 +44,10 @@ class PlainBackend:
         self._row_inputs: dict[ItemKey, bytes] = {}  # between `encode` and `generate`
         self._takes: dict[str, bool] = {}  # embeddings, by modality
         keys = plain_keys(setup, self._placement)
-        self._last_stage: GenerateStage | PoolStage
-        with ExitStack() as files:
-            self._store = files.enter_context(closing(Store(setup.store, setup.store_size)))
+        with self._opening_store(setup):
             self._proofs = Proofs(self._store, keys)
             encoder = partial(encode_items, self._runner)
-            self._encode_stage = EncodeStage(lambda modality: encoder, self._store, keys)
+            self._encode_stage = EncodeStage(lambda modality: encoder, self._cache, keys)
             if setup.mode is Mode.ANSWER:
                 sampler = make_sampler(family, setup)
                 batcher = partial(Batcher, family, self._runner, setup.engine, sampler)
@@ -73,22 +57,15 @@ class PlainBackend:
             else:
                 if not any(map(self._takes_embeddings, family.modalities)):
                     raise _nothing_to_encode(family.modalities)
-                width = family.config.get_text_config().hidden_size
-                self._last_stage = PoolStage(self._store, width)
-            self._files = files.pop_all()
-
-    def hardware(self) -> Hardware:
-        device = self._placement.device.type
-        replicas = torch.cuda.device_count() if device == "cuda" else 1
-        return Hardware(device, self._placement.precision, replicas)
+                self._last_stage = self._pool_stage(family)
 
     def reset(self, halvings: int) -> None:
-        self._store.release_all()
         self._row_inputs.clear()
-        self._last_stage.reset(halvings)
+        super().reset(halvings)
 
     def look_up(self, items: list[Item]) -> StoreLookup:
         """Without keys, the shard's rows are prepared whole."""
+        self._use_device()  # a proof runs the model
         modalities = sorted({item.modality for item in items})
         lacking = [modality for modality in modalities if not self._takes_embeddings(modality)]
         if lacking and self._mode is not Mode.ANSWER:
@@ -97,23 +74,16 @@ class PlainBackend:
 
     def encode(self, prepared: Prepared) -> Encoded:
         if not isinstance(prepared, PreparedRows):
-            return self._encode_stage.encode(prepared)
+            return super().encode(prepared)
         for request, inputs in prepared.inputs.items():
             self._row_inputs[ItemKey(request)] = inputs
         shipped_bytes = sum(map(len, prepared.inputs.values()))
         return Encoded(dataclasses.replace(prepared, inputs={}), [], {}, shipped_bytes, 0.0)
 
-    def generate(self, handoffs: Handoffs, *, pin: bytes | None, drain: bool) -> Generated:
-        result = self._last_stage.generate(handoffs, drain=drain)
-        if pin:
-            self._store.release(pin)
-        return result
-
-    def close(self) -> None:
-        self._files.close()
-
-    def _tensors(self, key: ItemKey) -> bytes | None:
-        return self._row_inputs.pop(key, None) or self._store.tensors(key)
+    def _tensors(self, key: ItemKey) -> Embeddings | None:
+        if key in self._row_inputs:
+            return safetensors.torch.load(self._row_inputs.pop(key))
+        return self._cache.embeddings(key)
 
     def _takes_embeddings(self, modality: str) -> bool:
         if modality not in self._takes:
