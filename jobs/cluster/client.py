@@ -14,6 +14,7 @@ from distributed import Client, Future, KilledWorker
 from distributed.client import AllExit
 from distributed.comm.core import CommClosedError
 
+from mmbatch.jobs.cluster.calls import ready
 from mmbatch.jobs.cluster.on_worker import CannotStart, call_stage
 from mmbatch.jobs.cluster.workers import DECODE, MODEL, Pending, Result, Role, Worker, WorkerLost
 from mmbatch.models.errors import RunError
@@ -45,9 +46,11 @@ class DaskCluster:
     def __init__(self, client: Client) -> None:
         self._client = client
         self._workers: list[Worker] = []  # replaced and never changed, since other threads read it
+        self._listed: set[str] = set()  # the scheduler's addresses, at the last poll
         self._gone: set[str] = set()
         self._call_numbers = itertools.count()
         self._decode_calls: weakref.WeakSet[DaskCall[Any]] = weakref.WeakSet()
+        self._first_calls: dict[Worker, Future[None]] = {}  # of decode workers
         self._lock = threading.Lock()
         self._interrupted = threading.Event()
 
@@ -66,6 +69,7 @@ class DaskCluster:
             return DaskCall(self, worker, self._send(setup, worker, function, *args, **kwargs))
         candidates = self._wait_for_decode_workers()
         with self._lock:
+            candidates = self._started(setup, candidates) or candidates
             load = Counter(call.worker for call in self._decode_calls if not call.future.done())
             worker = min(candidates, key=lambda candidate: load[candidate])
             call = DaskCall(self, worker, self._send(setup, worker, function, *args, **kwargs))
@@ -86,7 +90,8 @@ class DaskCluster:
             if worker.address not in listed:
                 self.lose(worker)
         self._workers = self._present()
-        self._gone &= listed.keys()  # a later worker may get the same address
+        self._listed = set(listed)
+        self._gone &= self._listed  # a later worker may get the same address
         known = {worker.address for worker in self._workers} | self._gone
         for address in sorted(listed.keys() - known):
             self._add_process(address, listed[address])
@@ -131,6 +136,14 @@ class DaskCluster:
         )
         return future
 
+    def _started(self, setup: Setup, workers: list[Worker]) -> list[Worker]:
+        """Those that have built their stage. A shard at a new one would hold up all behind it."""
+        self._first_calls = {
+            worker: self._first_calls.get(worker) or self._send(setup, worker, ready)
+            for worker in workers
+        }
+        return [worker for worker in workers if self._first_calls[worker].done()]
+
     def _wait_for_decode_workers(self) -> list[Worker]:
         while True:
             workers = self.workers(DECODE)
@@ -143,11 +156,14 @@ class DaskCluster:
         for role in (MODEL, DECODE):
             if details["resources"].get(role, 0) < 1:
                 continue
-            taken = {worker.number for worker in self._on_host(role, address)}
-            number = min(set(range(len(taken) + 1)) - taken)
+            number = self._free_number(role, address)
             worker = self._admit(Worker(role, str(details["name"]), address, number))
             if worker:
                 self._workers = [*self._workers, worker]
+
+    def _free_number(self, role: Role, address: str) -> int:
+        taken = {worker.number for worker in self._on_host(role, address)}
+        return min(set(range(len(taken) + 1)) - taken)
 
     def _admit(self, worker: Worker) -> Worker | None:
         """The new worker as it will be known, or None to leave it out."""
@@ -157,7 +173,8 @@ class DaskCluster:
         return [worker for worker in self._workers if worker.address not in self._gone]
 
     def _on_host(self, role: Role, address: str) -> list[Worker]:
-        return [worker for worker in self.workers(role) if _host(worker.address) == _host(address)]
+        host = host_of(address)
+        return [worker for worker in self.workers(role) if host_of(worker.address) == host]
 
 
 class DaskCall(Generic[Result]):
@@ -200,5 +217,5 @@ class DaskCall(Generic[Result]):
         return self.worker
 
 
-def _host(address: str) -> str:
+def host_of(address: str) -> str:
     return address.rpartition(":")[0]

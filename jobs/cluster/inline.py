@@ -27,6 +27,9 @@ class InlineCluster:
     def begin(self, replicas: int, decode_workers: int) -> None:
         """There is one of each, built on its first call."""
 
+    def room_for_decoders(self) -> int:
+        return 0
+
     def submit(
         self,
         setup: Setup,

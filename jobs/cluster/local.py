@@ -13,6 +13,7 @@ from distributed import Client, LocalCluster
 
 from mmbatch.jobs.cluster.client import DaskCluster, hide_closed_connections
 from mmbatch.jobs.cluster.on_worker import host_cores
+from mmbatch.jobs.cluster.room import more_decoders_in_memory, spare_cores
 from mmbatch.jobs.cluster.supervisor import DASK_SETTINGS, LOOPBACK, SERVED
 from mmbatch.jobs.cluster.workers import DECODE, MODEL, Role, Worker
 from mmbatch.models.errors import RunError
@@ -54,6 +55,10 @@ class LocalDaskCluster(DaskCluster):
         self._grow(MODEL, replicas, threads=_chosen_threads() or max(1, host_cores() // replicas))
         self._grow(DECODE, decode_workers, threads=1)
 
+    def room_for_decoders(self) -> int:
+        by_memory = self._counts[DECODE] + more_decoders_in_memory(self._supervisor.pid)
+        return min(spare_cores(self._counts[MODEL]), by_memory)
+
     def poll(self) -> None:
         status = self._supervisor.poll()
         if status is not None:
@@ -70,7 +75,7 @@ class LocalDaskCluster(DaskCluster):
     def _admit(self, worker: Worker) -> Worker | None:
         """A worker that replaces another takes its number, and so its GPU."""
         _, number, _ = worker.name.split("-")
-        return worker._replace(number=int(number))
+        return worker._replace(number=int(number), gpu=int(number))
 
     def _grow(self, role: Role, count: int, threads: int) -> None:
         while self._counts[role] < count:

@@ -16,6 +16,8 @@ from mmbatch.models.checkpoint import find_checkpoint
 from mmbatch.models.errors import JobError, RunError
 from mmbatch.pipeline.protocol import Remote, Setup, refusal_to_load
 
+THREADS_BESIDE_GPU = 2
+
 
 class CannotStart(JobError):
     """This worker can't serve the job."""
@@ -54,6 +56,13 @@ def end_run(run_id: str, role: Role) -> None:
         _end_stage(role)
 
 
+def gpus_here() -> list[str]:
+    with _starting:
+        from mmbatch.models.hardware import visible_gpus
+
+        return visible_gpus()
+
+
 def host_cores() -> int:
     return min(CPU_COUNT, psutil.cpu_count(logical=False) or CPU_COUNT)
 
@@ -75,11 +84,11 @@ def _start(setup: Setup, worker: Worker, workers_on_host: int) -> Stage:
     # Imports make millions of lasting objects, which the collector would scan again and again.
     gc.disable()
     try:
-        if setup.server or not setup.remote:
+        if setup.server:
             return build_stage(setup, worker)
-        stage = build_stage(_for_this_host(setup, setup.remote), worker)
+        stage = build_stage(_for_this_host(setup, setup.remote) if setup.remote else setup, worker)
         if worker.role == MODEL:
-            _share_cores(workers_on_host)
+            _share_cores(setup, workers_on_host)
         return stage
     except Exception as error:
         where = f"On the worker {worker.name}: " if setup.remote else ""
@@ -102,9 +111,14 @@ def _for_this_host(setup: Setup, remote: Remote) -> Setup:
     return dataclasses.replace(setup, checkpoint=checkpoint, store=remote.store or default_store())
 
 
-def _share_cores(workers_on_host: int) -> None:
+def _share_cores(setup: Setup, workers_on_host: int) -> None:
     import torch
 
     # Dask's nanny sets one thread; any other number is the user's choice.
-    if os.environ.get("OMP_NUM_THREADS", "1") == "1":
+    if os.environ.get("OMP_NUM_THREADS", "1") != "1":
+        return
+    if setup.device != "cpu" and torch.cuda.is_available():
+        # Its threads only copy pixels. More would spin on the decode workers' cores.
+        torch.set_num_threads(min(torch.get_num_threads(), THREADS_BESIDE_GPU))
+    elif setup.remote:
         torch.set_num_threads(max(1, host_cores() // workers_on_host))

@@ -25,7 +25,8 @@ class Worker(NamedTuple):
     role: Role
     name: str
     address: str = ""
-    number: int = 0  # among its host's workers in this role; it picks a replica's GPU
+    number: int = 0  # among its host's workers in this role
+    gpu: int = 0  # a replica's, among those that its process sees
 
 
 class WorkerLost(Exception):
@@ -52,7 +53,13 @@ class Cluster(Protocol):
     def workers(self, role: Role) -> list[Worker]: ...
 
     def begin(self, replicas: int, decode_workers: int) -> None:
-        """The job has been accepted. A cluster of our own now grows to this size."""
+        """The job has been accepted. A cluster of our own now grows to this size.
+
+        A later call may make it grow further.
+        """
+
+    def room_for_decoders(self) -> int:
+        """The most decode workers that it could have of its own, by the cores and the memory."""
 
     def submit(
         self,
@@ -88,4 +95,4 @@ def build_stage(setup: Setup, worker: Worker) -> Stage:
 
         DECODER.start()  # it comes up during the imports below
         return make_preparer(setup)
-    return make_backend(setup, worker.number)
+    return make_backend(setup, worker.number, worker.gpu)

@@ -1,6 +1,4 @@
-"""Starts the cluster, has it load the model, and chooses how many workers it gets."""
-
-import os
+"""Starts the cluster, and has it load the model."""
 
 from mmbatch.jobs.cluster.calls import DecodeClient, ReplicaClient
 from mmbatch.jobs.cluster.inline import InlineCluster
@@ -12,17 +10,18 @@ from mmbatch.models.errors import RunError
 from mmbatch.pipeline.protocol import Hardware, Setup
 
 MOST_FAILED_LOADS = 3
-ITEMS_PER_DECODE_WORKER = 32  # fewer would not pay for its start
 
 
-def start_cluster(scheduler: str | None, run_id: str, *, served: bool = False) -> Cluster:
+def start_cluster(
+    scheduler: str | None, run_id: str, device: str, *, served: bool = False
+) -> Cluster:
     """Dask is slow to import, so an inline run does without. A `served` job needs no torch."""
     if scheduler == INLINE:
         return InlineCluster()
     if scheduler:
         from mmbatch.jobs.cluster.remote import RemoteDaskCluster
 
-        return RemoteDaskCluster(scheduler, run_id)
+        return RemoteDaskCluster(scheduler, run_id, uses_gpus=device != "cpu" and not served)
     from mmbatch.jobs.cluster.local import LocalDaskCluster
 
     return LocalDaskCluster(served=served)
@@ -61,13 +60,3 @@ def load_model(
             )
     assert hardware
     return hardware
-
-
-def decode_workers_for(hardware: Hardware, items: int) -> int:
-    """On a CPU the model needs the cores; beside a GPU they are free for decoding."""
-    cores = os.cpu_count() or 1
-    if hardware.device == "cpu":
-        spare_cores = cores // 16
-    else:
-        spare_cores = min(cores - hardware.replicas, 8 * hardware.replicas)
-    return max(1, min(spare_cores, items // ITEMS_PER_DECODE_WORKER))
