@@ -20,6 +20,7 @@ def summarise(report: dict[str, Any], verb: str = "answered") -> str:
         *_work(report, media, "computed"),
         f"Model:   {_printable(report['job']['model'])}, on {backend_name(report)}",
         f"Time:    {seconds['total']:.1f} s{hardware}, {seconds['startup']:.1f} s to start",
+        *_bottleneck(report),
         *_notes(report),
     ]
     for name, score in scores_by_task(report).items():
@@ -99,6 +100,14 @@ def _work(counts: dict[str, Any], media: str, computed: str) -> list[str]:
             f"({saved:.0%} saved); {generated}"
         )
     return lines
+
+
+def _bottleneck(report: dict[str, Any]) -> list[str]:
+    found = report.get("bottleneck")
+    if not found:
+        return []
+    stage = found["stage"].replace("startup", "start-up")
+    return [f"Slowest: {stage}, with {found['share']:.0%} of the time. {found['advice']}"]
 
 
 def _notes(report: dict[str, Any]) -> list[str]:

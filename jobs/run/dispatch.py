@@ -12,7 +12,15 @@ from mmbatch.jobs.cluster.workers import DECODE, MODEL, Cluster, Worker, WorkerL
 from mmbatch.models.errors import JobError, RunError, cause_of
 from mmbatch.pipeline.protocol import Encoded, Generated, Hardware, StoreLookup
 
-Event = Hardware | StoreLookup | Encoded | Generated | WorkerLost
+
+class Fed(NamedTuple):
+    """One round of a feeder, by `time.perf_counter`. Its replica worked, or waited for shards."""
+
+    started: float
+    ended: float
+
+
+Event = Hardware | StoreLookup | Encoded | Generated | Fed | WorkerLost
 Emit = Callable[[Event], None]
 Routine = Callable[[Emit], None]
 Routines = Mapping[Worker | str, Routine]

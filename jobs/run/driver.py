@@ -8,7 +8,7 @@ from functools import partial
 from typing import Any
 
 from mmbatch.jobs.cluster.calls import DecodeClient, ReplicaClient
-from mmbatch.jobs.cluster.workers import MODEL, Worker
+from mmbatch.jobs.cluster.workers import DECODE, MODEL, Worker
 from mmbatch.jobs.output.answer_columns import AnswerColumns
 from mmbatch.jobs.output.earlier_answers import fingerprint_to_go_on_with
 from mmbatch.jobs.output.folder import open_output
@@ -17,14 +17,16 @@ from mmbatch.jobs.output.ledger import Ledger
 from mmbatch.jobs.output.writer import Output
 from mmbatch.jobs.run.accuracy import LabelReader, score_tasks
 from mmbatch.jobs.run.backlog import Backlog
+from mmbatch.jobs.run.bottleneck import bottleneck
 from mmbatch.jobs.run.breaker import CircuitBreaker
+from mmbatch.jobs.run.decode_pool import DecodePool
 from mmbatch.jobs.run.dispatch import Dispatcher, Emit, Event, Routines
-from mmbatch.jobs.run.feeder import Feeder
+from mmbatch.jobs.run.feeder import GPU_PACE, SLOW_PACE, Feeder
 from mmbatch.jobs.run.ingest import Ingestion, collecting_rarely
 from mmbatch.jobs.run.preflight import CheckedJob, check_job, make_setup
 from mmbatch.jobs.run.progress import ProgressDisplay
 from mmbatch.jobs.run.rates import remember_rates
-from mmbatch.jobs.run.startup import decode_workers_for, load_model, start_cluster
+from mmbatch.jobs.run.startup import load_model, start_cluster
 from mmbatch.jobs.run.stats import RunStats
 from mmbatch.jobs.sources.features import kept_schema
 from mmbatch.jobs.spec.job import Job
@@ -67,7 +69,10 @@ class _Driver:
 
         # Started now, the workers come up while the model is hashed and the input scanned.
         run_id = uuid.uuid4().hex
-        self._cluster = start_cluster(job.scheduler, run_id, served=bool(job.used_server))
+        self._cluster = start_cluster(
+            job.scheduler, run_id, job.device, served=bool(job.used_server)
+        )
+        self._decode_pool = DecodePool(self._cluster, job.decode_workers)
         dispatcher = Dispatcher(self._cluster, job.timeout_seconds)
         self._dispatcher = resources.enter_context(closing(dispatcher))
         self._setup = make_setup(job, checked.checkpoint, mode, run_id)
@@ -131,10 +136,7 @@ class _Driver:
         if not self._setup.server:  # which does not say what it runs on
             self._stats.hardware = hardware
         replicas = min(hardware.replicas, self._ledger.row_count)
-        items = self._queue.content_count
-        self._cluster.begin(
-            replicas, self._job.decode_workers or decode_workers_for(hardware, items)
-        )
+        self._decode_pool.start(hardware.device, replicas, self._queue.content_count)
 
     def _answer(self) -> None:
         backlog = Backlog(self._queue)
@@ -143,6 +145,7 @@ class _Driver:
         last_commit = time.monotonic()
         for event in self._dispatcher.stream(partial(self._wanted_feeders, backlog)):
             self._record(event)
+            self._decode_pool.watch(event)
             done = counts["rows_answered"] + counts["rows_failed"]
             self._breaker.watch(event, len(self._cluster.workers(MODEL)), total - done)
             is_due = time.monotonic() - last_commit >= self._job.commit_seconds
@@ -160,7 +163,9 @@ class _Driver:
 
     def _feed(self, worker: Worker, backlog: Backlog, emit: Emit) -> None:
         replica = ReplicaClient(self._cluster, self._setup, worker)
-        Feeder(replica, DecodeClient(self._cluster, self._setup), backlog, emit).run()
+        hardware = self._stats.hardware
+        pace = GPU_PACE if hardware and hardware.device == "cuda" else SLOW_PACE
+        Feeder(replica, DecodeClient(self._cluster, self._setup), backlog, emit, pace).run()
 
     def _record(self, event: Event | None) -> None:
         self._stats.count_event(event)
@@ -191,6 +196,8 @@ class _Driver:
             report.update(score_tasks(self._job.all_tasks, self._ledger))
         report["backend"] = self._setup.backend
         report["columns"] = self._checked.columns.kinds
+        report["decode_workers"] = len(self._cluster.workers(DECODE))
+        report["bottleneck"] = bottleneck(self._stats, self._job, report["decode_workers"])
         if self._folder:
             self._folder.write_report(json.dumps(report, indent=2) + "\n")
         if finished and not self._setup.server:

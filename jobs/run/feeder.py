@@ -1,15 +1,18 @@
 """Takes shards through look-up, prepare, encode and generate, for one replica."""
 
 import math
+import time
 from collections import Counter, deque
 from dataclasses import dataclass
 from functools import cache
+from itertools import islice
 from pathlib import Path
+from typing import NamedTuple
 
 from mmbatch.jobs.cluster.calls import DecodeClient, ReplicaClient
 from mmbatch.jobs.cluster.workers import DECODE, MODEL, Pending, WorkerLost
 from mmbatch.jobs.run.backlog import Backlog
-from mmbatch.jobs.run.dispatch import Emit
+from mmbatch.jobs.run.dispatch import Emit, Fed
 from mmbatch.pipeline.keys import Digest
 from mmbatch.pipeline.media.content import Content, as_bytes
 from mmbatch.pipeline.protocol import (
@@ -22,12 +25,30 @@ from mmbatch.pipeline.protocol import (
     Prepared,
     StoreLookup,
 )
-from mmbatch.pipeline.request import Answer, Item, Request, RequestHash
+from mmbatch.pipeline.request import Answer, Item, Request, RequestHash, distinct_items
 from mmbatch.pipeline.stages.key_cache import Sender
 
 MOST_SENDINGS = 4
-SHARD_SECONDS = 5.0
-MOST_SHARD_ITEMS = 128
+
+
+class Pace(NamedTuple):
+    """The most that a shard should hold, and how many shards go to the encoder ahead of time."""
+
+    seconds: float  # of preparing, or of encoding
+    items: int
+    shipped_bytes: int
+    encoded_ahead: int
+
+
+SLOW_PACE = Pace(5.0, 128, SHIPMENT_BYTES // 2, encoded_ahead=1)
+GPU_PACE = Pace(2.0, 256, SHIPMENT_BYTES * 3 // 4, encoded_ahead=2)
+"""A round trip through Dask is long for a GPU. With two shards ahead, it encodes one while the
+driver sends the other's handoffs, and the next one's pixels are on their way."""
+
+
+class _LookingUp(NamedTuple):
+    requests: list[Request]
+    lookup: Pending[StoreLookup]
 
 
 @dataclass
@@ -40,19 +61,26 @@ class _ShardInFlight:
 
 
 class Feeder:
-    """A few shards are prepared ahead, one is encoded ahead, and that bounds the memory in flight.
+    """Only a few shards are prepared and encoded ahead, and that bounds the memory in flight.
 
     Everything that happens is passed to `emit`; each request's answer exactly once.
     """
 
     def __init__(
-        self, replica: ReplicaClient, decoders: DecodeClient, backlog: Backlog, emit: Emit
+        self,
+        replica: ReplicaClient,
+        decoders: DecodeClient,
+        backlog: Backlog,
+        emit: Emit,
+        pace: Pace,
     ) -> None:
         self._replica = replica
         self._decoders = decoders
         self._backlog = backlog
         self._emit = emit
-        self._sender = Sender(self._look_up, self._content)
+        self._limits = pace
+        self._sender = Sender(self._content)
+        self._looking_up: deque[_LookingUp] = deque()
         self._in_flight: deque[_ShardInFlight] = deque()
         self._to_resend: deque[list[Request]] = deque()
         self._in_engine: set[RequestHash] = set()
@@ -70,6 +98,7 @@ class Feeder:
             while suspects := self._backlog.next_suspects():
                 self._to_resend.append(suspects)
                 self._feed()
+            self._replica.flush().result()
         except WorkerLost as loss:
             # By name, since one process may be both the replica and a decode worker.
             replica_died = loss.worker.name == self._replica.worker.name
@@ -78,27 +107,42 @@ class Feeder:
             raise
 
     def _feed(self) -> None:
-        self._send_ahead()
-        while self._in_flight or self._in_engine:
+        """Each round sends all of its calls to the replica before it waits for any of them."""
+        while True:
+            started = time.perf_counter()
+            if not self._in_flight:
+                self._look_ahead()
+                self._send_looked_up()
+            if not (self._in_flight or self._in_engine):
+                return
             handoffs: Handoffs = {}
             pin = None
             if self._in_flight:
                 shard = self._in_flight.popleft()
                 handoffs = self._receive(shard)
                 pin = shard.pin
-            self._send_ahead()
+            self._look_ahead()
             self._generate(handoffs, pin)
-            self._send_ahead()
+            self._emit(Fed(started, time.perf_counter()))
 
-    def _send_ahead(self) -> None:
-        """Keeps one shard for each of this replica's decode workers in flight, and one more."""
+    def _look_ahead(self) -> None:
+        """Keeps a shard for each of this replica's decode workers, beside those for the encoder."""
         decode_workers = len(self._replica.cluster.workers(DECODE)) or 1
         replicas = len(self._replica.cluster.workers(MODEL)) or 1
-        while len(self._in_flight) <= math.ceil(decode_workers / replicas):
+        wanted = math.ceil(decode_workers / replicas) + self._limits.encoded_ahead
+        while len(self._in_flight) + len(self._looking_up) < wanted:
             requests = self._next_shard()
             if not requests:
                 return
-            self._send(requests)
+            for request in requests:
+                self._unanswered[request.hash] = request
+            lookup = self._replica.look_up(distinct_items(requests))
+            self._looking_up.append(_LookingUp(requests, lookup))
+
+    def _send_looked_up(self) -> None:
+        while self._looking_up:
+            requests, lookup = self._looking_up.popleft()
+            self._send(requests, lookup.result())
 
     def _next_shard(self) -> list[Request]:
         if self._to_resend:
@@ -107,28 +151,26 @@ class Feeder:
             return []
         return self._backlog.next_shard(self._shard_items)
 
-    def _send(self, requests: list[Request]) -> None:
-        for request in requests:
-            self._unanswered[request.hash] = request
-        shard, pin = self._sender.pack(requests)
+    def _send(self, requests: list[Request], lookup: StoreLookup) -> None:
+        self._emit(lookup)
+        shard = self._sender.pack(requests, lookup)
         prepared = self._decoders.prepare(shard)
 
         @cache
         def wait_for_layouts() -> Layouts:
             return self._decoders.layouts(prepared).result()
 
-        self._sender.sent(pin, shard, wait_for_layouts)
+        self._sender.sent(lookup.pin, shard, wait_for_layouts)
         files = {item: file for item, file in shard.contents.items() if isinstance(file, Path)}
-        self._in_flight.append(_ShardInFlight(requests, pin, files, prepared))
+        self._in_flight.append(_ShardInFlight(requests, lookup.pin, files, prepared))
 
     def _content(self, digest: Digest) -> Content:
         content = self._backlog.queue.content(digest)
         return as_bytes(content) if self._replica.setup.remote else content
 
-    def _look_up(self, items: list[Item]) -> StoreLookup:
-        lookup = self._replica.look_up(items).result()
-        self._emit(lookup)
-        return lookup
+    def _encode_ahead(self) -> None:
+        for shard in islice(self._in_flight, self._limits.encoded_ahead):
+            self._encode(shard)
 
     def _encode(self, shard: _ShardInFlight) -> Pending[Encoded]:
         if shard.encoded is None:
@@ -173,10 +215,10 @@ class Feeder:
 
     def _generate(self, handoffs: Handoffs, pin: bytes | None) -> None:
         """Returns when the engine wants more requests."""
-        drain = not self._in_flight
+        drain = not (self._in_flight or self._looking_up)
         generating = self._replica.generate(handoffs, pin=pin, drain=drain)
-        if self._in_flight:
-            self._encode(self._in_flight[0])
+        self._encode_ahead()
+        self._send_looked_up()
         while True:
             generated = generating.result()
             self._take_answers(generated)
@@ -213,10 +255,10 @@ class Feeder:
 
     def _pace(self, encoded: Encoded) -> None:
         """Size shards to a few seconds of work: far above Dask's overhead, well below a commit."""
-        fitting = float(MOST_SHARD_ITEMS)
+        fitting = float(self._limits.items)
         if encoded.stored:
-            by_time = SHARD_SECONDS / max(encoded.seconds, encoded.prepared.seconds)
-            by_size = SHIPMENT_BYTES / 2 / max(encoded.shipped_bytes, 1)
+            by_time = self._limits.seconds / max(encoded.seconds, encoded.prepared.seconds)
+            by_size = self._limits.shipped_bytes / max(encoded.shipped_bytes, 1)
             fitting = min(fitting, len(encoded.stored) * min(by_time, by_size))
         self._shard_items = max(1, min(round(fitting), 2 * self._shard_items))
 

@@ -9,7 +9,7 @@ from importlib.metadata import version
 from typing import Any
 
 from mmbatch.jobs.cluster.workers import WorkerLost
-from mmbatch.jobs.run.dispatch import Event
+from mmbatch.jobs.run.dispatch import Event, Fed
 from mmbatch.jobs.run.rates import Work
 from mmbatch.models.inputs.reasoning import split_without_prompt
 from mmbatch.pipeline.protocol import Encoded, Generated, Hardware, StoreLookup
@@ -60,6 +60,9 @@ class RunStats:
         self.seconds = dict.fromkeys(
             ("startup", "scan", "decode", "encode", "generate", "commit"), 0.0
         )
+        self.store_seconds = 0.0  # of encoding, spent waiting for the store's disk
+        self.fed_seconds = 0.0  # summed over the feeders
+        self.feeding: Fed | None = None  # from the first feeder's start to the last one's end
         self.hardware: Hardware | None = None
         self._errors: Counter[str] = Counter()
         self._seen = DistinctCounter()
@@ -87,6 +90,8 @@ class RunStats:
             self._count_encoded(event)
         elif isinstance(event, Generated):
             self._count_generated(event)
+        elif isinstance(event, Fed):
+            self._count_round(event)
         elif isinstance(event, WorkerLost):
             self.counts["worker_losses"] += 1
 
@@ -135,6 +140,12 @@ class RunStats:
         self.counts["encoder_units"] += encoded.units
         self.seconds["decode"] += encoded.prepared.seconds
         self.seconds["encode"] += encoded.seconds
+        self.store_seconds += encoded.store_seconds
+
+    def _count_round(self, fed: Fed) -> None:
+        self.fed_seconds += fed.ended - fed.started
+        so_far = self.feeding or fed
+        self.feeding = Fed(min(so_far.started, fed.started), max(so_far.ended, fed.ended))
 
     def _count_generated(self, generated: Generated) -> None:
         self.counts["late_misses"] += len(generated.missed)

@@ -21,17 +21,16 @@ class Sender:
     contents would drift. So sending a request again is all that a late miss takes.
     """
 
-    def __init__(
-        self, look_up: Callable[[list[Item]], StoreLookup], content: Callable[[Digest], Content]
-    ) -> None:
-        self._look_up = look_up
+    def __init__(self, content: Callable[[Digest], Content]) -> None:
         self._content = content
         self._on_the_way: dict[bytes, _Shipment] = {}  # by pin
 
-    def pack(self, requests: list[Request]) -> tuple[Shard, bytes]:
-        """A shard with the content of only those items that the store will lack, and its pin."""
+    def pack(self, requests: list[Request], lookup: StoreLookup) -> Shard:
+        """A shard with the content of only those items that the store will lack.
+
+        No shard may have `arrived` since the look-up was sent.
+        """
         items = distinct_items(requests)
-        lookup = self._look_up(items)
         layouts = dict(lookup.layouts)
         for shipment in self._on_the_way.values():
             wanted = shipment.items.intersection(items).difference(layouts)
@@ -39,7 +38,7 @@ class Sender:
                 coming = shipment.wait_for_layouts()
                 layouts.update({item: coming[item] for item in wanted if item in coming})
         contents = {item: self._content(item.digest) for item in items if item not in layouts}
-        return Shard(requests, lookup.keys, layouts, contents), lookup.pin
+        return Shard(requests, lookup.keys, layouts, contents)
 
     def sent(self, pin: bytes, shard: Shard, wait_for_layouts: Callable[[], Layouts]) -> None:
         """`wait_for_layouts` gives those of the items that the shard really ships."""

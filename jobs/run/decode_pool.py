@@ -1,0 +1,69 @@
+"""Chooses the number of decode workers, and raises it while the replicas wait for them."""
+
+import math
+import os
+
+from mmbatch.jobs.cluster.workers import Cluster
+from mmbatch.jobs.run.dispatch import Event, Fed
+from mmbatch.pipeline.protocol import Encoded, Generated
+
+FIRST_PER_REPLICA = 4
+ITEMS_PER_WORKER = 32  # fewer would not pay for its start
+CORES_PER_WORKER_ON_CPU = 16
+MEASURED_SECONDS = 2.0  # for each replica, before each decision
+BUSY_ENOUGH = 0.95
+HEADROOM = 1.25  # shards differ, and shipping them takes a worker's time too
+
+
+class DecodePool:
+    """Only a cluster of our own has room to grow. It never shrinks: idle workers cost little."""
+
+    def __init__(self, cluster: Cluster, chosen: int | None) -> None:
+        """`chosen` is the job's `decode_workers`."""
+        self._cluster = cluster
+        self._chosen = chosen
+        self._may_grow = False
+        self._workers = 1
+        self._replicas = 1
+        self._items_left = 0
+        self._measure_afresh()
+
+    def start(self, device: str, replicas: int, items: int) -> None:
+        """On a CPU the model needs the cores; beside a GPU they are free for decoding."""
+        self._replicas = replicas
+        self._items_left = items
+        self._may_grow = device != "cpu" and not self._chosen
+        self._cluster.begin(replicas, self._chosen or 1)
+        if self._may_grow:
+            self._grow(FIRST_PER_REPLICA * replicas)
+        elif not self._chosen:
+            self._grow((os.cpu_count() or 1) // CORES_PER_WORKER_ON_CPU)
+
+    def watch(self, event: Event | None) -> None:
+        if isinstance(event, Encoded):
+            self._items_left -= len(event.prepared.decoded)
+            self._decoding += event.prepared.seconds
+            self._working += event.seconds
+        elif isinstance(event, Generated):
+            self._working += event.seconds
+        elif isinstance(event, Fed):
+            self._fed += event.ended - event.started
+            if self._may_grow and self._fed >= MEASURED_SECONDS * self._replicas:
+                self._decide()
+
+    def _decide(self) -> None:
+        """A replica needs as many workers as there are seconds of decoding in one of its own."""
+        if 0 < self._working < BUSY_ENOUGH * self._fed:
+            self._grow(math.ceil(HEADROOM * self._replicas * self._decoding / self._working))
+        self._measure_afresh()
+
+    def _grow(self, wanted: int) -> None:
+        wanted = min(wanted, self._items_left // ITEMS_PER_WORKER)
+        if wanted > self._workers:
+            self._workers = max(self._workers, min(wanted, self._cluster.room_for_decoders()))
+            self._cluster.begin(self._replicas, self._workers)
+
+    def _measure_afresh(self) -> None:
+        self._fed = 0.0
+        self._working = 0.0
+        self._decoding = 0.0
