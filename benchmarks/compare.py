@@ -51,17 +51,17 @@ def compare(name: str, contenders: dict[str, Contender], rounds: int) -> Iterato
     for ours, theirs, measure, wanted in targets_of(name):
         if ours in timings and theirs in timings:
             ratio = typical(theirs, measure) / typical(ours, measure)
-            yield _verdict(f"{measure}, {theirs} / {ours}: {ratio:.2f}x", ratio >= wanted, wanted)
+            yield verdict(f"{measure}, {theirs} / {ours}: {ratio:.2f}x", ratio >= wanted, wanted)
     if limit and name in NAMES[:3]:
         ratio = typical("mmbatch", "steady") / limit
-        yield _verdict(f"mmbatch / the limit: {ratio:.2f}x", ratio <= LIMIT_TARGET, LIMIT_TARGET)
+        yield verdict(f"mmbatch / the limit: {ratio:.2f}x", ratio <= LIMIT_TARGET, LIMIT_TARGET)
     for label, (timing, *_) in timings.items() if "accuracy" in report else ():
         lost = 100 * (report["accuracy"] - timing.report["accuracy"])
         figure = f"{label}: {timing.report['right']} right, {lost:.2f} points below float32"
-        yield _verdict(figure, lost <= MOST_POINTS_LOST, MOST_POINTS_LOST)
+        yield verdict(figure, lost <= MOST_POINTS_LOST, MOST_POINTS_LOST)
 
 
-def _verdict(figure: str, is_met: bool, target: float) -> str:
+def verdict(figure: str, is_met: bool, target: float) -> str:
     return f"  {figure}; target {target:.3g}: {'met' if is_met else 'MISSED'}"
 
 

@@ -1,0 +1,1 @@
+"""`make bench-gpu`: whole runs on one GPU, on random weights of real shapes. No network."""
