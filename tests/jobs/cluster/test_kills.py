@@ -3,6 +3,7 @@
 import asyncio
 import json
 import random
+import re
 import shutil
 import signal
 import subprocess
@@ -15,10 +16,11 @@ import pyarrow as pa
 import pyarrow.parquet as pq
 from distributed.client import AllExit
 
-from mmbatch.jobs.cluster.client import DaskCluster
+from mmbatch.jobs.cluster.client import hide_closed_connections
 from tests.support.jobs import questions, read_output
 from tests.support.processes import COMMAND, report_of, wait_until, write_job
 
+SLOW_START = "loading the model|Waiting for a Dask worker"
 ROWS = [{"id": index, **row} for index, row in enumerate(questions(6, 3))]
 EDITED = [*ROWS[:6], *ROWS[:10:-1], {**ROWS[6], "question": "New?"}, {**ROWS[7], "id": 70}]
 
@@ -77,7 +79,7 @@ def test_the_driver_killed_at_many_points(jobs, tmp_path, background):
 
 
 def test_a_fetch_that_dask_abandons_prints_no_traceback(caplog):
-    DaskCluster(client=None)
+    hide_closed_connections()
     with closing(asyncio.new_event_loop()) as loop:
         for error in (AllExit(), ValueError("real")):
             loop.create_future().set_exception(error)
@@ -97,9 +99,8 @@ def test_workers_that_die_are_replaced(jobs, background):
             if one.name() == f"mmbatch-{role}"
         ]
         worker.send_signal(signal.SIGKILL)
-        assert "is gone" in next(
-            line for line in driver.stderr if "rows" not in line or "gone" in line
-        )
+        lines = (line for line in driver.stderr if not re.search(SLOW_START, line))
+        assert "is gone" in next(line for line in lines if "rows" not in line or "gone" in line)
     errors = driver.communicate(timeout=240)[1]
     assert (driver.returncode, "Traceback" in errors) == (0, False), errors
     assert report_of(jobs)["worker_losses"] >= 2
