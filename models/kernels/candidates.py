@@ -11,6 +11,9 @@ from mmbatch.models.hardware import BFLOAT16_FEATURES, Placement, cpu_has
 from mmbatch.models.kernels import int8, trials, tuned_linear
 from mmbatch.models.kernels.attention import CacheSizedAttention, EncoderAttention
 from mmbatch.models.kernels.gathered import GatheredAttention
+from mmbatch.models.kernels.gpu import attention as gpu
+from mmbatch.models.kernels.gpu.launching import has_triton
+from mmbatch.models.kernels.gpu.rowwise import TritonRowwise
 from mmbatch.models.kernels.linear import Linear
 from mmbatch.models.kernels.native import attention as native
 from mmbatch.models.kernels.native import build
@@ -154,6 +157,9 @@ PAGED_ATTENTION: Operation[PagedStep] = Operation(
     trials.paged_attention,
     (
         Candidate(
+            "triton", gpu.TritonAttention, "cuda", has_operator=has_triton, fits=gpu.takes_head_size
+        ),
+        Candidate(
             "compiled",
             native.CompiledAttention,
             "cpu",
@@ -168,6 +174,9 @@ PAGED_ATTENTION: Operation[PagedStep] = Operation(
 ROWWISE: Operation[Rowwise] = Operation(
     "rowwise",
     trials.rowwise,
-    (Candidate("compiled", CompiledRowwise, "cpu", COMPILED_TYPES, needs_compiler=True),),
+    (
+        Candidate("triton", TritonRowwise, "cuda", has_operator=has_triton),
+        Candidate("compiled", CompiledRowwise, "cpu", COMPILED_TYPES, needs_compiler=True),
+    ),
     Candidate("torch", Rowwise, is_portable=True),
 )

@@ -32,6 +32,13 @@ class Rowwise:
         swapped = rotated.roll(rotated.shape[-1] // 2, -1)
         rotated.mul_(rotation.cos).addcmul_(swapped, rotation.sin)
 
+    def normalise_and_rotate_(
+        self, heads: Tensor, weights: Tensor, epsilon: float, rotation: Rotation
+    ) -> None:
+        """Each head first takes a norm of its own. `weights` is [heads, size]."""
+        heads.copy_(self.normalise(heads, None, epsilon) * weights)
+        self.rotate_(heads, rotation)
+
 
 class CompiledRowwise(Rowwise):
     def normalise(self, x: Tensor, weight: Tensor | None, epsilon: float) -> Tensor:

@@ -46,7 +46,8 @@ def choose_paged_attention(
     placement: Placement, block_tokens: int, heads: int, kv_heads: int, head_size: int
 ) -> type[PagedStep]:
     sizes = (block_tokens, heads, kv_heads, head_size)
-    return choose(candidates.PAGED_ATTENTION, placement, head_size, sizes)
+    kernel = choose(candidates.PAGED_ATTENTION, placement, head_size, sizes)
+    return kernel.for_group(heads // kv_heads)
 
 
 def choose(

@@ -53,7 +53,9 @@ def rowwise(kernel: type[Rowwise], placement: Placement) -> Tensor:
     steps = kernel()
     x = steps.normalise(noise(10, 72), noise(72), 0.5)
     steps.rotate_(x[:, None], Rotation(noise(10, 24), noise(10, 24)))
-    return steps.gate(x)
+    heads = noise(10, 4, 36)
+    steps.normalise_and_rotate_(heads[:, :3], noise(3, 36), 0.5, Rotation(*noise(2, 10, 12)))
+    return torch.cat([steps.gate(x), heads.flatten(1)], 1)
 
 
 def paged_attention(
@@ -64,26 +66,37 @@ def paged_attention(
     kv_heads: int,
     head_size: int,
 ) -> Tensor:
-    """A step of prefill and decode, then one of decode alone, on shared and scattered blocks."""
+    """One step with all that a kernel may treat apart, under two forms of attention."""
     noise = _Noise(placement)
-    private_blocks = 3 * math.ceil(20 / block_tokens)  # dealt out in turn to three sequences
-    prefix_blocks = math.ceil(40 / block_tokens)
-    blocks = private_blocks + prefix_blocks
+    index = _mixed_step(block_tokens)
+    blocks = int(index.block_table.max()) + 1
     cache = KVCache(blocks, block_tokens, (1, kv_heads, head_size), placement)
     cache.layers.copy_(noise(*cache.layers.shape))
-    prefix = range(private_blocks, blocks)
-    tables = [[*prefix, *range(first, private_blocks, 3)] for first in (2, 0, 1)]
-    prefix_tokens = prefix_blocks * block_tokens
-    results = []
-    for stretches in ([(0, 18), (3, 4), (7, 9)], [(18, 19), (4, 5), (9, 10)]):
-        chunks = []
-        for table, (start, stop) in zip(tables, np.add(stretches, prefix_tokens), strict=True):
-            spans = (range(start + 2, stop - 5),) if stop - start > 10 else ()
-            chunks.append(PagedChunk(table, int(start), int(stop), spans=spans))
-        index = PagedIndex(chunks, {}, block_tokens)
-        projected = noise(len(index.written), heads + 2 * kv_heads, head_size)
-        queries, kv = projected.tensor_split([heads], 1)
-        step = kernel(cache, index)
-        for form in (CAUSAL._replace(sees_spans=False), AttentionForm(0.1, 11, 2.0)):
-            results.append(step(0, queries, kv.unflatten(1, (2, -1)), form))
-    return torch.cat(results)
+    projected = noise(len(index.written), heads + 2 * kv_heads, head_size)
+    queries, kv = projected.tensor_split([heads], 1)
+    queries *= 3  # a few keys then decide each result, which over hundreds would be near zero
+    step = kernel.for_group(heads // kv_heads)(cache, index)
+    forms = (CAUSAL._replace(sees_spans=False), AttentionForm(0.03, 11, 2.0))
+    return torch.cat([step(0, queries, kv.unflatten(1, (2, -1)), form) for form in forms])
+
+
+def _mixed_step(block_tokens: int) -> PagedIndex:
+    """Five chunks behind a prefix that is long enough to be shared and split, and one without."""
+    prefix_blocks = math.ceil(520 / block_tokens)
+    own_blocks = 6 * math.ceil(20 / block_tokens)  # dealt out in turn
+    own = [list(range(first, own_blocks, 6)) for first in range(6)]
+    prefix = list(range(own_blocks, own_blocks + prefix_blocks))
+    skip = prefix_blocks * block_tokens
+    horizons = skip + np.append(np.full(skip, 5), [3, 2, 3, 5, 5])
+    chunks = [
+        PagedChunk(prefix + own[2], skip, skip + 18, spans=(range(skip + 2, skip + 13),)),
+        PagedChunk(prefix + own[0], skip + 3, skip + 4),
+        PagedChunk(prefix + own[1], skip + 7, skip + 9),
+        PagedChunk(prefix + own[4], skip + 1, skip + 2),
+        PagedChunk(prefix + own[3], skip, skip + 5, horizons, skip + np.array([0, 1, 1, 0, 1])),
+        PagedChunk(own[5], 1, 4),
+    ]
+    # The source of the first copy is written in this step, and that of the second is not.
+    copies = {own[5][0]: own[2][0], own[4][0]: own[0][0]}
+    slots = {target * block_tokens: source * block_tokens for target, source in copies.items()}
+    return PagedIndex(chunks, slots, block_tokens)

@@ -3,13 +3,13 @@
 import pytest
 import torch
 
-from mmbatch.pipeline.engine import graphs
 from mmbatch.pipeline.engine.model_runner import ModelRunner
 from tests.support import tiny
+from tests.support.gpu_kernels import needs_gpu
 from tests.support.jobs import SYSTEM, assert_matches, chat_of, questions
 from tests.support.media import melody, wav
 
-pytestmark = pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a GPU")
+pytestmark = [needs_gpu, pytest.mark.usefixtures("no_fallback")]
 ROWS = questions(2, 3)
 CHATS = [chat_of(row["image"], row["question"], system=SYSTEM) for row in ROWS]
 
@@ -28,12 +28,12 @@ def on_gpu(jobs, model):
 @pytest.mark.parametrize(
     ("precision", "tolerance"), [("float32", 2e-3), ("float16", 0.05), ("auto", 0.3), ("int8", 0.5)]
 )
-def test_logits_match_transformers(on_gpu, model, precision, tolerance, caplog, monkeypatch):
-    captured, capture = [], graphs.capture
-    monkeypatch.setattr(graphs, "capture", lambda *given: captured.append(1) or capture(*given))
-    assert_matches(on_gpu(precision=precision), model, CHATS, tolerance)
-    assert "failed its check" not in caplog.text
-    assert len(captured) == (precision != "float32")
+def test_logits_match_transformers(on_gpu, model, precision, tolerance):
+    result = on_gpu(precision=precision)
+    assert_matches(result, model, CHATS, tolerance)
+    kernels = result.report["kernels"]
+    assert kernels["paged_attention"] == kernels["rowwise"] == ["triton"]
+    assert kernels["decode_step"] == ["cuda_graphs"]
 
 
 def test_a_step_does_not_wait_for_the_gpu(on_gpu, monkeypatch):

@@ -1,17 +1,17 @@
-"""The CUDA path without a GPU: its indices and graphs on stand-ins, its devices on fake tensors."""
+"""The CUDA path without a GPU: whole jobs in Triton's interpreter, and devices on fake tensors."""
+
+import functools
 
 import pytest
 import torch
-import torch.nn.functional as F
 from torch._subclasses.fake_tensor import FakeTensorMode
-from torch.nn.attention import varlen
 
 from mmbatch.models.families.smolvlm import SmolVLM
 from mmbatch.models.hardware import Placement
 from mmbatch.models.inputs.chat import LaidOutItem
 from mmbatch.models.inputs.message import Message
 from mmbatch.models.kernels import candidates, selection
-from mmbatch.models.kernels.flash import FlashAttention
+from mmbatch.models.kernels.gpu import attention, rowwise, sharing
 from mmbatch.models.nn.weights import Weights
 from mmbatch.pipeline.engine import graphs, model_runner
 from mmbatch.pipeline.engine.block_keys import BlockChain
@@ -21,31 +21,14 @@ from mmbatch.pipeline.engine.scheduler import Scheduler
 from mmbatch.pipeline.engine.sequence import Sequence
 from mmbatch.pipeline.settings import Sampling
 from tests.support.faulty import with_faulty_token
+from tests.support.gpu_kernels import needs_interpreter
 from tests.support.jobs import SYSTEM, assert_matches, chat_of, questions
 from tests.support.media import picture
 
-ROWS = questions(2, 3)
+pytestmark = needs_interpreter
+PASSES_CHECK = selection.passes_check
+ROWS = questions(1, 3)
 CHATS = [chat_of(row["image"], row["question"], system=SYSTEM) for row in ROWS]
-
-
-def paged_varlen(query, key, value, cu_seq_q, cu_seq_k, *, max_q, max_k, **options):
-    """`varlen_attn` as its documentation defines it."""
-    used, table, results = options["seqused_k"], options["block_table"], []
-    assert {one.dtype for one in (cu_seq_q, cu_seq_k, used, table)} == {torch.int32}
-    assert (options["window_size"], cu_seq_k.diff().tolist()) == ((-1, 0), used.tolist())
-    assert cu_seq_q.diff().max() <= max_q
-    assert used.max() <= max_k
-    for asking, pages, length in zip(
-        query.split(cu_seq_q.diff().tolist()), table, used, strict=True
-    ):
-        pages = pages[: -(-length // key.shape[1])]  # whole pages are loaded, and then masked
-        keys, values = (x[pages].flatten(0, 1).transpose(0, 1) for x in (key, value))
-        seen = torch.ones(len(asking), keys.shape[1], dtype=torch.bool).tril(length - len(asking))
-        attended = F.scaled_dot_product_attention(
-            asking.transpose(0, 1), keys, values, seen, enable_gqa=True
-        )
-        results.append(attended.transpose(0, 1))
-    return torch.cat(results)
 
 
 @pytest.fixture
@@ -58,68 +41,73 @@ def replays(monkeypatch):
 
     runs_on = candidates.Candidate.runs_on
 
-    def flash_runs_too(self, placement):
-        return self is candidates.FLASH or runs_on(self, placement)
+    def triton_runs_too(self, placement):
+        return self.name == "triton" or runs_on(self, placement)
 
-    monkeypatch.setattr(candidates.Candidate, "runs_on", flash_runs_too)
-    selection.passes_check.cache_clear()
-    selection.forget_kernels_in_use()
-    monkeypatch.setattr(varlen, "varlen_attn", paged_varlen)
+    monkeypatch.setattr(candidates.Candidate, "runs_on", triton_runs_too)
     monkeypatch.setattr(graphs, "capture", capture)
-    yield calls
-    selection.passes_check.cache_clear()  # the verdicts were on stand-ins
+    monkeypatch.setattr(attention, "_programs", lambda *arguments: 2)  # idle ones are slow here
+    monkeypatch.setattr(sharing, "LEAST_SHARED_TOKENS", 16)  # the prompts are short
+    monkeypatch.setattr(selection, "passes_check", lambda *arguments: True)  # tested on its own
+    return calls
 
 
-@pytest.mark.parametrize("settings", [{}, {"block_tokens": 4, "batch_tokens": 50}])
-@pytest.mark.parametrize("name", ["smolvlm", "qwen3_vl"])
-def test_flash_indices_and_padded_graphs(jobs, checkpoint, replays, name, settings, caplog):
-    result = jobs.run(ROWS, model=checkpoint(name), system=SYSTEM, engine=settings, max_tokens=12)
+@pytest.mark.parametrize(
+    ("name", "settings"), [("smolvlm", {}), ("qwen3_vl", {"block_tokens": 5, "batch_tokens": 50})]
+)
+def test_a_job_has_the_logits_of_transformers(jobs, checkpoint, replays, name, settings, caplog):
+    result = jobs.run(ROWS, model=checkpoint(name), system=SYSTEM, engine=settings)
     assert_matches(result, checkpoint(name), CHATS)
-    assert len(replays) > 2 * len(set(replays)) > 0
+    assert len(replays) > len(set(replays)) > 0
     assert "failed its check" not in caplog.text
-    assert selection.kernels_in_use()["paged_attention"] == ["flash"]
-    assert selection.kernels_in_use()["decode_step"] == ["cuda_graphs"]
+    kernels = result.report["kernels"]
+    assert kernels["paged_attention"] == kernels["rowwise"] == ["triton"]
+    assert kernels["decode_step"] == ["cuda_graphs"]
 
 
 def test_adapters_and_trees_on_that_path(jobs, checkpoint, replays, monkeypatch):
-    rows = [*ROWS[:2], {"image": None, "question": "Why?"}]
+    rows = [ROWS[0], {"image": None, "question": "Why?"}]
     tasks = {"a": "{image}{question}", "b": {"prompt": "{image}", "choices": ["a cat", "a car"]}}
-    fast = jobs.run(rows, model=checkpoint("phi4"), prompt=None, tasks=tasks, logprobs=True)
+    job = {"model": checkpoint("phi4"), "prompt": None, "tasks": tasks, "logprobs": True}
+    fast = jobs.run(rows, **job, max_tokens=3)
     assert replays
-    assert selection.kernels_in_use()["paged_attention"] == ["flash", "torch"]
+    assert fast.report["kernels"]["paged_attention"] == ["triton"]
     monkeypatch.undo()
-    plain = jobs.run(rows, model=checkpoint("phi4"), prompt=None, tasks=tasks, logprobs=True)
+    plain = jobs.run(rows, **job, max_tokens=3)
     for column in ("a_logprobs", "b_scores"):
         assert fast.column(column) == [pytest.approx(x, abs=1e-4) for x in plain.column(column)]
 
 
-def test_a_failed_row_leaves_no_nan_in_its_pages(jobs, checkpoint, replays):
+@pytest.mark.filterwarnings("ignore::RuntimeWarning")
+def test_a_failed_row_leaves_no_nan_in_its_blocks(jobs, checkpoint, replays):
     model = with_faulty_token(checkpoint("llama"), jobs.folder / "model", torch.nan)
-    rows = [{"a": f"{n} Is there{'~' * (n % 2)} a cat?" + " Why?" * (n % 3)} for n in range(8)]
+    rows = [{"a": text} for text in ("Is there~ a cat? Why? Why?", "Is it a cat?")]
     engine = {"kv_tokens": 256, "max_sequences": 1, "prefix_cache": False}
-    result = jobs.run(rows, model=model, prompt="{a}", engine=engine)
-    assert [error is None for error in result.column("error")] == [True, False] * 4
+    result = jobs.run(rows, model=model, prompt="{a}", engine=engine, max_tokens=2)
+    assert [error is None for error in result.column("error")] == [False, True]
 
 
 def absent(*arguments, **options):
     raise RuntimeError("no kernel for this GPU")
 
 
-@pytest.mark.parametrize(
-    ("module", "name", "faulty", "warning"),
-    [
-        (varlen, "varlen_attn", absent, "no kernel for this GPU"),
-        (varlen, "varlen_attn", lambda *a, **k: paged_varlen(*a, **k).flip(0), "is off by"),
-        (graphs, "capture", absent, "A CUDA graph failed"),
-        (graphs, "capture", lambda compute, *_: lambda: -compute(), "A CUDA graph failed"),
-    ],
-)
-def test_a_faulty_fast_path_falls_back(jobs, replays, module, name, faulty, warning, request):
-    request.getfixturevalue("monkeypatch").setattr(module, name, faulty)
-    log = request.getfixturevalue("caplog")
-    assert_matches(jobs.run(ROWS, system=SYSTEM), jobs.model, CHATS)
-    assert log.text.count(warning) == 1
-    assert "decode_step" not in selection.kernels_in_use()
+def test_kernels_that_do_not_launch_are_passed_over(jobs, replays, monkeypatch, caplog):
+    monkeypatch.setattr(selection, "passes_check", functools.cache(PASSES_CHECK.__wrapped__))
+    monkeypatch.setattr(attention, "launch", absent)
+    monkeypatch.setattr(rowwise, "launch", absent)
+    result = jobs.run(ROWS, system=SYSTEM)
+    assert_matches(result, jobs.model, CHATS)
+    assert caplog.text.count("no kernel for this GPU") == 2
+    assert "decode_step" not in result.report["kernels"]
+
+
+@pytest.mark.parametrize("capture", [absent, lambda compute, *_: lambda: -compute()])
+def test_a_faulty_graph_is_given_up(jobs, replays, monkeypatch, capture, caplog):
+    monkeypatch.setattr(graphs, "capture", capture)
+    result = jobs.run([{"a": "Why?"}], prompt="{a}", max_tokens=3)
+    assert_matches(result, jobs.model, [chat_of("Why?")])
+    assert caplog.text.count("A CUDA graph failed") == 1
+    assert "decode_step" not in result.report["kernels"]
 
 
 @pytest.mark.skipif(not torch.backends.cuda.is_built(), reason="torch was built without CUDA")
@@ -139,9 +127,17 @@ def test_no_tensor_is_left_behind_and_no_step_waits(smolvlm, monkeypatch):
     def fake_weight(self, name):
         return torch.empty(shapes[self._prefix + name], device="cuda:0", dtype=torch.bfloat16)
 
+    launched = set()
+
+    def launch(kernel, grid, *arguments, **named):
+        launched.add(kernel.__name__)
+        assert all(one.is_cuda for one in arguments if torch.is_tensor(one))
+
     monkeypatch.setattr(Weights, "__getitem__", fake_weight)
     monkeypatch.setattr(torch.Tensor, "pin_memory", lambda self: self)
-    monkeypatch.setattr(model_runner, "choose_paged_attention", lambda *shape: FlashAttention)
+    monkeypatch.setattr(selection, "passes_check", lambda *arguments: True)
+    monkeypatch.setattr(attention, "launch", launch)
+    monkeypatch.setattr(rowwise, "launch", launch)
     monkeypatch.setattr(graphs, "capture", lambda compute, *_: compute)
     monkeypatch.setattr(graphs, "agrees", lambda name, fast, portable: fast() is not None)
     with FakeTensorMode(allow_non_fake_inputs=True):
@@ -155,3 +151,4 @@ def test_no_tensor_is_left_behind_and_no_step_waits(smolvlm, monkeypatch):
             tokens = sampler.pick(steps.run(step, stored), scheduler.running)
             assert (tokens.is_cuda, tokens.shape) == (True, (3,))
             scheduler.complete(step, [1, 2, 3])
+    assert launched == {"write", "attend", "merge", "normalise", "rotate", "gate"}

@@ -1,5 +1,8 @@
 """Which kernel each kind of hardware gets, and what happens to a missing or a wrong one."""
 
+import subprocess
+import sys
+
 import pytest
 import torch
 
@@ -38,9 +41,9 @@ sse          float32   gcc   onednn    onednn    compiled_int8  compiled     com
 arm          float32   gcc   onednn    onednn    compiled_int8  compiled     compiled  compiled
 arm          float32   none  onednn    onednn    torch_int8     torch        torch     torch
 arm_bf16     bfloat16  gcc   onednn    onednn    compiled_int8  cache_sized  compiled  compiled
-cuda         bfloat16  gcc   torch     torch     torch_int8     torch        flash     torch
-cuda         float16   none  torch     torch     torch_int8     torch        flash     torch
-cuda         float32   gcc   torch     torch     torch_int8     torch        torch     torch
+cuda         bfloat16  gcc   torch     torch     torch_int8     torch        triton    triton
+cuda         float16   gcc   torch     torch     torch_int8     torch        triton    triton
+cuda         float32   gcc   torch     torch     torch_int8     torch        triton    triton
 """.strip().splitlines()
 
 
@@ -94,8 +97,20 @@ def test_a_kernel_that_does_not_fit_is_passed_over(kernels_on, monkeypatch):
     odd_and_inexact = torch.full((7, 16), 1 / 3)
     chosen = kernels_on("avx2", "float32", "none", odd_and_inexact)
     assert chosen[:3] == ["onednn", "torch", "torch"]
-    for head_size in (63, 256):
+    for head_size in (63, 258):
         assert kernels_on("avx2", "float32", "gcc", head_size=head_size)[3:5] == ["torch"] * 2
+    assert kernels_on("cuda", "float16", "gcc", head_size=256)[4] == "triton"
+    assert kernels_on("cuda", "float16", "gcc", head_size=264)[4] == "torch"
+
+
+def test_a_gpu_without_triton_gets_the_portable_kernels(kernels_on, monkeypatch):
+    monkeypatch.setitem(sys.modules, "triton", None)
+    assert kernels_on("cuda", "bfloat16", "gcc")[4:] == ["torch", "torch"]
+
+
+def test_choosing_kernels_does_not_import_triton():
+    code = "import sys, mmbatch.models.kernels.selection; sys.exit('triton' in sys.modules)"
+    subprocess.run([sys.executable, "-c", code], check=True)
 
 
 def off_by_a_hundredth(self, x):
