@@ -49,10 +49,11 @@ class DecoderLayer:
         heads = self._qkv(self._steps.normalise(hidden, self._attention_norm, self._epsilon), masks)
         heads = heads.unflatten(1, (-1, self._head_size))
         queries_and_keys = heads[:, : self._heads + self._kv_heads]
-        if self._head_norms is not None:
-            normed = self._steps.normalise(queries_and_keys, None, self._epsilon)
-            queries_and_keys.copy_(normed * self._head_norms)
-        self._steps.rotate_(queries_and_keys, rotation)
+        if self._head_norms is None:
+            self._steps.rotate_(queries_and_keys, rotation)
+        else:
+            norms = self._head_norms
+            self._steps.normalise_and_rotate_(queries_and_keys, norms, self._epsilon, rotation)
         return heads[:, : self._heads], heads[:, self._heads :].unflatten(1, (2, -1))
 
     def finish(self, hidden: Tensor, attended: Tensor, masks: AdapterMasks) -> Tensor:
