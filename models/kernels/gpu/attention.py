@@ -40,12 +40,11 @@ def shapes(dtype: torch.dtype, kv_heads: int, group: int, size: int) -> tuple[Sh
 
     Both fit in 99 KB of shared memory, the least that a GPU since Ampere has.
     """
+    lanes, keys, stages = 128, 64, 3
     if dtype == torch.float32:  # its exact products are not made on tensor cores
-        lanes, keys, warps, stages = 32, 16, 8, 1
-    elif size <= 64 or size <= 128:
-        lanes, keys, warps, stages = 128, 64, 8, 3
-    else:
-        lanes, keys, warps, stages = 64, 32, 8, 3
+        lanes, keys, stages = 32, 16, 1
+    elif size > 128:
+        lanes, keys = 64, 32
     narrow_lanes = max(16, power_of_two(group))
     lanes = max(lanes, narrow_lanes)
     enough_tiles = math.ceil(ENOUGH_PROGRAMS / kv_heads)
@@ -53,7 +52,7 @@ def shapes(dtype: torch.dtype, kv_heads: int, group: int, size: int) -> tuple[Sh
     wide = Tiling(lanes // group, enough_tiles)
     return (
         Shape(Section.NARROW_TILES, narrow_lanes, keys, 4, stages, narrow),
-        Shape(Section.WIDE_TILES, lanes, keys, warps, stages, wide),
+        Shape(Section.WIDE_TILES, lanes, keys, 8, stages, wide),
     )
 
 

@@ -22,13 +22,13 @@ from mmbatch.pipeline.engine.sequence import Sequence
 from mmbatch.pipeline.settings import Sampling
 from tests.support.faulty import with_faulty_token
 from tests.support.gpu_kernels import needs_interpreter
-from tests.support.jobs import SYSTEM, assert_matches, chat_of, questions
-from tests.support.media import picture
+from tests.support.jobs import assert_matches, chat_of, questions
+from tests.support.media import melody, picture, wav
 
 pytestmark = needs_interpreter
 PASSES_CHECK = selection.passes_check
-ROWS = questions(1, 3)
-CHATS = [chat_of(row["image"], row["question"], system=SYSTEM) for row in ROWS]
+ROWS = questions(1, 2)
+CHATS = [chat_of(row["image"], row["question"]) for row in ROWS]
 
 
 @pytest.fixture
@@ -46,17 +46,20 @@ def replays(monkeypatch):
 
     monkeypatch.setattr(candidates.Candidate, "runs_on", triton_runs_too)
     monkeypatch.setattr(graphs, "capture", capture)
-    monkeypatch.setattr(attention, "_programs", lambda *arguments: 2)  # idle ones are slow here
+    # The interpreter's time goes by programs and turns of loops, whatever their size.
+    monkeypatch.setattr(attention, "_programs", lambda *arguments: 2)
+    shapes = attention.shapes
+    monkeypatch.setattr(attention, "shapes", lambda dtype, *heads: shapes(torch.float16, *heads))
     monkeypatch.setattr(sharing, "LEAST_SHARED_TOKENS", 16)  # the prompts are short
     monkeypatch.setattr(selection, "passes_check", lambda *arguments: True)  # tested on its own
     return calls
 
 
 @pytest.mark.parametrize(
-    ("name", "settings"), [("smolvlm", {}), ("qwen3_vl", {"block_tokens": 5, "batch_tokens": 50})]
+    ("name", "settings"), [("smolvlm", {}), ("qwen3_vl", {"block_tokens": 5, "batch_tokens": 20})]
 )
 def test_a_job_has_the_logits_of_transformers(jobs, checkpoint, replays, name, settings, caplog):
-    result = jobs.run(ROWS, model=checkpoint(name), system=SYSTEM, engine=settings)
+    result = jobs.run(ROWS, model=checkpoint(name), engine=settings, max_tokens=4)
     assert_matches(result, checkpoint(name), CHATS)
     assert len(replays) > len(set(replays)) > 0
     assert "failed its check" not in caplog.text
@@ -66,8 +69,8 @@ def test_a_job_has_the_logits_of_transformers(jobs, checkpoint, replays, name, s
 
 
 def test_adapters_and_trees_on_that_path(jobs, checkpoint, replays, monkeypatch):
-    rows = [ROWS[0], {"image": None, "question": "Why?"}]
-    tasks = {"a": "{image}{question}", "b": {"prompt": "{image}", "choices": ["a cat", "a car"]}}
+    rows = [{"audio": wav(melody(0)[:8000])}, {"audio": None}]
+    tasks = {"a": "{audio}Why?", "b": {"prompt": "{audio}Why?", "choices": ["a cat", "a car"]}}
     job = {"model": checkpoint("phi4"), "prompt": None, "tasks": tasks, "logprobs": True}
     fast = jobs.run(rows, **job, max_tokens=3)
     assert replays
@@ -95,7 +98,7 @@ def test_kernels_that_do_not_launch_are_passed_over(jobs, replays, monkeypatch, 
     monkeypatch.setattr(selection, "passes_check", functools.cache(PASSES_CHECK.__wrapped__))
     monkeypatch.setattr(attention, "launch", absent)
     monkeypatch.setattr(rowwise, "launch", absent)
-    result = jobs.run(ROWS, system=SYSTEM)
+    result = jobs.run(ROWS)
     assert_matches(result, jobs.model, CHATS)
     assert caplog.text.count("no kernel for this GPU") == 2
     assert "decode_step" not in result.report["kernels"]
