@@ -6,6 +6,7 @@ import torch
 from torch import Tensor
 
 from mmbatch.models.hardware import Placement
+from mmbatch.models.kernels.rowwise import Rotation
 from mmbatch.models.kernels.selection import make_rowwise
 
 QWEN3_5_TYPES = ("qwen3_5_text", "qwen3_5_moe_text")
@@ -30,3 +31,10 @@ class Norm:
         if self._is_zero_centred:
             return torch.addcmul(normed, normed, self._weight)
         return normed * self._weight
+
+    def apply_and_rotate_(self, heads: Tensor, rotation: Rotation) -> None:
+        """In place, on [tokens, heads, size]."""
+        if self._is_zero_centred:
+            self._steps.rotate_(heads.copy_(self(heads)), rotation)
+        else:
+            self._steps.normalise_and_rotate_(heads, self._weight, self._epsilon, rotation)

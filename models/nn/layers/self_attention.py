@@ -51,8 +51,9 @@ class SelfAttention:
             heads = torch.cat([heads[:, : 2 * self._heads : 2], heads[:, 2 * self._heads :]], 1)
         queries_and_keys = heads[:, : self._heads + self._kv_heads]
         if self._head_norms:
-            queries_and_keys.copy_(self._head_norms(queries_and_keys))
-        self._steps.rotate_(queries_and_keys, rotation)
+            self._head_norms.apply_and_rotate_(queries_and_keys, rotation)
+        else:
+            self._steps.rotate_(queries_and_keys, rotation)
         queries = heads[:, : self._heads]
         keys_and_values = heads[:, self._heads :].unflatten(1, (2, -1))
         attended = batch.attention(self._cache_layer, queries, keys_and_values, self._form)
