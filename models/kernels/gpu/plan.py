@@ -148,7 +148,8 @@ def _segments(index: PagedIndex, shareable: Ints, longest_sharer: int) -> tuple[
     order, levels, covered = sharing.find_sharing(index, shareable, longest_sharer)
     first_rows = index.first_rows[:-1]
     chunks = np.arange(len(covered))
-    segments = [_Segments(first_rows, index.lengths, chunks, covered, index.stops, covered > 0)]
+    is_part = np.minimum(covered, 1)
+    segments = [_Segments(first_rows, index.lengths, chunks, covered, index.stops, is_part)]
     members = np.arange(len(index.written))
     if levels:
         bounds = len(members) + np.append(0, index.lengths[order].cumsum())
@@ -202,13 +203,16 @@ def _merges(index: PagedIndex, owners: Ints) -> tuple[Ints, Ints]:
 
 
 def _offsets(counts: Ints) -> Ints:
-    return counts.cumsum() - counts
+    offsets: Ints = counts.cumsum() - counts
+    return offsets
 
 
 def _ranks(counts: Ints) -> Ints:
     """0, 1, 0, 1, 2 for counts of 2 and 3."""
-    return np.arange(counts.sum()) - _offsets(counts).repeat(counts)
+    ranks: Ints = np.arange(counts.sum()) - _offsets(counts).repeat(counts)
+    return ranks
 
 
 def _ranges(starts: Ints, counts: Ints) -> Ints:
-    return starts.repeat(counts) + _ranks(counts)
+    joined: Ints = starts.repeat(counts) + _ranks(counts)
+    return joined
