@@ -203,7 +203,8 @@ def _merges(index: PagedIndex, owners: Ints) -> tuple[Ints, Ints]:
 
 
 def _offsets(counts: Ints) -> Ints:
-    return counts.cumsum() - counts
+    offsets: Ints = counts.cumsum() - counts
+    return offsets
 
 
 def _ranks(counts: Ints) -> Ints:
