@@ -170,6 +170,8 @@ class Generated:
     missed: list[RequestHash] = field(default_factory=list)  # their embeddings left the store
     returned: list[RequestHash] = field(default_factory=list)  # the engine had to start afresh
     prefill_tokens: int = 0
+    steps: int = 0
+    graph_steps: int = 0  # that replayed a CUDA graph
     busy: bool = False  # the engine wants more steps before it wants more requests
     seconds: float = 0.0
     kernels: dict[str, list[str]] = field(default_factory=dict)  # by operation, all so far

@@ -43,15 +43,15 @@ def smolvlm(checkpoint):
 
 @pytest.fixture
 def jobs(tmp_path, smolvlm, monkeypatch):
-    jobs, sample = Jobs(tmp_path, smolvlm), Sampler.__call__
+    jobs, sample = Jobs(tmp_path, smolvlm), Sampler.start
 
     def recording(self, logits, sequences):
         before = logits.clone()
-        tokens = sample(self, logits, sequences)
-        jobs.record(sequences, before, tokens)
-        return tokens
+        picks = sample(self, logits, sequences)
+        jobs.record(sequences, before, picks.tokens.tolist())
+        return picks
 
-    monkeypatch.setattr(Sampler, "__call__", recording)
+    monkeypatch.setattr(Sampler, "start", recording)
     return jobs
 
 

@@ -34,6 +34,8 @@ COUNTS = (
     "prompt_tokens",
     "prefill_tokens",
     "output_tokens",
+    "steps",
+    "graph_steps",
     "answers_with_reasoning",
     "answers_looping",
 )
@@ -150,6 +152,8 @@ class RunStats:
     def _count_generated(self, generated: Generated) -> None:
         self.counts["late_misses"] += len(generated.missed)
         self.counts["prefill_tokens"] += generated.prefill_tokens
+        self.counts["steps"] += generated.steps
+        self.counts["graph_steps"] += generated.graph_steps
         self.seconds["generate"] += generated.seconds
         for answer in generated.answers.values():
             self.counts["answers_with_reasoning"] += _holds_reasoning(answer)

@@ -46,6 +46,10 @@ class PackedDecoder(ABC):
         """Sequences of different regimes rotate their positions differently, so share no KV."""
         return 0
 
+    @property
+    def has_regimes(self) -> bool:
+        return self.regime(self.context_tokens) > 0
+
     def spans(self, prompt: Prompt) -> tuple[range, ...]:
         """The stretches of a prompt whose tokens all see each other, in order."""
         return ()

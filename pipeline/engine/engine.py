@@ -4,28 +4,32 @@ import math
 from collections.abc import Mapping
 from typing import NamedTuple
 
+import numpy as np
 import torch
+from torch import Tensor
 
-from mmbatch.models.errors import JobError, RowError
+from mmbatch.models.errors import RowError
 from mmbatch.models.families.base import EMBEDDINGS, Embeddings
-from mmbatch.models.hardware import Placement
+from mmbatch.models.hardware import Placement, return_freed_memory, to_device
 from mmbatch.models.inputs.layout import ItemKey, Prompt, check_embedding_count, check_fits
 from mmbatch.models.kernels.recurrent.states import FIXED_SLOTS
 from mmbatch.models.nn.packed import PackedDecoder
+from mmbatch.pipeline.engine import memory
 from mmbatch.pipeline.engine.active_embeddings import ActiveEmbeddings
 from mmbatch.pipeline.engine.block_keys import BlockChain, BlockKey
 from mmbatch.pipeline.engine.block_pool import BlockPool, Listener
 from mmbatch.pipeline.engine.choice_scorer import ChoiceScorer, note_scores
 from mmbatch.pipeline.engine.model_runner import ModelRunner
-from mmbatch.pipeline.engine.sampler import Sampler
-from mmbatch.pipeline.engine.scheduler import Scheduler
-from mmbatch.pipeline.engine.sequence import Rules, Sequence
+from mmbatch.pipeline.engine.sampler import Picks, Sampler
+from mmbatch.pipeline.engine.scheduler import Chunk, Scheduler, Step
+from mmbatch.pipeline.engine.sequence import FIRST_AWAITED, Rules, Sequence
 from mmbatch.pipeline.engine.state_pool import StatePool
 from mmbatch.pipeline.keys import hash_fields
 from mmbatch.pipeline.settings import EngineSettings
 
 SMALLEST_STEP = 16
 USEFUL_SNAPSHOTS = 32
+ADMISSION_GROUPS = 4  # of a full batch, where only decode steps are graphs
 
 
 class StepSizes(NamedTuple):
@@ -76,7 +80,20 @@ class Engine:
             max_sequences = max(min(max_sequences, slots - snapshots), 1)
             states = StatePool(max_sequences, snapshots)
             free_bytes = max(free_bytes - states.size * slot_bytes, 0)
-        kv_tokens = _kv_tokens(decoder, settings.kv_tokens, sizes, free_bytes)
+        kv_tokens = settings.kv_tokens
+        is_on_gpu = decoder.placement.device.type == "cuda"
+        if kv_tokens:
+            memory.check_kv_tokens(decoder, kv_tokens, free_bytes)
+        elif is_on_gpu:
+            step_sizes = (self._block_tokens, batch_tokens, max_sequences)
+            step_bytes = memory.measure_step_bytes(decoder, *step_sizes)
+            return_freed_memory()
+            total_bytes = torch.cuda.mem_get_info(decoder.placement.device)[1]
+            kv_bytes = memory.gpu_kv_bytes(free_bytes, total_bytes, step_bytes, halvings)
+            kv_tokens = kv_bytes // memory.token_bytes(decoder)
+        else:
+            free_tokens = free_bytes // memory.LEAST_SHARE // memory.token_bytes(decoder)
+            kv_tokens = min(free_tokens, sizes.useful_kv_tokens(decoder.context_tokens))
         blocks = math.ceil(kv_tokens / self._block_tokens)
         self.is_smallest = max_sequences == 1 and batch_tokens <= SMALLEST_STEP
         self.prefill_tokens = 0
@@ -86,9 +103,10 @@ class Engine:
         self._sampler = sampler
         self._fingerprint = fingerprint
         self._choice_scorer = ChoiceScorer()
-        self._runner = ModelRunner(
-            decoder, blocks, self._block_tokens, states.size if states else 0
-        )
+        self._looks_ahead = looks_ahead(decoder.placement)
+        self._awaited: Picks | None = None
+        state_slots = states.size if states else 0
+        self._runner = ModelRunner(decoder, blocks, self._block_tokens, state_slots, batch_tokens)
         self._scheduler = Scheduler(
             BlockPool(blocks, listener),
             self._block_tokens,
@@ -97,6 +115,17 @@ class Engine:
             sampler.end_tokens,
             states,
         )
+        graphs = self._runner.graphs
+        if graphs and graphs.takes_prefills:
+            self._scheduler.good_budgets = graphs.good_budgets()
+        elif graphs:
+            self._scheduler.least_admitted = max(max_sequences // ADMISSION_GROUPS, 1)
+        if is_on_gpu:
+            memory.capture_largest_graph(self._runner, self._block_tokens)
+
+    @property
+    def graph_steps(self) -> int:
+        return self._runner.graphs.replays if self._runner.graphs else 0
 
     @property
     def is_full(self) -> bool:
@@ -138,35 +167,95 @@ class Engine:
 
     @torch.inference_mode()
     def step(self) -> list[Sequence]:
-        """Compute one batch, and return a sequence for each request that ended."""
-        step = self._scheduler.schedule()
-        tokens: list[int] = []
-        regime = self._decoder.regime
-        asking = [chunk.sequence for chunk in step.chunks if chunk.needs_logits]
-        regimes = [regime(sequence.length) for sequence in asking]
-        if step.chunks:
-            logits = self._runner.run(step, self.embeddings)
-            if asking:
-                tokens = self._sampler(logits[: len(asking)], asking)
-            scored = [chunk for chunk in step.chunks if chunk.scored]
-            if scored:
-                note_scores(scored, logits[len(asking) :])
-        self.prefill_tokens += step.prefill_tokens
+        """Compute one batch, and return a sequence for each request that ended.
+
+        On a GPU, a step is launched before the host has read the tokens of the one before. So the
+        device always has work, and a row that has just ended is computed once more in vain.
+        """
         ended = []
-        for sequence in self._scheduler.complete(step, tokens):
-            settled = self._choice_scorer.settle(sequence)
-            if settled:
-                ended.append(settled)
-        for sequence, before in zip(asking, regimes, strict=True):
-            if not sequence.finish_reason and regime(sequence.length) != before:
-                # Every position now rotates differently, so none of its KV is right any more.
-                self._scheduler.restart(sequence, self._chain(sequence.prompt, sequence.length))
-        for sequence in ended:
-            self.embeddings.release(sequence.prompt)
+        if self._awaited and self._scheduler.may_preempt():
+            changed = self._take_awaited()
+            ended += self._close_step(Step(), changed)
+        step = self._scheduler.schedule()
+        self.prefill_tokens += step.prefill_tokens
+        logits = self._runner.run(step, self.embeddings) if step.chunks else None
+        changed = self._take_awaited()
+        if logits is not None:
+            asking = [chunk for chunk in step.chunks if chunk.needs_logits]
+            if asking:
+                changed += self._sample(logits.narrow(0, 0, len(asking)), asking, changed)
+            if step.scored:
+                note_scores(step.scored, logits[len(asking) :])
+        ended += self._close_step(step, changed)
+        self._stand_in_for_awaited()
         return ended
 
     def close(self) -> None:
         self._scheduler.pool.forget_all()
+
+    def _sample(
+        self, logits: Tensor, chunks: list[Chunk], changed: list[Sequence]
+    ) -> list[Sequence]:
+        """A row is passed over if the token before has ended it, or has brought more after it."""
+        rows = []
+        sequences = []
+        for row, chunk in enumerate(chunks):
+            sequence = chunk.sequence
+            if not (sequence.finish_reason or chunk.stop < sequence.length or sequence in changed):
+                rows.append(row)
+                sequences.append(sequence)
+        if not rows:
+            return []
+        if len(rows) < len(chunks):
+            logits = logits.index_select(0, to_device(np.array(rows), logits.device))
+        if not self._looks_ahead:
+            return self._append(sequences, self._sampler(logits, sequences))
+        self._awaited = self._sampler.start(logits, sequences)
+        return []
+
+    def _stand_in_for_awaited(self) -> None:
+        """A row that the awaited token will end by its length gets none, and so no next chunk."""
+        if self._awaited:
+            self._runner.awaited = self._awaited.tokens
+            for row, sequence in enumerate(self._awaited.sequences):
+                if len(sequence.output) + 1 < sequence.max_tokens:
+                    sequence.output.append(FIRST_AWAITED - row)
+
+    def _take_awaited(self) -> list[Sequence]:
+        picks = self._awaited
+        if not picks:
+            return []
+        self._awaited = self._runner.awaited = None
+        for sequence in picks.sequences:
+            if sequence.output and sequence.output[-1] <= FIRST_AWAITED:
+                sequence.output.pop()
+        return self._append(picks.sequences, picks.read())
+
+    def _append(self, sequences: list[Sequence], tokens: list[int]) -> list[Sequence]:
+        """Returns those whose new length has changed their regime."""
+        watched = sequences if self._decoder.has_regimes else []
+        regime = self._decoder.regime
+        regimes = [regime(sequence.length) for sequence in watched]
+        end_tokens = self._sampler.end_tokens
+        for sequence, token in zip(sequences, tokens, strict=True):
+            sequence.append(token, end_tokens)
+        changed = []
+        for sequence, before in zip(watched, regimes, strict=True):
+            if not sequence.finish_reason and regime(sequence.length) != before:
+                changed.append(sequence)
+        return changed
+
+    def _close_step(self, step: Step, changed: list[Sequence]) -> list[Sequence]:
+        ended = []
+        for sequence in self._scheduler.close(step):
+            settled = self._choice_scorer.settle(sequence)
+            if settled:
+                ended.append(settled)
+                self.embeddings.release(settled.prompt)
+        for sequence in changed:
+            # Every position now rotates differently, so none of its KV is right any more.
+            self._scheduler.restart(sequence, self._chain(sequence.prompt, sequence.length))
+        return ended
 
     def _chain(self, prompt: Prompt, length: int) -> BlockChain | None:
         if not self._settings.prefix_cache:
@@ -177,13 +266,6 @@ class Engine:
         return BlockChain(prompt, root, self._block_tokens)
 
 
-def _kv_tokens(decoder: PackedDecoder, asked: int | None, sizes: StepSizes, free_bytes: int) -> int:
-    token_bytes = 2 * math.prod(decoder.kv_shape) * decoder.placement.dtype.itemsize
-    free_tokens = free_bytes // token_bytes
-    if asked and asked > free_tokens:
-        raise JobError(f"engine.kv_tokens is {asked}, but free memory holds about {free_tokens}.")
-    if asked:
-        return asked
-    if decoder.placement.device.type == "cuda":
-        return free_tokens // 2  # the rest is for the encoder and for activations
-    return min(free_tokens // 4, sizes.useful_kv_tokens(decoder.context_tokens))
+def looks_ahead(placement: Placement) -> bool:
+    """A CPU computes a step as it is launched, so it would gain nothing."""
+    return placement.device.type == "cuda"

@@ -1,6 +1,6 @@
-"""Decode steps as CUDA graphs, so that a step is one launch in place of hundreds."""
+"""Steps as CUDA graphs, so that a step is one launch in place of hundreds."""
 
-import math
+from bisect import bisect_left
 from collections.abc import Callable
 from contextlib import nullcontext
 from typing import Any, NamedTuple
@@ -8,11 +8,13 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
+from mmbatch.models.kernels.gpu.launching import power_of_two
 from mmbatch.models.kernels.selection import note_in_use
 from mmbatch.models.kernels.self_check import agrees
 from mmbatch.models.nn.packed import Batch, PackedDecoder
 
 MOST_GRAPHS = 128
+FREE_PADDING = 256  # idle tokens that cost less than launching a step's kernels one by one
 
 
 class _Graph(NamedTuple):
@@ -20,48 +22,98 @@ class _Graph(NamedTuple):
     replay: Callable[[], Tensor]
 
 
-class DecodeGraphs:
-    """One for each shape of step, captured when that first comes, and checked against that step."""
+class StepGraphs:
+    """One for each shape of step, captured when that first comes, and checked against that step.
 
-    def __init__(self, decoder: PackedDecoder) -> None:
+    Idle tokens pad a step to one of a few sizes. It may hold prefills as well as decoding rows.
+    """
+
+    def __init__(self, decoder: PackedDecoder, most_tokens: int) -> None:
         self.enabled = True
+        self.replays = 0
+        self.takes_prefills = decoder.state_shape is None
+        self.most_tokens = most_tokens
         self._decoder = decoder
+        self._sizes = graph_sizes(most_tokens)
         self._pool: list[Any] = []
         self._graphs: dict[tuple[Any, ...], _Graph] = {}
+        # All graphs share these, which would otherwise be most of their memory.
+        self._media: dict[int, Tensor] = {}  # by width
+        self._logits: dict[int, Tensor] = {}  # by the power of two that holds their rows
 
-    @staticmethod
-    def padded_rows(rows: int) -> int:
-        """Few sizes, so that few graphs serve all steps."""
-        if rows <= 32:
-            return 1 << (rows - 1).bit_length()
-        return math.ceil(rows / 32) * 32
+    def size_for(self, tokens: int) -> int | None:
+        """None for a step that no graph holds, or so large that padding would cost more."""
+        if tokens > self.most_tokens:
+            return None
+        size = self._sizes[bisect_left(self._sizes, tokens)]
+        return size if size - tokens <= max(FREE_PADDING, tokens // 8) else None
+
+    def good_budgets(self) -> list[int]:
+        """Numbers of tokens that fill a large graph, but for the idle one that media needs."""
+        return [size - 1 for size in self._sizes if size > FREE_PADDING]
+
+    def padded_media(self, pieces: list[Tensor], tokens: int) -> Tensor:
+        """The pieces end to end, and then rows of no meaning."""
+        width = pieces[0].shape[1]
+        if width not in self._media:
+            self._media[width] = pieces[0].new_zeros(self.most_tokens, width)
+        torch.cat(pieces, out=self._media[width].narrow(0, 0, sum(map(len, pieces))))
+        return self._media[width].narrow(0, 0, tokens)
 
     def __call__(self, batch: Batch) -> Tensor:
         """The logits, which hold until the next call."""
         inputs = _inputs(batch)
-        shape = (*sorted(batch.adapters), *(tensor.shape for tensor in inputs))
+        media_width = 0 if batch.media is None else batch.media.shape[1]
+        shape = (media_width, *sorted(batch.adapters), *(tensor.shape for tensor in inputs))
         graph = self._graphs.get(shape)
         if graph:
             torch._foreach_copy_(_inputs(graph.batch), inputs)
+            self.replays += 1
             return graph.replay()
         if len(self._graphs) >= MOST_GRAPHS:
             return self._decoder(batch)
 
         def capture_and_replay() -> Tensor:
-            replay = capture(lambda: self._decoder(batch), logits.device, self._pool)
+            shared = self._shared_logits(logits)
+            replay = capture(lambda: shared.copy_(self._decoder(batch)), shared.device, self._pool)
             self._graphs[shape] = _Graph(batch, replay)
-            return replay()
+            return finite(replay())
 
         # A step that runs again writes the same KV again, but it would advance a state further.
         with batch.recurrence.rehearsal() if batch.recurrence else nullcontext():
             logits = self._decoder(batch)
-            is_right = agrees("A CUDA graph", capture_and_replay, logits)
+            is_right = agrees("A CUDA graph", capture_and_replay, finite(logits))
         if is_right:
             note_in_use("decode_step", "cuda_graphs")
             return self._graphs[shape].replay() if batch.recurrence else logits
         self.enabled = False
         self._graphs = {}
         return self._decoder(batch)  # the graph may have written wrong KV
+
+    def _shared_logits(self, like: Tensor) -> Tensor:
+        rows = power_of_two(len(like))
+        if rows not in self._logits:
+            self._logits[rows] = like.new_empty(rows, like.shape[1])
+        return self._logits[rows].narrow(0, 0, len(like))
+
+
+def graph_sizes(most_tokens: int) -> list[int]:
+    """Powers of two up to 32, then in steps of 32, and from 256 on four for each doubling."""
+    sizes = [1]
+    while sizes[-1] < most_tokens:
+        size = sizes[-1]
+        sizes.append(size + min(size, max(32, power_of_two(size + 1) // 8)))
+    sizes[-1] = most_tokens
+    return sizes
+
+
+def padded_logit_rows(rows: int, tokens: int) -> int:
+    return min(power_of_two(max(rows, 1)), tokens)
+
+
+def finite(logits: Tensor) -> Tensor:
+    """A row whose numbers overflow says nothing about a graph."""
+    return logits.nan_to_num(1, 1, 1)  # not zero: the check divides by the largest
 
 
 def capture(
@@ -87,4 +139,5 @@ def _inputs(batch: Batch) -> list[Tensor]:
     masks = [batch.adapters[name] for name in sorted(batch.adapters)]
     indices = batch.attention.graph_inputs()
     slots = batch.recurrence.graph_inputs() if batch.recurrence else []
-    return [batch.token_ids, batch.positions, batch.regimes, *indices, *slots, *masks]
+    rows = [batch.logit_rows] if batch.media is None else [batch.logit_rows, batch.media_rows]
+    return [batch.token_ids, batch.positions, batch.regimes, *rows, *indices, *slots, *masks]

@@ -7,7 +7,8 @@ import torch
 from blake3 import blake3
 from torch import Tensor
 
-from mmbatch.models.hardware import to_device
+from mmbatch.models.hardware import start_copy_to_host, to_device
+from mmbatch.pipeline.engine.arrays.penalties import Penalties
 from mmbatch.pipeline.engine.sequence import NO_TOKEN, Sequence
 from mmbatch.pipeline.settings import Sampling
 
@@ -16,8 +17,29 @@ COLDEST = 1e-30
 HOTTEST = 1e30
 
 
+class Picks:
+    """A step's tokens: on the device at once, and on their way to the host."""
+
+    def __init__(self, sequences: list[Sequence], tokens: Tensor, logprobs: Tensor | None) -> None:
+        self.sequences = sequences
+        self.tokens = tokens
+        tensors = {"tokens": tokens}
+        if logprobs is not None:
+            tensors["logprobs"] = logprobs
+        self._wait = start_copy_to_host(tensors)
+
+    def read(self) -> list[int]:
+        """Waits for the device. Notes the log-probabilities, in the sequences that keep them."""
+        tensors = self._wait()
+        if "logprobs" in tensors:
+            for sequence, value in zip(self.sequences, tensors["logprobs"].tolist(), strict=True):
+                if sequence.logprobs is not None:
+                    sequence.logprobs.append(value)
+        return tensors["tokens"].tolist()
+
+
 class Sampler:
-    """It works on the logits' device, and waits for that device once in a call."""
+    """It works on the logits' device."""
 
     def __init__(
         self, settings: Sampling, end_tokens: frozenset[int], repetition_penalty: float = 1.0
@@ -25,31 +47,24 @@ class Sampler:
         """The end tokens and the penalty are the model's own, which transformers applies too."""
         self.settings = settings
         self.end_tokens = end_tokens
-        self._penalty = repetition_penalty
+        self._penalties = Penalties(repetition_penalty)
 
     def __call__(self, logits: Tensor, sequences: list[Sequence]) -> list[int]:
-        """Also notes each token's log-probability, in the sequences that keep them."""
+        return self.start(logits, sequences).read()
+
+    def start(self, logits: Tensor, sequences: list[Sequence]) -> Picks:
+        """It does not wait for the device."""
         logits = _within_grammars(logits, sequences)
         tokens = self.pick(logits, sequences)
-        if all(sequence.logprobs is None for sequence in sequences):
-            return tokens.tolist()
-        logprobs = logits.float().log_softmax(-1).gather(1, tokens.clamp(min=0)[:, None])[:, 0]
-        # One transfer for both. A double holds any token exactly.
-        picked, values = torch.stack([tokens.double(), logprobs.double()]).tolist()
-        for sequence, value in zip(sequences, values, strict=True):
-            if sequence.logprobs is not None:
-                sequence.logprobs.append(value)
-        return list(map(int, picked))
+        logprobs = None
+        if any(sequence.logprobs is not None for sequence in sequences):
+            every_logprob = logits.float().log_softmax(-1)
+            logprobs = every_logprob.gather(1, tokens.clamp(min=0).unsqueeze(1)).squeeze(1)
+        return Picks(sequences, tokens, logprobs)
 
     def pick(self, logits: Tensor, sequences: list[Sequence]) -> Tensor:
         """Minus infinity only rules a token out, and any NaN becomes its row's largest logit."""
-        rows_by_penalty: dict[float, list[int]] = defaultdict(list)
-        for row, sequence in enumerate(sequences):
-            rows_by_penalty[sequence.repetition_penalty or self._penalty].append(row)
-        for penalty, rows in rows_by_penalty.items():
-            if penalty != 1:
-                logits = _penalised(logits.float(), rows, sequences, penalty)
-        logits = _less_for_repeats(logits, sequences)
+        logits = self._penalties(logits, sequences)
         largest, tokens = logits.max(-1)  # several times as fast as argmax on a CPU
         rows_by_settings: dict[tuple[Sampling, float], list[int]] = defaultdict(list)
         for row, sequence in enumerate(sequences):
@@ -61,35 +76,6 @@ class Sampler:
             probabilities = _probabilities(logits[places].float(), settings, min_p)
             tokens[places] = _drawn(probabilities, [sequences[row] for row in rows])
         return torch.where(largest.isfinite(), tokens, NO_TOKEN)
-
-
-def _penalised(
-    scores: Tensor, rows: list[int], sequences: list[Sequence], penalty: float
-) -> Tensor:
-    width = scores.shape[1]
-    places = []
-    for row in rows:
-        places += [row * width + token for token in sequences[row].seen_tokens()]
-    seen = to_device(np.array(places), scores.device)
-    values = scores.take(seen)
-    return scores.put(seen, torch.where(values < 0, values * penalty, values / penalty))
-
-
-def _less_for_repeats(logits: Tensor, sequences: list[Sequence]) -> Tensor:
-    """OpenAI's two penalties, which count the answer's tokens and not the prompt's."""
-    places = []
-    amounts = []
-    for row, sequence in enumerate(sequences):
-        if sequence.output and (sequence.frequency_penalty or sequence.presence_penalty):
-            tokens, counts = np.unique(sequence.output, return_counts=True)
-            places.append(row * logits.shape[1] + tokens)
-            amounts.append(counts * sequence.frequency_penalty + sequence.presence_penalty)
-    if not places:
-        return logits
-    scores = logits.float()
-    seen = to_device(np.concatenate(places), scores.device)
-    penalties = to_device(np.concatenate(amounts, dtype=np.float32), scores.device)
-    return scores.put(seen, scores.take(seen) - penalties)
 
 
 def _within_grammars(logits: Tensor, sequences: list[Sequence]) -> Tensor:

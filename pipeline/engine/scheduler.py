@@ -1,5 +1,6 @@
 """Decides which tokens each step computes. It has no tensors."""
 
+from bisect import bisect_right
 from collections import deque
 from dataclasses import dataclass, field
 from typing import NamedTuple
@@ -13,19 +14,15 @@ from mmbatch.pipeline.engine.state_pool import StatePool
 MOST_SCORED = 256  # about this many tokens of a step get logits for choices, which take memory
 
 
-@dataclass(frozen=True)
+@dataclass(slots=True)
 class Chunk:
     """The tokens of one sequence that a step computes: at least one, from `start` to `stop`."""
 
     sequence: Sequence
     start: int
     stop: int
+    needs_logits: bool  # whether a token is to be sampled after it
     segments: tuple[Segment, ...] = ()  # the same tokens, for recurrent layers
-
-    @property
-    def needs_logits(self) -> bool:
-        """Whether a token is to be sampled after it."""
-        return self.stop == self.sequence.length and not self.sequence.branch
 
     @property
     def scored(self) -> range:
@@ -44,14 +41,9 @@ class Step:
     copies: dict[int, int] = field(default_factory=dict)  # target slot: source slot
     borrowed: list[int] = field(default_factory=list)  # sources of copies, held for this step
     ended: list[Sequence] = field(default_factory=list)
-
-    @property
-    def prefill_tokens(self) -> int:
-        total = 0
-        for chunk in self.chunks:
-            prompt_stop = min(chunk.stop, chunk.sequence.prompt_length)
-            total += max(prompt_stop - chunk.start, 0)
-        return total
+    scored: list[Chunk] = field(default_factory=list)  # the chunks that have scored places
+    tokens: int = 0
+    prefill_tokens: int = 0
 
 
 class CachedPrefix(NamedTuple):
@@ -87,6 +79,9 @@ class Scheduler:
         self.batch_tokens = batch_tokens
         self.max_sequences = max_sequences
         self.end_tokens = end_tokens
+        self.good_budgets: list[int] = []  # rising; a step's last prefill is cut to reach one
+        self.least_admitted = 1  # admission begins only when there is room for this many
+        self._is_admitting = False
         self.waiting: deque[Sequence] = deque()
         self.running: list[Sequence] = []
 
@@ -97,26 +92,45 @@ class Scheduler:
         """Whether it fits with the whole pool to itself."""
         return self._blocks_for(sequence) <= self.pool.size
 
+    def may_preempt(self) -> bool:
+        """Whether the running sequences need more blocks than there are."""
+        available = self.pool.available
+        if available >= len(self.running) and not any(one.guide for one in self.running):
+            return False
+        return sum(self._blocks_for(one) - len(one.blocks) for one in self.running) > available
+
     def schedule(self) -> Step:
         """The next step. It must be completed before another is scheduled."""
         step = Step()
-        budget = self.batch_tokens
+        budget = self.good_budgets[-1] if self.good_budgets else self.batch_tokens
         while self.waiting and not self.has_room_for(self.waiting[0]):
             step.ended.append(self._end_for_room(self.waiting.popleft()))
         preempted = self._grow_running(step)
         for sequence in self.running:
-            budget -= self._advance(sequence, budget, step)
+            start = sequence.computed
+            decodes = start >= sequence.prompt_length and start + 1 == sequence.length
+            if decodes and step.tokens < budget and not (sequence.branch or self.states):
+                # Most chunks are such, and none of `_advance`'s cases concerns them.
+                sequence.computed += 1
+                step.chunks.append(Chunk(sequence, start, start + 1, True))
+                step.tokens += 1
+            else:
+                self._advance(sequence, budget, step)
         if not preempted:
             self._admit_waiting(budget, step)
         return step
 
     def complete(self, step: Step, tokens: list[int]) -> list[Sequence]:
         """Take one token for each chunk that needed logits. Returns the sequences that ended."""
-        for block in step.borrowed:
-            self.pool.release(block)
         sampled = [chunk.sequence for chunk in step.chunks if chunk.needs_logits]
         for sequence, token in zip(sampled, tokens, strict=True):
             sequence.append(token, self.end_tokens)
+        return self.close(step)
+
+    def close(self, step: Step) -> list[Sequence]:
+        """Like `complete`, for a caller that gives the sequences their tokens itself."""
+        for block in step.borrowed:
+            self.pool.release(block)
         still_running = []
         for sequence in self.running:
             if sequence.branch and sequence.computed == sequence.length:
@@ -156,16 +170,13 @@ class Scheduler:
     def _grow_running(self, step: Step) -> bool:
         """Give each running sequence its next block. True if any was preempted for that."""
         preempted = False
-        index = 0
-        while index < len(self.running):
-            sequence = self.running[index]
-            if len(sequence.blocks) >= self._blocks_for(sequence):
-                index += 1
-            elif self.pool.available:
-                sequence.blocks.append(self.pool.allocate())
-            else:
-                self._preempt_youngest(step)
-                preempted = True
+        for sequence in self.running:  # preemption shortens it from its end
+            while sequence.blocks and len(sequence.blocks) * self.block_tokens < sequence.length:
+                if self.pool.available:
+                    sequence.blocks.append(self.pool.allocate())
+                else:
+                    self._preempt_youngest(step)
+                    preempted = True
         return preempted
 
     def _preempt_youngest(self, step: Step) -> None:
@@ -177,14 +188,27 @@ class Scheduler:
             step.ended.append(self._end_for_room(youngest))
 
     def _admit_waiting(self, budget: int, step: Step) -> None:
-        scored = sum(len(chunk.scored) for chunk in step.chunks)
-        while self.waiting and budget and len(self.running) < self.max_sequences:
+        room = self.max_sequences - len(self.running)
+        if room < self.least_admitted and not self._is_admitting:
+            return
+        while self.waiting and step.tokens < budget and len(self.running) < self.max_sequences:
             sequence = self.waiting[0]
+            scored = sum(len(chunk.scored) for chunk in step.scored)
             if scored >= MOST_SCORED or not self._allocate(sequence, step, sequence.length):
                 break
             self.running.append(self.waiting.popleft())
-            budget -= self._advance(sequence, budget, step)
-            scored += len(step.chunks[-1].scored)
+            if not self.waiting or len(self.running) == self.max_sequences:
+                budget = self._rounded_budget(sequence, budget, step)
+            self._advance(sequence, budget, step)
+        self._is_admitting = step.tokens >= budget
+
+    def _rounded_budget(self, last: Sequence, budget: int, step: Step) -> int:
+        """What it leaves of the last prefill goes in the next step, in place of idle tokens."""
+        wanted = step.tokens + last.length - last.computed
+        reached = bisect_right(self.good_budgets, wanted)
+        if reached and self.good_budgets[reached - 1] > step.tokens:
+            return self.good_budgets[reached - 1]
+        return budget
 
     def _allocate(self, sequence: Sequence, step: Step, most_cached: int) -> bool:
         """Give a waiting sequence all its blocks, cached where possible. False if too few."""
@@ -235,23 +259,29 @@ class Scheduler:
         whole, rest = divmod(length, self.block_tokens)
         return CachedPrefix(blocks[:whole], blocks[whole] if rest else 0, rest, known_tokens)
 
-    def _advance(self, sequence: Sequence, budget: int, step: Step) -> int:
-        """Schedule a sequence's next tokens. Returns how much of `budget` that takes."""
+    def _advance(self, sequence: Sequence, budget: int, step: Step) -> None:
+        """Schedule a sequence's next tokens, until the step has `budget`."""
         start = sequence.computed
-        stop = min(sequence.length, start + budget)
+        stop = min(sequence.length, start + budget - step.tokens)
+        if stop <= start:
+            return
         span = sequence.span_across(stop)
         if span:  # its first token needs the KV of its last, so the step passes its budget
             stop = span.stop
         if self.states and sequence.branch and stop > sequence.prompt_length:
             stop = sequence.length  # no one state could stand for a part of a tree
         sequence.computed = stop
-        if stop > start:
-            states = self.states
-            segments = states.segments(sequence, start, stop, self.waiting) if states else ()
-            step.chunks.append(Chunk(sequence, start, stop, segments))
+        needs_logits = stop == sequence.length and not sequence.branch
+        chunk = Chunk(sequence, start, stop, needs_logits)
+        if self.states:
+            chunk.segments = self.states.segments(sequence, start, stop, self.waiting)
+        step.chunks.append(chunk)
+        if chunk.scored:
+            step.scored.append(chunk)
+        step.tokens += stop - start
+        step.prefill_tokens += max(min(stop, sequence.prompt_length) - start, 0)
         if sequence.chain and start < sequence.prompt_length:
             self._offer_blocks(sequence, sequence.chain, start)
-        return min(stop - start, budget)
 
     def _offer_blocks(self, sequence: Sequence, chain: BlockChain, start: int) -> None:
         """Put the prompt's blocks that were filled from token `start` on in the prefix cache."""

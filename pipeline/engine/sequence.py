@@ -2,7 +2,6 @@
 
 from collections.abc import Callable
 from dataclasses import dataclass, field
-from functools import cached_property
 from typing import Literal, Protocol
 
 import numpy as np
@@ -14,6 +13,9 @@ from mmbatch.pipeline.settings import Sampling
 
 NO_TOKEN = -1
 """What the sampler gives for logits that are not finite. It fails the sequence's row."""
+
+FIRST_AWAITED = -2
+"""Less a row of the sampler's, it stands in `output` for that row's token until the host has it."""
 
 
 class Guide(Protocol):
@@ -68,6 +70,10 @@ class Sequence:
     branch: Branch | None = None  # with one, `output` holds its tokens, and none is sampled
     spans: tuple[range, ...] = ()  # of the prompt, whose tokens all see each other
     scores: LogProbabilities | None = None  # of the tree's nodes, shared by a row's branches
+    prompt_length: int = field(init=False)
+
+    def __post_init__(self) -> None:
+        self.prompt_length = len(self.prompt.token_ids)
 
     @classmethod
     def under(
@@ -94,12 +100,8 @@ class Sequence:
         return sequence
 
     @property
-    def prompt_length(self) -> int:
-        return len(self.prompt.token_ids)
-
-    @property
     def length(self) -> int:
-        return len(self.prompt.token_ids) + len(self.output)
+        return self.prompt_length + len(self.output)
 
     @property
     def first_with_logits(self) -> int:
@@ -146,13 +148,6 @@ class Sequence:
             self.finish_reason = "length"
         if self.guide:
             self.guide.follow(self)
-
-    def seen_tokens(self) -> set[int]:
-        return self._prompt_tokens.union(self.output)
-
-    @cached_property
-    def _prompt_tokens(self) -> set[int]:
-        return set(self.prompt.token_ids)
 
     def tokens(self, start: int, stop: int) -> list[int]:
         prompt_length = self.prompt_length

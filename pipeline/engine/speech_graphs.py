@@ -8,6 +8,7 @@ import torch
 from torch import Tensor
 
 from mmbatch.models.hardware import Placement, to_device
+from mmbatch.models.kernels.gpu.launching import power_of_two
 from mmbatch.models.kernels.native.build import wants_portable
 from mmbatch.models.kernels.selection import note_in_use
 from mmbatch.models.kernels.self_check import agrees
@@ -33,6 +34,7 @@ class SpeechGraphs:
     def __init__(self, decoder: SpeechDecoder, most_windows: int) -> None:
         self._decoder = decoder
         self._most_windows = most_windows
+        self.replays = 0
         self._enabled = True
         self._pool: list[Any] = []
         self._replays: dict[tuple[int, int], Callable[[], Tensor]] = {}
@@ -68,12 +70,12 @@ class SpeechGraphs:
         inputs[1 + self._taken] = tokens
         self._inputs.copy_(to_device(inputs, device))
         self._position += 1
-        most_tokens = max(LEAST_TOKENS, _power_of_two(self._position))
+        most_tokens = max(LEAST_TOKENS, power_of_two(self._position))
         logits = self._step(self._slots, rows, min(most_tokens, self._decoder.context_tokens))
         return self._decoder.suppress(logits.index_select(0, to_device(self._taken.copy(), device)))
 
     def _padded_rows(self, windows: int) -> int:
-        return min(_power_of_two(windows), self._most_windows)
+        return min(power_of_two(windows), self._most_windows)
 
     def _gather_into(self, slots: Slots, rows: int) -> None:
         """Windows beyond the first `rows` slots move to free ones among those."""
@@ -90,6 +92,7 @@ class SpeechGraphs:
         """The logits of the first `rows` slots, which hold until the next call."""
         shape = (rows, most_tokens)
         if shape in self._replays:
+            self.replays += 1
             return self._replays[shape]()
         decoder = self._decoder
         position = self._inputs.narrow(0, 0, 1)
@@ -101,24 +104,15 @@ class SpeechGraphs:
 
         def capture_and_replay() -> Tensor:
             self._replays[shape] = graphs.capture(compute, position.device, self._pool)
-            return _finite(self._replays[shape]())
+            return graphs.finite(self._replays[shape]())
 
         # A step may run twice: it writes the same KV again.
         logits = compute()
         if not self._enabled:
             return logits
-        if agrees("A CUDA graph", capture_and_replay, _finite(logits)):
+        if agrees("A CUDA graph", capture_and_replay, graphs.finite(logits)):
             note_in_use("decode_step", "cuda_graphs")
             return logits
         self._enabled = False
         self._replays = {}
         return compute()  # the graph may have written wrong KV
-
-
-def _power_of_two(least: int) -> int:
-    return 1 << (least - 1).bit_length()
-
-
-def _finite(logits: Tensor) -> Tensor:
-    """A window whose numbers overflow says nothing about the graph."""
-    return logits.nan_to_num(1, 1, 1)  # not zero: the check divides by the largest

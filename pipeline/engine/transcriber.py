@@ -123,6 +123,10 @@ class Transcriber:
         self.embeddings = ActiveEmbeddings()
 
     @property
+    def graph_steps(self) -> int:
+        return self._steps.replays if isinstance(self._steps, SpeechGraphs) else 0
+
+    @property
     def is_full(self) -> bool:
         if self._running:
             return True

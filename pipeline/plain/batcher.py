@@ -75,6 +75,7 @@ class Batcher:
         self._context = family.context_tokens
         self._runner = runner
         self._sampler = sampler
+        self.graph_steps = 0
         self._waiting: list[_Request] = []
         self._halves: deque[list[_Request]] = deque()
         self._batch: dict[bytes, _Request] = {}  # those of it that have not ended

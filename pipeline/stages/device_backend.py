@@ -34,6 +34,7 @@ class DeviceBackend:
     def __init__(self, setup: Setup, gpu: int) -> None:
         """`gpu` counts the GPUs that this process sees."""
         self._placement = choose_placement(setup.device, setup.precision, gpu)
+        self._pins: list[bytes] = []  # of shards that have reached the last stage
         self._use_device()
 
     def hardware(self) -> Hardware:
@@ -43,6 +44,7 @@ class DeviceBackend:
 
     def reset(self, halvings: int) -> None:
         self._use_device()
+        self._pins = []
         self._cache.release_all()
         if self._last_stage:
             self._last_stage.reset(halvings)
@@ -59,8 +61,11 @@ class DeviceBackend:
         result = Generated()
         if self._last_stage:
             result = self._last_stage.generate(handoffs, drain=drain)
-        if pin:  # the engine has taken the shard's embeddings
-            self._cache.release(pin)
+        if pin:
+            self._pins.append(pin)
+        if not (isinstance(self._last_stage, GenerateStage) and self._last_stage.needs_pins):
+            while self._pins:
+                self._cache.release(self._pins.pop())
         return result
 
     def flush(self) -> None:

@@ -8,6 +8,7 @@ import safetensors.torch
 from mmbatch.models.families.base import Embeddings
 from mmbatch.models.hardware import start_copy_to_host
 from mmbatch.models.inputs.layout import ItemKey, ItemLayout
+from mmbatch.pipeline.engine.active_embeddings import size_of
 from mmbatch.pipeline.store.store import Store
 from mmbatch.pipeline.store.write_queue import QueuedEntry, WriteQueue
 
@@ -33,10 +34,10 @@ class EmbeddingCache:
 
     def put(self, entries: Mapping[ItemKey, tuple[ItemLayout, Embeddings]]) -> float:
         """Returns the seconds that it waited for the store's disk."""
-        room = self._most_fresh_bytes - sum(map(_size, self._fresh.values()))
+        room = self._most_fresh_bytes - sum(map(size_of, self._fresh.values()))
         queued = {}
         for key, (layout, embeddings) in entries.items():
-            size = _size(embeddings)
+            size = size_of(embeddings)
             if size <= room:
                 self._fresh[key] = embeddings
                 room -= size
@@ -68,10 +69,6 @@ class EmbeddingCache:
 
     def close(self) -> None:
         self._queue.close()
-
-
-def _size(embeddings: Embeddings) -> int:
-    return sum(tensor.nbytes for tensor in embeddings.values())
 
 
 def _serialised(wait_for_copy: Callable[[], Embeddings]) -> bytes:

@@ -2,6 +2,7 @@
 
 import logging
 import time
+from collections import deque
 from collections.abc import Callable, Mapping
 from typing import NamedTuple, Protocol
 
@@ -37,6 +38,9 @@ class Stepper(Protocol):
     is_smallest: bool
     prefill_tokens: int
     embeddings: ActiveEmbeddings
+
+    @property
+    def graph_steps(self) -> int: ...
 
     @property
     def is_full(self) -> bool: ...
@@ -81,36 +85,60 @@ class GenerateStage:
         self._halvings = 0
         self._engine = make_engine(self._halvings)
         self._open: dict[RequestHash, _OpenRequest] = {}  # oldest first
+        self._arrived: deque[tuple[RequestHash, bytes]] = deque()  # and not yet given embeddings
+        self._dropped: list[RequestHash] = []
         self._patience = patience
         self._pacing = Pacing(patience)
 
+    @property
+    def needs_pins(self) -> bool:
+        """Whether some requests have yet to take their embeddings."""
+        return bool(self._arrived)
+
     def reset(self, halvings: int) -> None:
         """Drop every request, and halve the batch at least this often."""
+        self._arrived.clear()
+        self._dropped = []
         if self._open or halvings > self._halvings:
             self._restart(max(halvings, self._halvings))
+
+    def give_way(self) -> None:
+        """Leave more memory to the encoder, unless that has been done already."""
+        if not self._halvings:
+            logger.warning("The encoder ran out of memory. Going on with half the batch.")
+            self._dropped += self._open
+            self._restart(1)
 
     def generate(self, handoffs: Handoffs, *, drain: bool) -> Generated:
         """Take `handoffs`, and step for a slice of time. `drain` says that no more will come."""
         started = time.perf_counter()
-        result = Generated()
-        for request, record in handoffs.items():
-            try:
-                if not self._add(request, Handoff.from_bytes(record)):
-                    result.missed.append(request)
-            except RowError as error:
-                result.answers[request] = Answer.failed("generate", str(error))
+        result = Generated(returned=self._dropped)
+        self._dropped = []
+        self._arrived += handoffs.items()
+        self._open_arrived(result)
         while self._should_step(drain):
             if not self._step(result):
                 self._shrink(result)
+            self._open_arrived(result)
             if time.perf_counter() - started > min(SLICE_SECONDS, self._patience):
                 break
         result.busy = self._should_step(drain)
         result.seconds = time.perf_counter() - started
         return result
 
+    def _open_arrived(self, result: Generated) -> None:
+        while self._arrived and not self._engine.embeddings.is_full:
+            request, record = self._arrived.popleft()
+            try:
+                if not self._add(request, Handoff.from_bytes(record)):
+                    result.missed.append(request)
+            except RowError as error:
+                result.answers[request] = Answer.failed("generate", str(error))
+
     def _step(self, result: Generated) -> bool:
         """False if memory ran out."""
         computed_before = self._engine.prefill_tokens
+        graph_steps_before = self._engine.graph_steps
         started = time.perf_counter()
         try:
             ended = self._engine.step()
@@ -127,6 +155,8 @@ class GenerateStage:
                 return False
             raise
         result.prefill_tokens += self._engine.prefill_tokens - computed_before
+        result.steps += 1
+        result.graph_steps += self._engine.graph_steps - graph_steps_before
         if self._engine.prefill_tokens == computed_before:
             self._pacing.note_decode_step(time.perf_counter() - started)
         for sequence in ended:
@@ -167,9 +197,10 @@ class GenerateStage:
     def _should_step(self, drain: bool) -> bool:
         """When too little arrives to fill a batch in time, the engine finishes all that it has."""
         is_due = self._pacing.is_due
-        if not self._open or (self._engine.is_full and not is_due):
+        is_full = self._engine.is_full or self._engine.embeddings.is_full
+        if not self._open or (is_full and not is_due):
             self._pacing.start_waiting()
-        return bool(self._open) and (drain or self._engine.is_full or is_due)
+        return bool(self._open) and (drain or is_full or is_due)
 
     def _add(self, request: RequestHash, handoff: Handoff) -> bool:
         """False on a late miss."""

@@ -3,6 +3,8 @@
 from contextlib import closing
 from functools import partial
 
+import torch
+
 from mmbatch.models.families.base import Family
 from mmbatch.models.hardware import return_freed_memory
 from mmbatch.models.kernels.selection import forget_kernels_in_use, kernels_in_use
@@ -12,7 +14,7 @@ from mmbatch.pipeline.engine.engine import Engine
 from mmbatch.pipeline.engine.events import EventLog
 from mmbatch.pipeline.engine.sampler import Sampler
 from mmbatch.pipeline.engine.transcriber import Transcriber
-from mmbatch.pipeline.protocol import Generated, Handoffs, Mode, Setup
+from mmbatch.pipeline.protocol import Encoded, Generated, Handoffs, Mode, Prepared, Setup
 from mmbatch.pipeline.stages.device_backend import DeviceBackend
 from mmbatch.pipeline.stages.encode import EncodeStage
 from mmbatch.pipeline.stages.generate import EngineFactory, GenerateStage
@@ -37,6 +39,18 @@ class Replica(DeviceBackend):
             self._encode_stage = EncodeStage(
                 partial(family.load_encoder, self._placement), self._cache, keys
             )
+
+    def encode(self, prepared: Prepared) -> Encoded:
+        """The KV cache has most of a GPU, so a very large item may need some of it."""
+        try:
+            encoded = super().encode(prepared)
+            if not any("out of memory" in cause for cause in encoded.errors.values()):
+                return encoded
+        except torch.OutOfMemoryError:  # as the encoder was loaded
+            pass
+        if isinstance(self._last_stage, GenerateStage):
+            self._last_stage.give_way()
+        return super().encode(prepared)
 
     def generate(self, handoffs: Handoffs, *, pin: bytes | None, drain: bool) -> Generated:
         result = super().generate(handoffs, pin=pin, drain=drain)

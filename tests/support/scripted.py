@@ -22,7 +22,7 @@ def with_tokenizer(model, folder, template, change=None):
 def script(monkeypatch, model, write, after="assistant\n"):
     """`write` takes a sequence, and gives the text that is to follow `after` in it."""
     tokenizer = transformers.AutoTokenizer.from_pretrained(model)
-    sample = Sampler.__call__
+    sample = Sampler.start
 
     def steered(self, logits, sequences):
         logits = logits.clone()
@@ -33,4 +33,4 @@ def script(monkeypatch, model, write, after="assistant\n"):
                 row[tokenizer.encode(whole.removeprefix(so_far))[0]] = 1000
         return sample(self, logits, sequences)
 
-    monkeypatch.setattr(Sampler, "__call__", steered)
+    monkeypatch.setattr(Sampler, "start", steered)

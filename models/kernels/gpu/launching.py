@@ -18,7 +18,7 @@ def launch(kernel: Any, grid: tuple[int, ...], first: Tensor, *others: Any, **na
 
 
 def power_of_two(least: int) -> int:
-    """Each side of a block in Triton is one."""
+    """The first that holds `least`. Each side of a block in Triton is one."""
     return 1 << max(least - 1, 0).bit_length()
 
 

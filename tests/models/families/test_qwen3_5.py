@@ -10,10 +10,9 @@ import torch
 from mmbatch.models.families.qwen3_5 import Qwen35Text
 from mmbatch.models.hardware import Placement
 from mmbatch.models.inputs.layout import Prompt
-from mmbatch.models.kernels.gathered import GatheredAttention
 from mmbatch.models.kernels.grouped import StackedLinear
 from mmbatch.models.nn.layers import mlp
-from mmbatch.pipeline.engine import graphs, model_runner
+from mmbatch.pipeline.engine import model_runner
 from mmbatch.pipeline.engine.block_keys import BlockChain
 from mmbatch.pipeline.engine.block_pool import BlockPool
 from mmbatch.pipeline.engine.model_runner import ModelRunner
@@ -26,6 +25,7 @@ from tests.models.kernels.test_devices import OneDevice
 from tests.pipeline.answers.test_choices import expected_scores
 from tests.pipeline.engine.test_not_finite import CAUSE, FORMS, QUESTIONS
 from tests.support.faulty import with_faulty_token
+from tests.support.graphs import as_on_a_gpu
 from tests.support.jobs import SYSTEM, assert_matches, chat_of, error_ratio, questions
 
 pytestmark = pytest.mark.usefixtures("no_fallback")
@@ -121,24 +121,7 @@ def test_states_take_a_third_of_free_memory_at_most(jobs, checkpoint, monkeypatc
 
 @pytest.mark.parametrize("is_faulty", [False, True])
 def test_a_captured_step_advances_its_states_once(jobs, checkpoint, monkeypatch, is_faulty):
-    """A "graph" computes again from the tensors that it first had, but for attention's."""
-    replays, newest = [], {}
-
-    class Newest(GatheredAttention):
-        suits_graphs = True
-
-        def __init__(self, cache, index):
-            super().__init__(cache, index)
-            newest["step"] = GatheredAttention(cache, index)
-
-        def __call__(self, *arguments):
-            return newest["step"](*arguments)
-
-    def capture(compute, device, pool):
-        return lambda: replays.append(compute) or compute() * (-1 if is_faulty else 1)
-
-    monkeypatch.setattr(model_runner, "choose_paged_attention", lambda *sizes: Newest)
-    monkeypatch.setattr(graphs, "capture", capture)
+    replays = as_on_a_gpu(monkeypatch, factor=-1 if is_faulty else 1)
     monkeypatch.setattr("mmbatch.models.kernels.self_check.logger.warning", lambda *text: None)
     model, engine = checkpoint("qwen3_5"), {"max_sequences": 3}
     result = jobs.run(ROWS, model=model, system=SYSTEM, engine=engine, max_tokens=9)

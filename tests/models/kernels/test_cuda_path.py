@@ -147,7 +147,7 @@ def test_no_tensor_is_left_behind_and_no_step_waits(smolvlm, monkeypatch):
         rows = family.load_encoder(placement, "image")([processed])[0]["embeddings"]
         assert rows.is_cuda
         stored = {key: {"embeddings": torch.empty(rows.shape, dtype=rows.dtype)}}
-        steps = model_runner.ModelRunner(family.load_decoder(placement), 8, 256)
+        steps = model_runner.ModelRunner(family.load_decoder(placement), 8, 256, 0, 500)
         sampler = Sampler(Sampling(top_k=5), frozenset(), repetition_penalty=1.1)
         for _ in range(3):
             step = scheduler.schedule()

@@ -1,9 +1,11 @@
+import random
 from collections import Counter
 
 import pytest
 import torch
 
 from mmbatch.models.inputs.layout import Prompt
+from mmbatch.pipeline.engine.arrays.penalties import Penalties
 from mmbatch.pipeline.engine.sampler import Sampler
 from mmbatch.pipeline.engine.sequence import Sequence
 from mmbatch.pipeline.settings import Sampling
@@ -27,6 +29,29 @@ def test_distribution(settings, expected):
     assert [counts[token] / len(sequences) for token in range(4)] == pytest.approx(
         expected, abs=0.025
     )
+
+
+def test_penalties_follow_rows_that_come_go_and_return():
+    rng, penalties = random.Random(0), Penalties(1.2)
+    rows = [Sequence(b"", Prompt(rng.choices(range(50), k=n + 1)), None, 1) for n in range(20)]
+    for row in rows:
+        row.repetition_penalty = rng.choice([None, 1.0, 0.7])
+        row.frequency_penalty, row.presence_penalty = rng.choices([0, 0.5, -0.25], k=2)
+    for _ in range(60):
+        batch = [row for row in rows[: rng.randint(1, 20)] if rng.random() < 0.9] or rows[:1]
+        logits = torch.randn(len(batch), 50, generator=torch.Generator().manual_seed(0))
+        expected = logits.clone()
+        for scores, row in zip(expected, batch, strict=True):
+            factor = row.repetition_penalty or 1.2
+            for token in {*row.prompt.token_ids, *row.output}:
+                scores[token] *= factor if scores[token] < 0 else 1 / factor
+            for token, count in Counter(row.output).items():
+                scores[token] -= count * row.frequency_penalty + row.presence_penalty
+        before = logits.clone()
+        torch.testing.assert_close(penalties(logits, batch), expected)
+        assert torch.equal(logits, before)
+        for row in batch:
+            row.output += rng.choices(range(50), k=rng.choice([1, 1, 3]))
 
 
 def test_a_sample_depends_on_the_seed_and_the_row_alone(jobs):

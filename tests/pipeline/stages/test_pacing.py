@@ -13,6 +13,8 @@ class SlowEngine:
 
     is_full = False
     prefill_tokens = 0
+    graph_steps = 0
+    embeddings = SimpleNamespace(is_full=False)
 
     def __init__(self, clock):
         self.clock = clock

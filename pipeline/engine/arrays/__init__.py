@@ -1,0 +1,1 @@
+"""What the engine keeps of its running sequences in arrays, from one step to the next."""
