@@ -171,7 +171,8 @@ class Scheduler:
         """Give each running sequence its next block. True if any was preempted for that."""
         preempted = False
         for sequence in self.running:  # preemption shortens it from its end
-            while sequence.blocks and len(sequence.blocks) * self.block_tokens < sequence.length:
+            length = sequence.prompt_length + len(sequence.output)
+            while 0 < len(sequence.blocks) * self.block_tokens < length:
                 if self.pool.available:
                     sequence.blocks.append(self.pool.allocate())
                 else:

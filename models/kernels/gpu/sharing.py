@@ -36,6 +36,9 @@ def find_sharing(index: PagedIndex, shareable: Ints, longest_chunk: int) -> Shar
     covered = np.zeros_like(shareable)
     if len(chunks) < 2:
         return Sharing(chunks, [], covered)
+    last_needed = (LEAST_SHARED_TOKENS - 1) // index.block_tokens
+    if np.diff(np.sort(index.block_table[chunks, last_needed])).all():  # no two share that block
+        return Sharing(chunks, [], covered)
     order, common = _sorted_by_blocks(index, chunks, blocks[chunks])
     reached = np.zeros_like(order)
     levels = []

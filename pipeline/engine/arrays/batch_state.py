@@ -1,5 +1,6 @@
 """Lays a step out as arrays. A row that only decodes costs next to no Python."""
 
+import math
 from typing import NamedTuple
 
 import numpy as np
@@ -40,7 +41,7 @@ class BatchState:
         needs_logits = np.array([chunk.needs_logits for chunk in chunks])
         slots, new = self._slots.assign(sequences)
         last_places = (stops - 1) // self._block_tokens
-        self._make_room(max(len(sequence.blocks) for sequence in sequences))
+        self._make_room(int(last_places.max()) + 1)
 
         # A sequence that is admitted again has other blocks, and begins within its prompt.
         decodes = needs_logits & (stops - starts == 1) & (starts > self._facts[slots, 0])
@@ -88,7 +89,8 @@ class BatchState:
             self._adapters.append(prompt.adapter)
         shift = prompt.positions_of(length, length + 1)[0, 0] - length
         self._facts[slot] = length, shift, self._adapters.index(prompt.adapter)
-        self._blocks[slot, : len(sequence.blocks)] = sequence.blocks
+        blocks = sequence.blocks[: math.ceil(chunk.stop / self._block_tokens)]
+        self._blocks[slot, : len(blocks)] = blocks
 
     def _adapter_masks(self, adapters: Ints, index: PagedIndex) -> dict[str, Ints]:
         masks = {}

@@ -1,10 +1,13 @@
 """Penalties for tokens that a row already has. Those stay on the device between steps."""
 
+from itertools import chain
+
 import numpy as np
 import torch
 from torch import Tensor
 
 from mmbatch.models.hardware import to_device
+from mmbatch.models.inputs.layout import Ints
 from mmbatch.models.kernels.gpu.launching import power_of_two
 from mmbatch.pipeline.engine.arrays.slots import Slots
 from mmbatch.pipeline.engine.sequence import Sequence
@@ -20,8 +23,8 @@ class TokenHistory:
         self._lengths = np.zeros(0, np.int64)
         self._answered = np.zeros(0, np.int64)  # how many of a slot's tokens are of the answer
 
-    def tokens_of(self, sequences: list[Sequence], device: torch.device) -> tuple[Tensor, Tensor]:
-        """[sequences, width], and which of them count. The others repeat their row's first."""
+    def tokens_of(self, sequences: list[Sequence], device: torch.device) -> Tensor:
+        """[sequences, width]. A shorter row is filled with its first token, if it has one."""
         slots, new = self._slots.assign(sequences)
         if len(self._lengths) < self._slots.count:
             self._lengths.resize(self._slots.count, refcheck=False)
@@ -30,24 +33,30 @@ class TokenHistory:
         self._answered[slots[new]] = 0
         known = self._answered[slots].tolist()
         fresh = [sequence.output[count:] for sequence, count in zip(sequences, known, strict=True)]
-        self._answered[slots] += list(map(len, fresh))
+        counts = np.fromiter(map(len, fresh), np.int64)
+        self._answered[slots] += counts
         for place in new if self._with_prompts else ():
             fresh[place] += set(sequences[place].prompt.token_ids)
+            counts[place] = len(fresh[place])
 
-        counts = np.array(list(map(len, fresh)))
+        begun = slots[self._lengths[slots] == 0]
         self._lengths[slots] += counts
         lengths = self._lengths[slots]
         width = max(int(lengths.max()), 1)
         self._make_room(width, device)
         ends = slots * self._tokens.shape[1] + lengths
         places = np.repeat(ends - counts.cumsum(), counts) + np.arange(counts.sum())
-        tokens = np.array([token for row in fresh for token in row], np.int64)
-        arrays = [places, tokens, slots, lengths]
+        arrays = [places, np.fromiter(chain.from_iterable(fresh), np.int64), begun, slots]
         uploaded = to_device(np.concatenate(arrays), device).split(list(map(len, arrays)))
         self._tokens.view(-1).index_copy_(0, uploaded[0], uploaded[1])
-        rows = self._tokens.narrow(1, 0, width).index_select(0, uploaded[2])
-        counted = torch.arange(width, device=device) < uploaded[3].unsqueeze(1)
-        return rows.where(counted, rows.narrow(1, 0, 1)), counted
+        if len(begun):
+            self._fill_rows(uploaded[2], self._lengths[begun])
+        return self._tokens.narrow(1, 0, width).index_select(0, uploaded[3])
+
+    def _fill_rows(self, slots: Tensor, lengths: Ints) -> None:
+        rows = self._tokens.index_select(0, slots)
+        filled = rows.where(_within(lengths, rows), rows.narrow(1, 0, 1))
+        self._tokens.index_copy_(0, slots, filled)
 
     def _make_room(self, width: int, device: torch.device) -> None:
         old = self._tokens
@@ -55,7 +64,9 @@ class TokenHistory:
             shape = power_of_two(self._slots.count), power_of_two(max(width, old.shape[1]))
             self._tokens = torch.zeros(shape, dtype=torch.int64, device=device)
             if old.numel():
-                self._tokens.narrow(0, 0, len(old)).narrow(1, 0, old.shape[1]).copy_(old)
+                kept = self._tokens.narrow(0, 0, len(old))
+                kept.copy_(old.narrow(1, 0, 1))
+                kept.narrow(1, 0, old.shape[1]).copy_(old)
 
 
 class Penalties:
@@ -71,21 +82,29 @@ class Penalties:
         factors = [one.repetition_penalty or self._repetition_penalty for one in sequences]
         if set(factors) != {1}:
             scores = logits.to(torch.float32, copy=True)
-            tokens, _ = self._seen.tokens_of(sequences, scores.device)
+            tokens = self._seen.tokens_of(sequences, scores.device)
             factor = _column(factors, scores)
             values = scores.gather(1, tokens)
-            scores.scatter_(1, tokens, torch.where(values < 0, values * factor, values / factor))
+            negative = values.clamp(max=0).mul_(factor)
+            scores.scatter_(1, tokens, negative.addcdiv_(values.clamp_(min=0), factor))
 
         # OpenAI's two penalties count the answer's tokens, and not the prompt's.
         if any(one.frequency_penalty or one.presence_penalty for one in sequences):
             scores = scores.to(torch.float32, copy=scores is logits)
-            tokens, counted = self._answered.tokens_of(sequences, scores.device)
+            tokens = self._answered.tokens_of(sequences, scores.device)
+            counted = _within(np.array([len(one.output) for one in sequences]), tokens)
             presence = _column([one.presence_penalty for one in sequences], scores)
             frequency = _column([one.frequency_penalty for one in sequences], scores)
             has_answer = counted.narrow(1, 0, 1)
             scores.scatter_(1, tokens, scores.gather(1, tokens) - presence * has_answer)
             scores.scatter_add_(1, tokens, -frequency * counted)
         return scores
+
+
+def _within(lengths: Ints, rows: Tensor) -> Tensor:
+    """Which places of each row lie within its length."""
+    places = torch.arange(rows.shape[1], device=rows.device)
+    return places < to_device(lengths[:, None], rows.device)
 
 
 def _column(values: list[float], like: Tensor) -> Tensor:

@@ -7,12 +7,11 @@ import torch
 from torch._subclasses.fake_tensor import FakeTensorMode
 
 from mmbatch.models.families.smolvlm import SmolVLM
-from mmbatch.models.hardware import Placement
 from mmbatch.models.inputs.chat import LaidOutItem
+from mmbatch.models.inputs.layout import embedding_count
 from mmbatch.models.inputs.message import Message
 from mmbatch.models.kernels import candidates, selection
 from mmbatch.models.kernels.gpu import attention, rowwise, sharing
-from mmbatch.models.nn.weights import Weights
 from mmbatch.pipeline.engine import graphs, model_runner
 from mmbatch.pipeline.engine.block_keys import BlockChain
 from mmbatch.pipeline.engine.block_pool import BlockPool
@@ -20,6 +19,7 @@ from mmbatch.pipeline.engine.sampler import Sampler
 from mmbatch.pipeline.engine.scheduler import Scheduler
 from mmbatch.pipeline.engine.sequence import Sequence
 from mmbatch.pipeline.settings import Sampling
+from tests.support.fake_gpu import fake_gpu
 from tests.support.faulty import with_faulty_token
 from tests.support.gpu_kernels import needs_interpreter
 from tests.support.jobs import assert_matches, chat_of, questions
@@ -117,41 +117,36 @@ def test_a_faulty_graph_is_given_up(jobs, replays, monkeypatch, capture, caplog)
 def test_no_tensor_is_left_behind_and_no_step_waits(smolvlm, monkeypatch):
     """A fake tensor refuses to meet one of another device, and to give its values."""
     family, key = SmolVLM(smolvlm, {}), b"k" * 32
-    placement = Placement(torch.device("cuda", 0), torch.bfloat16)
     processed = family.process("image", picture(0))
     scheduler = Scheduler(BlockPool(8), 256, 500, 8, frozenset())
     for question in ("Is it a cat?", "Is it a car?", "Why?"):
         parts = [LaidOutItem("image", key, processed.layout), question]
         prompt = family.chat.prompt([Message("user", parts)])
         scheduler.waiting.append(Sequence(b"", prompt, BlockChain(prompt, b"", 256), 4))
-    real = Weights(smolvlm, Placement(torch.device("cpu"), torch.float32))
-    shapes = {name: real[name].shape for name in real._stored}
-
-    def fake_weight(self, name):
-        return torch.empty(shapes[self._prefix + name], device="cuda:0", dtype=torch.bfloat16)
-
+        scheduler.waiting[-1].frequency_penalty = 0.5
+    width = family.config.text_config.hidden_size
+    placement = fake_gpu(monkeypatch, smolvlm, torch.bfloat16)
+    monkeypatch.delenv("MMBATCH_KERNELS")
     launched = set()
 
     def launch(kernel, grid, *arguments, **named):
         launched.add(kernel.__name__)
         assert all(one.is_cuda for one in arguments if torch.is_tensor(one))
 
-    monkeypatch.setattr(Weights, "__getitem__", fake_weight)
-    monkeypatch.setattr(torch.Tensor, "pin_memory", lambda self: self)
-    monkeypatch.setattr(selection, "passes_check", lambda *arguments: True)
     monkeypatch.setattr(attention, "launch", launch)
     monkeypatch.setattr(rowwise, "launch", launch)
     monkeypatch.setattr(graphs, "capture", lambda compute, *_: compute)
     monkeypatch.setattr(graphs, "agrees", lambda name, fast, portable: fast() is not None)
     with FakeTensorMode(allow_non_fake_inputs=True):
-        rows = family.load_encoder(placement, "image")([processed])[0]["embeddings"]
-        assert rows.is_cuda
-        stored = {key: {"embeddings": torch.empty(rows.shape, dtype=rows.dtype)}}
+        rows = torch.empty(embedding_count(processed.layout.runs), width, dtype=torch.bfloat16)
+        stored = {key: {"embeddings": rows}}
         steps = model_runner.ModelRunner(family.load_decoder(placement), 8, 256, 0, 500)
         sampler = Sampler(Sampling(top_k=5), frozenset(), repetition_penalty=1.1)
         for _ in range(3):
             step = scheduler.schedule()
             tokens = sampler.pick(steps.run(step, stored), scheduler.running)
             assert (tokens.is_cuda, tokens.shape) == (True, (3,))
+            steps.awaited = tokens
             scheduler.complete(step, [1, 2, 3])
+    assert steps.graphs.replays == 1
     assert launched == {"write", "attend", "merge", "normalise", "rotate", "gate"}
