@@ -32,6 +32,7 @@ class PackedDecoder(ABC):
     heads: int
     kv_shape: tuple[int, int, int]  # layers, KV heads, and the size of a head
     shortest_window: int | None = None  # of its sliding layers
+    suits_graphs = True  # False if a step waits for the device, so no CUDA graph can hold it
 
     @abstractmethod
     def __call__(self, batch: Batch) -> Tensor:

@@ -28,7 +28,8 @@ class ModelRunner:
         self._attention = choose_paged_attention(
             placement, block_tokens, decoder.heads, *decoder.kv_shape[1:]
         )
-        self._graphs = DecodeGraphs(decoder) if self._attention.suits_graphs else None
+        suits_graphs = self._attention.suits_graphs and decoder.suits_graphs
+        self._graphs = DecodeGraphs(decoder) if suits_graphs else None
         # Rows that pad a step to a graph's size write to a block of their own.
         self._padding = Chunk(Sequence(b"", Prompt([0]), None, 1, blocks=[blocks]), 0, 1)
         self._cache = KVCache(blocks + 1, block_tokens, decoder.kv_shape, placement)
