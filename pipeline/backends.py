@@ -23,6 +23,8 @@ def make_backend(setup: Setup, number: int) -> Backend:
         from mmbatch.pipeline.server.backend import ServerBackend
 
         return ServerBackend(setup)
+    if setup.generic:
+        setup = _checked(setup, number)
     if setup.backend == "transformers":
         from mmbatch.pipeline.plain.backend import PlainBackend
 
@@ -30,3 +32,12 @@ def make_backend(setup: Setup, number: int) -> Backend:
     from mmbatch.pipeline.stages.replica import Replica
 
     return Replica(setup, number)
+
+
+def _checked(setup: Setup, number: int) -> Setup:
+    """The setup as it is, if the generic family passes its check on this device."""
+    from mmbatch.models.hardware import choose_placement
+    from mmbatch.pipeline.plain.fitness import generic_obstacle
+
+    obstacle = generic_obstacle(setup, choose_placement(setup.device, setup.precision, number))
+    return setup.fallen_back(obstacle) if obstacle else setup

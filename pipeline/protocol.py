@@ -1,12 +1,13 @@
 """The calls between the driver and the stages, and what they carry. It needs no torch."""
 
 import enum
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, Literal, Protocol
 
 from mmbatch.models.checkpoint import Checkpoint
 from mmbatch.models.errors import JobError, cause_of
+from mmbatch.models.families import GENERIC_FAMILY, PLAIN_FAMILY
 from mmbatch.models.inputs.layout import ItemKey, ItemLayout
 from mmbatch.models.inputs.processed import Processed
 from mmbatch.pipeline.keys import ItemKeys
@@ -88,9 +89,22 @@ class Setup:
     commit_seconds: float
     remote: Remote | None
     server: Server | None = None
+    generic: bool = False  # the engine runs the model through the generic family
+    modalities: tuple[str, ...] = ()  # of the requests, on which that family is checked
+    may_fall_back: bool = False  # to transformers, if it fails the check
+    obstacle: str | None = None  # why it has fallen back
+
+    def fallen_back(self, obstacle: str) -> "Setup":
+        """The setup for a model that the engine can't run. It may refuse the job."""
+        if not self.may_fall_back:
+            raise engine_refusal(obstacle)
+        return replace(self, backend="transformers", generic=False, obstacle=obstacle)
 
     def family(self) -> "Family":
-        family_class = self.checkpoint.family.family_class(plain=self.backend == "transformers")
+        class_path = GENERIC_FAMILY if self.generic else None
+        if self.backend == "transformers":
+            class_path = PLAIN_FAMILY
+        family_class = self.checkpoint.family.family_class(class_path)
         audio = self.audio.model_dump(exclude_none=True)
         adapter = self.checkpoint.adapter_folder
         family = family_class(self.checkpoint.folder, self.processor, audio, adapter=adapter)
@@ -107,6 +121,8 @@ class Setup:
     def item_keys(self, arithmetic: str) -> ItemKeys:
         """`arithmetic` is the precision that the replica's hardware makes of the job's."""
         fingerprint = self.checkpoint.encoder_fingerprint(self.fingerprint)
+        if self.generic:  # a family's own code lays its items out differently
+            arithmetic += " in the generic family"
         return ItemKeys(fingerprint, arithmetic, self.processor, self.image, self.video)
 
 
@@ -115,6 +131,7 @@ class Hardware:
     device: str
     precision: str
     replicas: int
+    obstacle: str | None = None  # why this worker has fallen back to transformers
 
 
 @dataclass(frozen=True)
@@ -203,6 +220,10 @@ class Backend(Protocol):
         """
 
     def close(self) -> None: ...
+
+
+def engine_refusal(obstacle: str) -> JobError:
+    return JobError(f"The engine can't run this model: {obstacle}. Set `backend: transformers`.")
 
 
 def refusal_to_load(error: Exception) -> str:

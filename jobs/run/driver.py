@@ -4,6 +4,7 @@ import json
 import time
 import uuid
 from contextlib import ExitStack, closing, suppress
+from dataclasses import replace
 from functools import partial
 from typing import Any
 
@@ -16,6 +17,7 @@ from mmbatch.jobs.output.kept import KeptColumns
 from mmbatch.jobs.output.ledger import Ledger
 from mmbatch.jobs.output.writer import Output
 from mmbatch.jobs.run.accuracy import LabelReader, score_tasks
+from mmbatch.jobs.run.backend_choice import note_fallback
 from mmbatch.jobs.run.backlog import Backlog
 from mmbatch.jobs.run.breaker import CircuitBreaker
 from mmbatch.jobs.run.dispatch import Dispatcher, Emit, Event, Routines
@@ -24,7 +26,7 @@ from mmbatch.jobs.run.ingest import Ingestion, collecting_rarely
 from mmbatch.jobs.run.preflight import CheckedJob, check_job, make_setup
 from mmbatch.jobs.run.progress import ProgressDisplay
 from mmbatch.jobs.run.rates import remember_rates
-from mmbatch.jobs.run.startup import decode_workers_for, load_model, start_cluster
+from mmbatch.jobs.run.startup import decode_workers_for, load_model, settled, start_cluster
 from mmbatch.jobs.run.stats import RunStats
 from mmbatch.jobs.sources.features import kept_schema
 from mmbatch.jobs.spec.job import Job
@@ -124,10 +126,14 @@ class _Driver:
             on_failure=self._breaker.count_scan_failure,
         )
         ingestion.run(self._checked.rows, self._checked.scanner(self._settings), self._job.limit)
+        self._setup = replace(self._setup, modalities=tuple(sorted(ingestion.modalities)))
         self._breaker.end_scan(self._ledger.row_count, self._stats.counts["rows_reused"])
 
     def _start_workers(self) -> None:
         hardware = load_model(self._cluster, self._setup, self._dispatcher, self._progress)
+        self._setup = settled(self._setup, hardware)
+        if hardware.obstacle:
+            note_fallback(hardware.obstacle)
         if not self._setup.server:  # which does not say what it runs on
             self._stats.hardware = hardware
         replicas = min(hardware.replicas, self._ledger.row_count)

@@ -4,7 +4,7 @@ import gc
 from collections import Counter
 from collections.abc import Callable, Iterator
 from contextlib import closing, contextmanager
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 
 from mmbatch.jobs.output.kept import KeptColumns
 from mmbatch.jobs.output.ledger import Ledger
@@ -28,6 +28,7 @@ class Ingestion:
     progress: ProgressDisplay
     labels: LabelReader | None = None
     on_failure: Callable[[Answer], None] | None = None  # hears of rows that fail in the scan
+    modalities: set[str] = field(default_factory=set)  # of the queued requests
 
     def run(self, rows: Rows, scanner: Scanner, limit: int | None) -> None:
         names = [*scanner.column_names, *self.kept.schema.names]
@@ -58,6 +59,7 @@ class Ingestion:
             elif not self.ledger.has_answer(request.hash):
                 self.queue.add(request, contents)
                 queued.append(request)
+                self.modalities.update(part.item.modality for part in request.media())
         if queued:
             self.stats.counts["media_items"] += _media_count(queued)
         elif first_failure:
