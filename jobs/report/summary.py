@@ -37,6 +37,7 @@ def summarise_plan(plan: dict[str, Any]) -> str:
     lines = [
         f"Rows:    {plan['rows']:,} in all; {plan['rows_to_answer']:,} to answer, "
         f"{plan['rows_reused']:,} reused from earlier runs, {plan['rows_failed']:,} would fail",
+        f"Runs on: {backend_name(plan)} ({plan['backend_reason']})",
         *_columns(plan),
         *_work(plan, media, "to compute"),
         f"Time:    {time}",

@@ -1,15 +1,13 @@
 """Which back end answers a job whose model runs here."""
 
 import logging
+import os
 
 from mmbatch.models.checkpoint import Checkpoint
 from mmbatch.models.errors import JobError
-from mmbatch.pipeline.protocol import BackendName
+from mmbatch.models.families import ENGINE_ONLY
+from mmbatch.pipeline.protocol import BackendName, engine_refusal
 
-ENGINE_ONLY = {
-    "Whisper": "lacks the engine's windows for long recordings, and its check for silence",
-    "Phi-4-multimodal": "would not switch between its LoRAs for vision and speech",
-}
 logger = logging.getLogger("mmbatch")
 
 
@@ -18,14 +16,27 @@ def choose_backend(asked: str, checkpoint: Checkpoint) -> BackendName:
     obstacle = checkpoint.engine_obstacle()
     if asked != "transformers" and obstacle is None:
         return "engine"
-    if asked == "engine":
-        raise JobError(f"The engine can't run this model: {obstacle}. Set `backend: transformers`.")
+    if obstacle and asked == "engine":
+        raise engine_refusal(obstacle)
     if checkpoint.family.name in ENGINE_ONLY:
         cure = f"The engine can't run it either: {obstacle}." if obstacle else "Remove `backend`."
         raise JobError(
             f"{checkpoint.family.name} does not run on transformers' `generate`, which "
             f"{ENGINE_ONLY[checkpoint.family.name]}. {cure}"
         )
-    if asked != "transformers":
-        logger.warning("This job runs on transformers' `generate`, which is slower: %s.", obstacle)
+    if obstacle and asked != "transformers":
+        note_fallback(obstacle)
     return "transformers"
+
+
+def uses_generic_family(checkpoint: Checkpoint) -> bool:
+    """`MMBATCH_FAMILY=generic` sets a family's own code aside, to compare the two."""
+    is_forced = os.environ.get("MMBATCH_FAMILY") == "generic"
+    return checkpoint.family.is_generic or (is_forced and checkpoint.family.name not in ENGINE_ONLY)
+
+
+def note_fallback(obstacle: str) -> None:
+    logger.warning(
+        "The engine can't run this model: %s. It runs on transformers' slower `generate`.",
+        obstacle,
+    )

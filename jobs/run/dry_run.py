@@ -2,6 +2,7 @@
 
 from collections import Counter
 from contextlib import ExitStack, closing
+from dataclasses import replace
 from typing import Any
 
 import pyarrow as pa
@@ -43,6 +44,7 @@ class _DryRun:
         self._checked = checked
         self._job = checked.job
         self._setup = make_setup(checked.job, checked.checkpoint, Mode.ANSWER)
+        self._resources = resources
         self._forecast = resources.enter_context(closing(_start_forecast(self._setup)))
         self._ledger = resources.enter_context(closing(Ledger(len(checked.answer_columns))))
         self._queue = resources.enter_context(closing(RequestQueue()))
@@ -62,13 +64,34 @@ class _DryRun:
             load_answers(folder, self._ledger, settings)
         ingestion = Ingestion(self._ledger, self._queue, self._kept, self._stats, self._progress)
         ingestion.run(self._checked.rows, self._checked.scanner(settings), job.limit)
+        backend_reason = self._settle_backend(tuple(sorted(ingestion.modalities)))
         counts = self._stats.counts
         while requests := self._queue.next_shard(SHARD_ITEMS):
             for measured in self._forecast.measure(requests, self._queue.content):
                 self._record(measured)
             done = counts["rows_answered"] + counts["rows_failed"]
             self._progress.note(f"measured {done:,} rows")
-        return self._plan()
+        return self._plan() | {"backend": self._setup.backend, "backend_reason": backend_reason}
+
+    def _settle_backend(self, modalities: tuple[str, ...]) -> str:
+        """Goes over to transformers where a run would. Returns the reason for the back end."""
+        checkpoint = self._checked.checkpoint
+        if self._job.backend == "transformers":
+            return "the job asks for it"
+        if not self._setup.generic:
+            return checkpoint.engine_obstacle() or f"{checkpoint.family.name} has its own family"
+        from mmbatch.pipeline.plain.fitness import generic_outlook
+
+        setup = replace(self._setup, modalities=modalities)
+        outlook = generic_outlook(setup, self._forecast.placement)
+        if outlook.obstacle:
+            self._setup = setup.fallen_back(outlook.obstacle)
+            self._forecast.close()
+            self._forecast = self._resources.enter_context(closing(_start_forecast(self._setup)))
+            return outlook.obstacle
+        if outlook.is_certain:
+            return "the generic family has passed its check on this checkpoint"
+        return "the generic family, if it passes its check in the first run; else transformers"
 
     def _record(self, measured: Measured) -> None:
         request, outcome, passes = measured

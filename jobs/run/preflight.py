@@ -12,7 +12,7 @@ from typing import Any
 
 from mmbatch.jobs.output.answer_columns import AnswerColumns
 from mmbatch.jobs.output.parts import own_columns
-from mmbatch.jobs.run.backend_choice import choose_backend
+from mmbatch.jobs.run.backend_choice import choose_backend, uses_generic_family
 from mmbatch.jobs.scan.columns import Columns, resolve_columns, unused_media
 from mmbatch.jobs.scan.digests import ItemDigests
 from mmbatch.jobs.scan.locator import Locator
@@ -28,7 +28,7 @@ from mmbatch.models.errors import JobError, suggest
 from mmbatch.models.families import FamilyEntry
 from mmbatch.pipeline.answers.grammar import grammar_of
 from mmbatch.pipeline.media.sniff import MODALITIES
-from mmbatch.pipeline.protocol import Mode, Remote, Server, Setup
+from mmbatch.pipeline.protocol import BackendName, Mode, Remote, Server, Setup
 from mmbatch.pipeline.server.model import served_model
 from mmbatch.pipeline.server.schemas import validator_of
 
@@ -91,10 +91,11 @@ def make_scanner(
 def make_setup(job: Job, checkpoint: Checkpoint, mode: Mode, run_id: str = "") -> Setup:
     """It reads those of the model's files that have changed, for their fingerprint."""
     server = job.used_server
+    backend: BackendName = "server" if server else choose_backend(job.backend, checkpoint)
     return Setup(
         run_id=run_id,
         mode=mode,
-        backend="server" if server else choose_backend(job.backend, checkpoint),
+        backend=backend,
         checkpoint=checkpoint,
         fingerprint=checkpoint.fingerprint(),
         processor=job.processor,
@@ -111,6 +112,8 @@ def make_setup(job: Job, checkpoint: Checkpoint, mode: Mode, run_id: str = "") -
         commit_seconds=job.commit_seconds,
         remote=_remote(job, checkpoint),
         server=Server(server, job.model) if server else None,
+        generic=backend == "engine" and uses_generic_family(checkpoint),
+        may_fall_back=job.backend == "auto",
     )
 
 

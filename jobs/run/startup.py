@@ -1,6 +1,7 @@
 """Starts the cluster, has it load the model, and chooses how many workers it gets."""
 
 import os
+from dataclasses import replace
 
 from mmbatch.jobs.cluster.calls import DecodeClient, ReplicaClient
 from mmbatch.jobs.cluster.inline import InlineCluster
@@ -44,7 +45,9 @@ def load_model(
 
         def load(emit: Emit) -> None:
             loading = ReplicaClient(cluster, setup, replicas[0]).hardware()
-            DecodeClient(cluster, setup).ready().result()
+            # Only the replica can tell which back end the decode workers are to prepare for.
+            agreed = settled(setup, loading.result()) if setup.generic else setup
+            DecodeClient(cluster, agreed).ready().result()
             emit(loading.result())
 
         return {"load": load}
@@ -61,6 +64,13 @@ def load_model(
             )
     assert hardware
     return hardware
+
+
+def settled(setup: Setup, first: Hardware) -> Setup:
+    """The first replica's choice of back end binds all the others."""
+    if first.obstacle:
+        return setup.fallen_back(first.obstacle)
+    return replace(setup, may_fall_back=False)
 
 
 def decode_workers_for(hardware: Hardware, items: int) -> int:

@@ -113,9 +113,7 @@ def _plain_answers(job: Job, excluded: Location | None, wanted: set[int]) -> lis
         return []
     import transformers
 
-    from mmbatch.models.families.reference import PlainReference
     from mmbatch.models.hardware import choose_placement
-    from mmbatch.models.plain_model import load_plain_model
 
     transformers.logging.set_verbosity_error()
     transformers.logging.disable_progress_bar()
@@ -123,11 +121,7 @@ def _plain_answers(job: Job, excluded: Location | None, wanted: set[int]) -> lis
     setup = make_setup(job, checked.checkpoint, Mode.ANSWER)
     family = setup.family()
     placement = replace(choose_placement(job.device, job.precision), int8=False)
-    if setup.backend == "transformers":
-        model = load_plain_model(setup.checkpoint, placement)
-        reference = family.reference_of(model, PlainReference)
-    else:
-        reference = family.reference(placement)
+    reference = family.reference(placement)
     decoding = partial(setup.decoding, family)
     answers = []
     with closing(checked.scanner({})) as scanner:

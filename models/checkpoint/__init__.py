@@ -3,7 +3,6 @@
 import logging
 from dataclasses import dataclass, replace
 from pathlib import Path
-from typing import TYPE_CHECKING, Any
 
 from mmbatch.models.checkpoint import hashes, overlay
 from mmbatch.models.checkpoint.source import Source, find_source
@@ -12,9 +11,6 @@ from mmbatch.models.families import FamilyEntry, family_entry
 from mmbatch.models.nn.files import quantisation
 from mmbatch.models.nn.files.adapter import ADAPTER_CONFIG, ADAPTER_WEIGHTS, AdapterFiles
 from mmbatch.models.nn.files.layout import INDEX, WHOLE, read_json, weight_files
-
-if TYPE_CHECKING:
-    from mmbatch.models.hardware import Placement
 
 SETTINGS_SUFFIXES = (".json", ".jinja", ".txt", ".model")
 MODEL_SUFFIXES = (".safetensors", *SETTINGS_SUFFIXES)
@@ -34,14 +30,8 @@ class Checkpoint:
         return self.adapter.folder if self.adapter else None
 
     def engine_obstacle(self) -> str | None:
-        """Why the engine can't run this model, if it can't."""
-        return self.family.engine_obstacle or quantisation.obstacle(self.folder)
-
-    def load(self, model_class: Any, placement: "Placement") -> Any:
-        """The model as this class of transformers, dequantised and with its adapter merged in."""
-        from mmbatch.models.nn.pretrained import load_pretrained
-
-        return load_pretrained(model_class, self.folder, self.adapter_folder, placement)
+        """Why the engine can't run this model, as far as its files show."""
+        return quantisation.obstacle(self.folder)
 
     def fingerprint(self) -> str:
         """A hash of the weights, configuration and tokenizer: their content, not their place."""
@@ -97,7 +87,7 @@ class Checkpoint:
 
     def _lays_out_as_base(self) -> bool:
         """An adapter's tokenizer and processor are mostly the base's, saved again."""
-        if self.engine_obstacle() or not self.family.modalities:
+        if self.engine_obstacle() or self.family.is_generic or not self.family.modalities:
             return False
         family_class = self.family.family_class()
         base = family_class(self.source.folder, {})

@@ -1,7 +1,7 @@
 """The supported model families. This table is read without importing torch."""
 
 import importlib
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import TYPE_CHECKING, Any
 
 from mmbatch.models.errors import JobError
@@ -18,11 +18,14 @@ class FamilyEntry:
     modalities: tuple[str, ...]
     subfolders: tuple[str, ...] = ()  # that hold more of the model
     transcribes: bool = False  # takes one recording, and no text
-    engine_obstacle: str | None = None  # why only transformers' `generate` runs it
 
-    def family_class(self, *, plain: bool = False) -> "type[Family]":
-        """`plain` asks for the one that goes with transformers' `generate`."""
-        module, name = (PLAIN_FAMILY if plain else self.class_path).rsplit(".", 1)
+    @property
+    def is_generic(self) -> bool:
+        return self.class_path == GENERIC_FAMILY
+
+    def family_class(self, class_path: str | None = None) -> "type[Family]":
+        """`class_path` asks for another in its place: `PLAIN_FAMILY` or `GENERIC_FAMILY`."""
+        module, name = (class_path or self.class_path).rsplit(".", 1)
         family: type[Family] = getattr(importlib.import_module(f"{__name__}.{module}"), name)
         return family
 
@@ -37,7 +40,12 @@ class FamilyEntry:
 
 
 PLAIN_FAMILY = "plain.PlainFamily"
+GENERIC_FAMILY = "generic.family.GenericFamily"
 VISUAL = ("image", "video")
+ENGINE_ONLY = {  # what transformers' `generate` would do wrong
+    "Whisper": "lacks the engine's windows for long recordings, and its check for silence",
+    "Phi-4-multimodal": "would not switch between its LoRAs for vision and speech",
+}
 FAMILIES = {
     "smolvlm": FamilyEntry("SmolVLM2", "smolvlm.SmolVLM", VISUAL),
     "idefics3": FamilyEntry("Idefics3", "idefics3.Idefics3", ("image",)),
@@ -58,14 +66,26 @@ FAMILIES = {
 def family_entry(config: dict[str, Any]) -> FamilyEntry:
     """`config` is the model's config.json. Refuses a model that no back end here can run."""
     model_type = config["model_type"]
-    if model_type in FAMILIES:
-        return FAMILIES[model_type]
-    return FamilyEntry(
-        f"this {model_type} model",
-        PLAIN_FAMILY,
-        plain_type(config).modalities,
-        engine_obstacle=f"the engine has no family for the type '{model_type}'",
-    )
+    if model_type not in FAMILIES:
+        return FamilyEntry(
+            f"this {model_type} model", GENERIC_FAMILY, plain_type(config).modalities
+        )
+    entry = FAMILIES[model_type]
+    if _has_other_layers(config) and entry.name not in ENGINE_ONLY:
+        return replace(entry, class_path=GENERIC_FAMILY)
+    return entry
+
+
+def _has_other_layers(config: dict[str, Any]) -> bool:
+    """Than its family's own code has."""
+    text = config.get("text_config") or config
+    if text.get("hidden_act", "silu") != "silu":
+        return True
+    if config["model_type"] not in ("smolvlm", "idefics3"):
+        return False
+    activation = (config.get("vision_config") or {}).get("hidden_act", "gelu_pytorch_tanh")
+    decoder = (config.get("text_config") or {}).get("model_type", "llama")
+    return activation != "gelu_pytorch_tanh" or decoder not in ("llama", "qwen2", "qwen3")
 
 
 def _supported() -> str:

@@ -144,8 +144,12 @@ class Family(ABC):
         reference.answer_text = self.answer_text
         return reference
 
+    def model_class_name(self) -> str:
+        """Of the class in transformers that loads it."""
+        return self.plain_class
+
     def plain_model(self, placement: Placement) -> Any:
-        model_class = getattr(transformers, self.plain_class)
+        model_class = getattr(transformers, self.model_class_name())
         return load_pretrained(model_class, self.folder, self.adapter, placement)
 
     @cached_property

@@ -14,6 +14,8 @@ from torch import Tensor
 from mmbatch.models.errors import JobError, RowError
 from mmbatch.models.families import FAMILIES
 from mmbatch.models.families.base import Encoder, Family
+from mmbatch.models.families.plain_types import plain_type
+from mmbatch.models.families.reference import PlainReference, Reference
 from mmbatch.models.hardware import Placement
 from mmbatch.models.inputs.chat import (
     BREAK,
@@ -23,15 +25,14 @@ from mmbatch.models.inputs.chat import (
     LaidOutItem,
     TemplateOptions,
 )
-from mmbatch.models.inputs.layout import PlacedItem, Prompt
+from mmbatch.models.inputs.layout import PlacedItem, Prompt, embedding_places
 from mmbatch.models.inputs.message import Message, items_of
 from mmbatch.models.inputs.plain_chat import DecodedItem, PlainChat
 from mmbatch.models.inputs.processed import AUDIO_RATE, Processed, Samples
 from mmbatch.models.inputs.processor_settings import GROUPS, video_arguments
+from mmbatch.models.nn.files.layout import read_json
+from mmbatch.models.nn.hooks import ModelInputs, decoder_arguments
 from mmbatch.models.nn.packed import PackedDecoder
-
-ModelInputs = dict[str, Tensor]
-"""Arguments of a model in transformers, for one row."""
 
 CONTEXT_NAMES = ("max_position_embeddings", "n_positions", "max_seq_len", "max_target_positions")
 UNSTATED_CONTEXT = 1 << 17
@@ -120,6 +121,17 @@ class PlainFamily(Family):
 
     def load_decoder(self, placement: Placement) -> PackedDecoder:
         raise JobError("Only transformers runs this model. Set `backend: transformers`.")
+
+    def model_class_name(self) -> str:
+        return plain_type(read_json(self.folder / "config.json")).auto_class
+
+    def reference(self, placement: Placement) -> Reference:
+        return self.reference_of(self.plain_model(placement), PlainReference)
+
+    @cached_property
+    def text_token(self) -> int:
+        """Any token of plain text. A model's own padding may lie outside its vocabulary."""
+        return int(self.tokenizer.encode("a", add_special_tokens=False)[0])
 
     def video_defaults(self) -> tuple[float, int]:
         if self._native:
@@ -278,6 +290,18 @@ class PlainFamily(Family):
                 raise RowError(
                     f"the text holds {spelling}, which this model's tokenizer can't take as text"
                 )
+
+
+def inputs_of(item: Processed) -> ModelInputs:
+    return {name: torch.from_numpy(array.copy()) for name, array in item.arrays.items()}
+
+
+def item_embeddings(model: Any, item: Processed) -> Tensor:
+    """The model calls its own `get_image_features` or the like, and shapes what that gives."""
+    inputs = inputs_of(item)
+    embedding_id = item.layout.token_ids[embedding_places(item.layout.runs)[0]]
+    embeddings: Tensor = decoder_arguments(model, inputs)["inputs_embeds"][0]
+    return embeddings[inputs["input_ids"][0] == embedding_id]
 
 
 def _tensors(output: Any) -> ModelInputs:

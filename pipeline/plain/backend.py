@@ -12,7 +12,6 @@ from mmbatch.models.errors import JobError, cause_of
 from mmbatch.models.families.plain import PlainFamily
 from mmbatch.models.hardware import choose_placement
 from mmbatch.models.inputs.layout import ItemKey
-from mmbatch.models.plain_model import load_plain_model
 from mmbatch.pipeline.answers.answerer import Answerers
 from mmbatch.pipeline.plain.batcher import Batcher
 from mmbatch.pipeline.plain.embed import encode_items, takes_embeddings
@@ -44,7 +43,9 @@ class PlainBackend:
         """`number` counts the replicas of this host, and picks the GPU."""
         self._placement = choose_placement(setup.device, setup.precision, number)
         if self._placement.int8:
-            raise JobError("int8 is for the engine's encoders. With transformers, use `auto`.")
+            why = f" The engine can't run this model: {setup.obstacle}." if setup.obstacle else ""
+            raise JobError(f"int8 is for the engine. With transformers, use `auto`.{why}")
+        self._obstacle = setup.obstacle
         if self._placement.device.type == "cuda":
             torch.cuda.set_device(self._placement.device)
         family = setup.family()
@@ -53,8 +54,7 @@ class PlainBackend:
         self._family = family
         self._mode = setup.mode
         answerers = _answerers(family, setup)
-        pad_id = family.tokenizer.encode("a", add_special_tokens=False)[0]
-        self._runner = Runner(load_plain_model(setup.checkpoint, self._placement), pad_id)
+        self._runner = Runner(family.plain_model(self._placement), family.text_token)
         self._row_inputs: dict[ItemKey, bytes] = {}  # between `encode` and `generate`
         self._takes: dict[str, bool] = {}  # embeddings, by modality
         keys = plain_keys(setup, self._placement)
@@ -80,7 +80,7 @@ class PlainBackend:
     def hardware(self) -> Hardware:
         device = self._placement.device.type
         replicas = torch.cuda.device_count() if device == "cuda" else 1
-        return Hardware(device, self._placement.precision, replicas)
+        return Hardware(device, self._placement.precision, replicas, self._obstacle)
 
     def reset(self, halvings: int) -> None:
         self._store.release_all()

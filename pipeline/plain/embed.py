@@ -10,13 +10,14 @@ from PIL import Image
 
 from mmbatch.models.errors import cause_of
 from mmbatch.models.families.base import EMBEDDINGS, SIDE_INPUT, Embeddings
-from mmbatch.models.families.plain import ModelInputs, PlainFamily
+from mmbatch.models.families.plain import PlainFamily, inputs_of, item_embeddings
 from mmbatch.models.hardware import is_out_of_memory
 from mmbatch.models.inputs.chat import LaidOutItem
 from mmbatch.models.inputs.layout import ItemKey, Prompt
 from mmbatch.models.inputs.message import Message
 from mmbatch.models.inputs.plain_chat import DecodedItem
 from mmbatch.models.inputs.processed import AUDIO_RATE, Processed, Video
+from mmbatch.models.nn.hooks import ModelInputs
 from mmbatch.pipeline.plain.rows import TOKEN_TYPES, Row
 from mmbatch.pipeline.plain.runner import Runner
 
@@ -28,13 +29,8 @@ def encode_items(runner: Runner, items: Sequence[Processed]) -> list[Embeddings]
     """Beside its embeddings, an entry keeps what the model computes positions and masks from."""
     entries = []
     for item in items:
-        inputs = {name: torch.from_numpy(array.copy()) for name, array in item.arrays.items()}
-        first_run = item.layout.runs[0]
-        first_place = min(set(range(first_run.length)).difference(first_run.wrappers))
-        embedding_id = item.layout.token_ids[first_run.start + first_place]
-        embeddings = runner.decoder_input(inputs)
-        entry = {EMBEDDINGS: embeddings[inputs["input_ids"][0] == embedding_id]}
-        for name, tensor in inputs.items():
+        entry = {EMBEDDINGS: item_embeddings(runner.model, item)}
+        for name, tensor in inputs_of(item).items():
             if "grid" in name:
                 entry[SIDE_INPUT + name] = tensor
             elif name in TOKEN_TYPES:  # only that the model takes them: they follow from the tokens
@@ -87,7 +83,7 @@ def _two_steps(runner: Runner, row: Row) -> torch.Tensor:
 def _probe_row(
     family: PlainFamily, modality: str, count: int
 ) -> tuple[Processed, Prompt, ModelInputs]:
-    media = _drawn(modality)
+    media = drawn(modality)
     processed = family.process(modality, media)
     laid_out = LaidOutItem(modality, PROBE_KEY, processed.layout)
     question = "What is this?"
@@ -96,9 +92,9 @@ def _probe_row(
     return processed, prompt, whole
 
 
-def _drawn(modality: str) -> Any:
+def drawn(modality: str, seed: int = 0) -> Any:
     """A wide picture takes few tiles."""
-    random = np.random.default_rng(0)
+    random = np.random.default_rng(seed)
     if modality == "audio":
         return random.uniform(-0.5, 0.5, AUDIO_RATE).astype(np.float32)
     frames = random.integers(0, 256, (4, 64, 192, 3), np.uint8)

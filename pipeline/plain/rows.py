@@ -10,8 +10,8 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from mmbatch.models.families.base import EMBEDDINGS, SIDE_INPUT, Embeddings
-from mmbatch.models.families.plain import ModelInputs
 from mmbatch.models.inputs.layout import ItemKey, Prompt, check_embedding_count, embedding_places
+from mmbatch.models.nn.hooks import ModelInputs
 
 TOKEN_TYPES = ("token_type_ids", "mm_token_type_ids", "moe_mm_token_type_ids")
 BY_TOKEN = ("input_ids", "attention_mask", "cross_attention_mask", *TOKEN_TYPES)

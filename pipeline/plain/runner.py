@@ -12,8 +12,7 @@ import transformers
 from torch import Tensor
 from transformers.generation.utils import ALL_CACHE_NAMES
 
-from mmbatch.models.errors import RowError
-from mmbatch.models.families.plain import ModelInputs
+from mmbatch.models.nn.hooks import Reached, on_device
 from mmbatch.pipeline.plain.rows import Row, joined
 
 # Of a model's generation settings, those without which it would not work at all.
@@ -24,10 +23,6 @@ STRUCTURAL = (
     transformers.SuppressTokensLogitsProcessor,
 )
 GREEDY = {"do_sample": False, "num_beams": 1, "num_return_sequences": 1, "use_cache": True}
-
-
-class _Reached(Exception):
-    """Leaves a call into transformers once it has given what was wanted."""
 
 
 @dataclass
@@ -91,11 +86,11 @@ class Runner:
             processors = [one for one in logits_processor if isinstance(one, STRUCTURAL)]
             started.append(Decoding(model, input_ids, arguments, processors, outputs.logits))
             started[0].take(outputs)
-            raise _Reached
+            raise Reached
 
-        with self._with_embeddings(rows), suppress(_Reached):
+        with self._with_embeddings(rows), suppress(Reached):
             self.model.generate(
-                **self.on_device(inputs),
+                **on_device(self.model, inputs),
                 **GREEDY,
                 max_new_tokens=1,
                 cache_implementation=None,  # a static cache would be sized for that one token
@@ -103,33 +98,9 @@ class Runner:
             )
         return started.pop()
 
-    def decoder_input(self, inputs: ModelInputs) -> Tensor:
-        """[tokens, features]: one row's embeddings as the language model gets them."""
-        found: list[Any] = []
-
-        def note(module: Any, positional: Any, named: dict[str, Any]) -> None:
-            found.append(named.get("inputs_embeds"))
-            raise _Reached
-
-        hook = self.model.get_decoder().register_forward_pre_hook(note, with_kwargs=True)
-        with hook, suppress(_Reached):
-            self.model(**self.on_device(inputs), use_cache=False)
-        if not found or found[0] is None:
-            raise RowError("the language model is given no embeddings")
-        embeddings: Tensor = found.pop()[0]
-        return embeddings
-
-    def on_device(self, inputs: ModelInputs) -> ModelInputs:
-        moved = {}
-        for name, tensor in inputs.items():
-            # A clip's seconds must not be rounded.
-            is_media = tensor.is_floating_point() and tensor.ndim > 1
-            moved[name] = tensor.to(self.model.device, self.model.dtype if is_media else None)
-        return moved
-
     @contextmanager
     def _with_embeddings(self, rows: list[Row]) -> Iterator[None]:
-        """Puts stored embeddings where `decoder_input` took them. The model still sees tokens."""
+        """Puts stored embeddings where `item_embeddings` took them. The model still sees tokens."""
         if not any(row.embeddings for row in rows):
             yield
             return

@@ -26,6 +26,10 @@ def model_class(folder):
     return getattr(transformers, config["architectures"][0])
 
 
+def load(auto_class, found):
+    return load_pretrained(auto_class, found.folder, found.adapter_folder, CPU)
+
+
 def train(base, folder, new_tokens=0, **settings):
     """Saves an adapter with random values, and returns PEFT's model."""
     torch.manual_seed(0)
@@ -71,7 +75,7 @@ def assert_matches_peft(jobs, base, adapter, tuned):
     untuned = reference(base).model(**inputs).logits[0, -1]
     assert (expected[: len(untuned)] - untuned).abs().max() > 0.01
     assert (result.first_logits(0) - expected).abs().max() < TOLERANCE
-    loaded = find_checkpoint(str(base), adapter=str(adapter)).load(model_class(base), CPU)
+    loaded = load(model_class(base), find_checkpoint(str(base), adapter=str(adapter)))
     assert (loaded(**inputs).logits[0, -1] - expected).abs().max() < TOLERANCE
 
 
@@ -211,7 +215,7 @@ def test_its_own_tokens_apply(jobs, checkpoint, tmp_path):
 
 def test_an_adapter_beside_whole_weights_is_not_applied_unasked(smolvlm, adapter, caplog):
     shutil.copytree(smolvlm, adapter, dirs_exist_ok=True)
-    loaded = find_checkpoint(str(adapter)).load(transformers.AutoModelForImageTextToText, CPU)
+    loaded = load(transformers.AutoModelForImageTextToText, find_checkpoint(str(adapter)))
     assert "only if `adapter` names it" in caplog.text
     assert loaded.state_dict().keys() == reference(smolvlm).model.state_dict().keys()
 

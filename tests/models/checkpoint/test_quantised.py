@@ -12,7 +12,7 @@ from compressed_tensors.quantization import QuantizationConfig, apply_quantizati
 
 from mmbatch import JobError
 from mmbatch.models.checkpoint import find_checkpoint
-from tests.models.checkpoint.test_adapters import CPU, assert_matches_peft, model_class, train
+from tests.models.checkpoint.test_adapters import assert_matches_peft, load, model_class, train
 from tests.support.jobs import TOLERANCE, chat_of, reference
 from tests.support.media import photo
 
@@ -148,7 +148,7 @@ def test_transformers_may_not_invent_a_missing_weight(checkpoint, tmp_path):
     del tensors["model.norm.weight"]
     safetensors.torch.save_file(tensors, folder / "model.safetensors")
     with pytest.raises(JobError, match=r"lacks 1 of the weights .* model\.norm\.weight"):
-        find_checkpoint(str(folder)).load(AUTO, CPU)
+        load(AUTO, find_checkpoint(str(folder)))
 
 
 def test_a_weight_without_its_scale_is_refused(jobs, checkpoint, tmp_path):
@@ -169,4 +169,4 @@ def test_other_methods_are_left_to_transformers(checkpoint, tmp_path, settings, 
     found = find_checkpoint(str(folder))
     assert found.engine_obstacle() == f"it is quantised with {settings['quant_method']}"
     with pytest.raises(JobError, match=cause):
-        found.load(AUTO, CPU)
+        load(AUTO, found)

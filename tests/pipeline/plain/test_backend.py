@@ -73,7 +73,7 @@ def test_a_batch_lines_own_keys(jobs, tmp_path):
 
 def test_other_questions_encode_nothing(jobs, plain_checkpoint):
     model = plain_checkpoint("gemma3")
-    settings = {"model": model, "prompt": "{image}Say: {question}", "logprobs": True}
+    settings = {"model": model, "prompt": "{image}Say: {question}", "logprobs": True, **PLAIN}
     fresh = jobs.run(questions(), **settings, store=jobs.folder / "other")
     run_job(job_of(jobs, questions(), model=model), Mode.ENCODE)
     warm = jobs.run(questions(), **settings)
@@ -191,5 +191,5 @@ def test_refusals(jobs, plain_checkpoint):
         run_job(job_of(jobs, questions(), model=plain_checkpoint("qwen3_vl")), Mode.ENCODE)
     with pytest.raises(JobError, match="int8 is for the engine"):
         jobs.run(questions(), precision="int8", **PLAIN)
-    with pytest.raises(JobError, match="no family for the type 'llava'"):
-        jobs.run(questions(), model=plain_checkpoint("llava"), backend="engine")
+    with pytest.raises(JobError, match="can't run this model: it is an encoder-decoder"):
+        jobs.run(questions(), model=plain_checkpoint("trocr"), prompt="{image}", backend="engine")

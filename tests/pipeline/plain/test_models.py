@@ -120,7 +120,7 @@ def test_video(jobs, plain_checkpoint, name):
 def test_audio(jobs, plain_checkpoint):
     model = plain_checkpoint("qwen2_audio")
     rows = [{"audio": wav(melody(seed, 1 + seed / 4)), "q": "What is it?"} for seed in range(3)]
-    result = jobs.run(rows, model=model, prompt="{audio}{q}")
+    result = jobs.run(rows, model=model, prompt="{audio}{q}", backend="transformers")
     inputs = [inputs_of(model, decode("audio", row["audio"], DECODING), row["q"]) for row in rows]
     assert_as_generate(result, model, inputs)
     assert result.report["media_encoded"] == 3
@@ -138,7 +138,8 @@ def test_a_recording_that_the_processor_would_cut_fails(jobs, plain_checkpoint):
 def test_text_without_a_template(jobs, plain_checkpoint, name):
     model = name if "/" in name else plain_checkpoint(name)
     texts = ["The capital of France is", "One, two,", "You check photos. Describe this image"]
-    result = jobs.run([{"text": text} for text in texts], model=model, prompt="{text}")
+    rows = [{"text": text} for text in texts]
+    result = jobs.run(rows, model=model, prompt="{text}", backend="transformers")
     assert_as_generate(result, model, [inputs_of(model, text) for text in texts])
 
 
@@ -166,7 +167,7 @@ def test_a_model_that_takes_only_an_image(jobs, plain_checkpoint):
 def test_modalities(config, modalities):
     entry = family_entry(config)
     assert entry.modalities == modalities
-    assert config["model_type"] in entry.engine_obstacle
+    assert entry.is_generic
 
 
 @pytest.mark.parametrize(
