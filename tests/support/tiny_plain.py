@@ -17,7 +17,7 @@ VISION = {
 SQUARE = {"height": 32, "width": 32}
 
 
-def _template(start="", **spellings):
+def template_of(start="", **spellings):
     return (
         start + "{% for m in messages %}<turn>{{ m.role + '\\n' }}{% for p in m.content %}"
         "{{ p.text if p.type == 'text' else " + repr(spellings) + "[p.type] }}"
@@ -25,7 +25,7 @@ def _template(start="", **spellings):
     )
 
 
-def _tokenizer(special_tokens="<bos> $A", **media):
+def tokenizer_of(special_tokens="<bos> $A", **media):
     marks = ["<pad>", "<bos>", "<turn>", "<end>", *media.values()]
     tokenizer = make_tokenizer(
         marks, pad_token="<pad>", bos_token="<bos>", eos_token="<end>", **media
@@ -48,11 +48,11 @@ def _text(tokenizer, model_type):
 
 def gemma3(folder):
     """Its image tokens see each other, and its sliding window is shorter than a prompt."""
-    tokenizer = _tokenizer(boi_token="<boi>", eoi_token="<eoi>", image_token="<soft>")
+    tokenizer = tokenizer_of(boi_token="<boi>", eoi_token="<eoi>", image_token="<soft>")
     transformers.Gemma3Processor(
         transformers.Gemma3ImageProcessor(size=SQUARE),
         tokenizer,
-        chat_template=_template("<bos>", image="<boi>"),
+        chat_template=template_of("<bos>", image="<boi>"),
         image_seq_length=4,
     ).save_pretrained(folder)
     text = _text(tokenizer, "gemma3_text") | {"head_dim": 12, "query_pre_attn_scalar": 12}
@@ -71,14 +71,14 @@ def gemma3(folder):
 
 def llava(folder):
     """As in LLaVA 1.5, the tokenizer adds the first token, and not the template."""
-    tokenizer = _tokenizer(image_token="<image>")
+    tokenizer = tokenizer_of(image_token="<image>")
     transformers.LlavaProcessor(
         transformers.CLIPImageProcessor(size={"shortest_edge": 32}, crop_size=SQUARE),
         tokenizer,
         patch_size=8,
         vision_feature_select_strategy="default",
         num_additional_image_tokens=1,
-        chat_template=_template(image="<image>\n"),
+        chat_template=template_of(image="<image>\n"),
     ).save_pretrained(folder)
     config = transformers.LlavaConfig(
         text_config=_text(tokenizer, "llama"),
@@ -90,7 +90,7 @@ def llava(folder):
 
 def internvl(folder):
     """It takes video too."""
-    tokenizer = _tokenizer(
+    tokenizer = tokenizer_of(
         "$A",
         start_image_token="<img>",
         end_image_token="</img>",
@@ -102,7 +102,7 @@ def internvl(folder):
         tokenizer,
         transformers.InternVLVideoProcessor(size=SQUARE),
         image_seq_length=4,
-        chat_template=_template(image="<context>\n", video="<video>\n"),
+        chat_template=template_of(image="<context>\n", video="<video>\n"),
     ).save_pretrained(folder)
     config = transformers.InternVLConfig(
         text_config=_text(tokenizer, "qwen2"),
@@ -115,13 +115,13 @@ def internvl(folder):
 
 def qwen2_audio(folder):
     """Its processor keeps two seconds of a recording."""
-    tokenizer = _tokenizer(
+    tokenizer = tokenizer_of(
         "$A", audio_token="<audio>", audio_bos_token="<hear>", audio_eos_token="</hear>"
     )
     transformers.Qwen2AudioProcessor(
         transformers.WhisperFeatureExtractor(chunk_length=2),
         tokenizer,
-        chat_template=_template(audio="<hear><audio></hear>"),
+        chat_template=template_of(audio="<hear><audio></hear>"),
     ).save_pretrained(folder)
     audio = {"num_mel_bins": 80, "d_model": 32, "encoder_ffn_dim": 48, "max_source_positions": 100}
     config = transformers.Qwen2AudioConfig(
@@ -134,7 +134,7 @@ def qwen2_audio(folder):
 
 def bart(folder):
     """An encoder-decoder without a chat template. Its first token is forced."""
-    tokenizer = _tokenizer("<bos> $A <end>")
+    tokenizer = tokenizer_of("<bos> $A <end>")
     tokenizer.save_pretrained(folder)
     shape = {"layers": 2, "attention_heads": 2, "ffn_dim": 64}
     config = transformers.BartConfig(
@@ -154,7 +154,7 @@ def bart(folder):
 
 def trocr(folder):
     """It reads an image, and takes no text."""
-    tokenizer = _tokenizer()
+    tokenizer = tokenizer_of()
     processor = transformers.TrOCRProcessor(transformers.ViTImageProcessor(size=SQUARE), tokenizer)
     processor.save_pretrained(folder)
     decoder = transformers.TrOCRConfig(
