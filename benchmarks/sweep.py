@@ -8,6 +8,7 @@ import argparse
 import gc
 import json
 import os
+import re
 import resource
 import shutil
 import signal
@@ -72,8 +73,12 @@ def main() -> None:
         sys.exit("A type gave wrong answers.")
     if not arguments.types:
         _write_table(outcomes, offered)
-        if any(counts[modality, "engine"] < least for modality, least in LEAST_IN_ENGINE.items()):
-            sys.exit(f"Fewer types ran in the engine than {LEAST_IN_ENGINE}.")
+        strained = Counter(
+            offered[name] for name, one in outcomes.items() if one.kind == "engine" and not one.note
+        )
+        print(f"In the engine, with preemption and prefix reuse: {dict(strained)}")
+        if any(strained[modality] < least for modality, least in LEAST_IN_ENGINE.items()):
+            sys.exit(f"That is fewer than {LEAST_IN_ENGINE}.")
 
 
 def _confine(scratch: Path) -> None:
@@ -116,6 +121,13 @@ def _try_type(name: str, modality: str, scratch: Path) -> Outcome:
         shutil.rmtree(scratch, ignore_errors=True)
 
 
+def _without_details(cause: str) -> str:
+    """So that types with the same kind of cause share a row."""
+    if cause.startswith("it has layers of the kind"):
+        return "it has recurrent, convolution, sparse or chunked layers"
+    return re.sub(r" \(.*| by [\d.]+%", "", cause)
+
+
 def _write_table(outcomes: dict[str, Outcome], offered: dict[str, str]) -> None:
     groups = defaultdict(list)
     for name, outcome in sorted(outcomes.items()):
@@ -123,7 +135,7 @@ def _write_table(outcomes: dict[str, Outcome], offered: dict[str, str]) -> None:
             family = "own" if name in FAMILIES else "generic"
             row = ("Engine", f"{family} family; tried on {offered[name]}")
         elif outcome.kind == "transformers":
-            row = ("transformers", outcome.note.split(" (")[0].split(" by ")[0])
+            row = ("transformers", _without_details(outcome.note))
         else:
             row = (outcome.kind.capitalize(), "")
         groups[row].append(f"`{name}`")

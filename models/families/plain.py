@@ -1,6 +1,7 @@
 """Any model that transformers loads, known only through its processor and configuration."""
 
 import dataclasses
+from collections import Counter
 from collections.abc import Sequence
 from functools import cached_property
 from typing import Any
@@ -8,6 +9,7 @@ from typing import Any
 import numpy as np
 import torch
 import transformers
+from PIL import Image
 from tokenizers import normalizers
 from torch import Tensor
 
@@ -28,7 +30,7 @@ from mmbatch.models.inputs.chat import (
 from mmbatch.models.inputs.layout import PlacedItem, Prompt, embedding_places
 from mmbatch.models.inputs.message import Message, items_of
 from mmbatch.models.inputs.plain_chat import DecodedItem, PlainChat
-from mmbatch.models.inputs.processed import AUDIO_RATE, Processed, Samples
+from mmbatch.models.inputs.processed import AUDIO_RATE, Processed, Samples, Video
 from mmbatch.models.inputs.processor_settings import GROUPS, video_arguments
 from mmbatch.models.nn.files.layout import read_json
 from mmbatch.models.nn.hooks import ModelInputs, decoder_arguments
@@ -87,6 +89,9 @@ class PlainFamily(Family):
     def prompt(
         self, messages: Sequence[Message[LaidOutItem]], options: TemplateOptions = None
     ) -> Prompt:
+        for modality, count in Counter(item.modality for item in items_of(messages)).items():
+            if count > 1 and not self.takes_several(modality):
+                raise RowError(f"the model's processor takes one {modality} in a row, not {count}")
         prompt = self._chat_for(messages).prompt(messages, options)
         start = self.chat_tokenizer.decode(prompt.token_ids[:1])
         if not self.chat_template() or not self._adds_special_tokens(start):  # it has them
@@ -97,6 +102,21 @@ class PlainFamily(Family):
             items.append(PlacedItem(item.key, tuple(run.shifted(len(before)) for run in item.runs)))
         token_ids = before + prompt.token_ids + after
         return dataclasses.replace(prompt, token_ids=token_ids, items=tuple(items))
+
+    def takes_several(self, modality: str) -> bool:
+        """Whether the processor takes a row with two such items."""
+        if modality not in self._takes_several:
+            item = DecodedItem(modality, drawn(modality))
+            try:
+                self.whole_row([Message("user", [item, item, "What is this?"])])
+                self._takes_several[modality] = True
+            except ValueError:
+                self._takes_several[modality] = False
+        return self._takes_several[modality]
+
+    @cached_property
+    def _takes_several(self) -> dict[str, bool]:
+        return {}
 
     def whole_row(
         self, messages: Sequence[Message[DecodedItem]], options: TemplateOptions = None
@@ -290,6 +310,17 @@ class PlainFamily(Family):
                 raise RowError(
                     f"the text holds {spelling}, which this model's tokenizer can't take as text"
                 )
+
+
+def drawn(modality: str, seed: int = 0) -> Any:
+    """A wide picture takes few tiles."""
+    random = np.random.default_rng(seed)
+    if modality == "audio":
+        return random.uniform(-0.5, 0.5, AUDIO_RATE).astype(np.float32)
+    frames = random.integers(0, 256, (4, 64, 192, 3), np.uint8)
+    if modality == "image":
+        return Image.fromarray(frames[0])
+    return Video(frames, [0.0, 1.0, 2.0, 3.0], 4.0)
 
 
 def inputs_of(item: Processed) -> ModelInputs:

@@ -13,7 +13,7 @@ from mmbatch.models.families.base import EMBEDDINGS
 from mmbatch.models.families.generic.decoder import GenericDecoder
 from mmbatch.models.families.generic.family import GenericFamily
 from mmbatch.models.families.generic.survey import Unfit
-from mmbatch.models.families.plain import item_embeddings
+from mmbatch.models.families.plain import drawn, item_embeddings
 from mmbatch.models.inputs.chat import LaidOutItem
 from mmbatch.models.inputs.layout import ItemKey, Prompt, embedding_places
 from mmbatch.models.inputs.message import Message
@@ -23,7 +23,6 @@ from mmbatch.models.nn.hooks import decoder_arguments
 from mmbatch.pipeline.engine.engine import Engine
 from mmbatch.pipeline.engine.sampler import Sampler
 from mmbatch.pipeline.engine.sequence import Sequence
-from mmbatch.pipeline.plain.embed import drawn
 from mmbatch.pipeline.plain.rows import Row
 from mmbatch.pipeline.plain.runner import Runner
 from mmbatch.pipeline.settings import EngineSettings, Sampling
@@ -31,7 +30,7 @@ from mmbatch.pipeline.settings import EngineSettings, Sampling
 ANSWER = "It is a"  # both sides are made to say this
 STEPS = 3
 BLOCK_TOKENS = 16
-# Of the logits' spread. Rounding alone gives real models about a fifth of each.
+# Of the logits' spread. Rounding alone gives SmolLM2-135M 3e-6, 0.003 and 0.033.
 TOLERANCES = {torch.float32: 2e-4, torch.float16: 0.03, torch.bfloat16: 0.15}
 # What the generic decoder gives the language model, or takes the place of.
 DECODER_ARGUMENTS = {"inputs_embeds", "position_ids", "attention_mask"}
@@ -39,7 +38,7 @@ logger = logging.getLogger("mmbatch")
 
 
 class Comparison:
-    """The rows share their start, with an item in it, and one has a second item.
+    """The rows share their start, with an item in it, and one has a second if that can be.
 
     Rounding can hide a small difference in logits. So tokens, positions, masks and embeddings are
     compared too, and those must be equal in any precision.
@@ -67,7 +66,8 @@ class Comparison:
         short = [*start, "What is this?"]
         long = [*start, "What differs in this one, ", *keys[1:], "and what stays the same?"]
         rows = [short, long]
-        if len(self._prompt(long).token_ids) + STEPS >= family.context_tokens:
+        takes_one = modality and not family.takes_several(modality)
+        if takes_one or len(self._prompt(long).token_ids) + STEPS >= family.context_tokens:
             rows = [short, [*start, "What differs?"]]
         self._prompts = [self._prompt(row) for row in rows]
         self._expected = [self._transformers_logits(row) for row in rows]

@@ -2,21 +2,18 @@
 
 import logging
 from collections.abc import Sequence
-from typing import Any
 
-import numpy as np
 import torch
-from PIL import Image
 
 from mmbatch.models.errors import cause_of
 from mmbatch.models.families.base import EMBEDDINGS, SIDE_INPUT, Embeddings
-from mmbatch.models.families.plain import PlainFamily, inputs_of, item_embeddings
+from mmbatch.models.families.plain import PlainFamily, drawn, inputs_of, item_embeddings
 from mmbatch.models.hardware import is_out_of_memory
 from mmbatch.models.inputs.chat import LaidOutItem
 from mmbatch.models.inputs.layout import ItemKey, Prompt
 from mmbatch.models.inputs.message import Message
 from mmbatch.models.inputs.plain_chat import DecodedItem
-from mmbatch.models.inputs.processed import AUDIO_RATE, Processed, Video
+from mmbatch.models.inputs.processed import Processed
 from mmbatch.models.nn.hooks import ModelInputs
 from mmbatch.pipeline.plain.rows import TOKEN_TYPES, Row
 from mmbatch.pipeline.plain.runner import Runner
@@ -42,7 +39,8 @@ def encode_items(runner: Runner, items: Sequence[Processed]) -> list[Embeddings]
 def lays_out_alike(family: PlainFamily, modality: str) -> bool:
     """Whether prompts built from items' layouts have the processor's tokens."""
     try:
-        for count in (1, 2):  # some processors number a row's items
+        # Some processors number a row's items.
+        for count in (1, 2) if family.takes_several(modality) else (1,):
             _, prompt, whole = _probe_row(family, modality, count)
             if prompt.token_ids != whole["input_ids"][0].tolist():
                 return False
@@ -90,14 +88,3 @@ def _probe_row(
     prompt = family.prompt([Message("user", [*[laid_out] * count, question])])
     whole = family.whole_row([Message("user", [*[DecodedItem(modality, media)] * count, question])])
     return processed, prompt, whole
-
-
-def drawn(modality: str, seed: int = 0) -> Any:
-    """A wide picture takes few tiles."""
-    random = np.random.default_rng(seed)
-    if modality == "audio":
-        return random.uniform(-0.5, 0.5, AUDIO_RATE).astype(np.float32)
-    frames = random.integers(0, 256, (4, 64, 192, 3), np.uint8)
-    if modality == "image":
-        return Image.fromarray(frames[0])
-    return Video(frames, [0.0, 1.0, 2.0, 3.0], 4.0)

@@ -61,6 +61,7 @@ RECIPES = {
     "llama4": {"image_processor": {"max_patches": 1}},
     "mllama": {"image_processor": {"size": _square(56)}},
     "ovis2": {"image_processor": {"size": _square(56)}, "processor": {"image_seq_length": 16}},
+    "nemotron": {"config": {"num_key_value_heads": 2}},
     "qianfan_ocr": {"spellings": {"image": "<image>"}},
     "qwen3_5": {"config": HALF_MROPE},
     "qwen3_5_moe": {"config": HALF_MROPE},

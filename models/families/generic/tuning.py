@@ -41,6 +41,7 @@ def tune_encoders(model: Any, placement: Placement) -> None:
             _replace(layer, make, placement)
     if placement.device.type != "cpu":
         return
+    _attention_for.cache_clear()  # so that this run's report names the kernel
     others = (model.config, model.config.get_text_config(), model.get_decoder().config)
     for module in model.modules():
         config = getattr(module, "config", None)

@@ -28,6 +28,7 @@ from tests.models.checkpoint.test_quantised import fp8
 from tests.pipeline.plain.test_backend import SCHEMA
 from tests.support import tiny_any
 from tests.support.jobs import questions
+from tests.support.media import melody, wav
 from tests.support.sweep import try_checkpoint
 
 TEXT_TYPES = ["cohere2", "exaone4", "falcon_h1", "gemma2", "gpt2", "granite", "olmo3", "opt", "phi"]
@@ -66,11 +67,12 @@ def decoder_of(folder):
     ("name", "modality"),
     [
         ("gemma3", "image"),
+        ("gemma4", "image"),
         ("mistral3", "image"),
         ("glm4v", "image"),
         ("llava_onevision", "video"),
         ("internvl", "video"),
-        ("qwen2_audio", "audio"),
+        ("audioflamingo3", "audio"),
         ("mixtral", "text"),
         ("deepseek_v3", "text"),
     ],
@@ -138,6 +140,14 @@ def test_an_encoder_that_feeds_several_layers(jobs, checkpoint, monkeypatch):
         jobs.run(questions(1, 1), model=checkpoint("qwen3_vl"), backend="engine")
     result = jobs.run(TEXT_ROWS, model=checkpoint("qwen3_vl"), prompt="{question}")
     assert result.report["backend"] == "engine"
+
+
+def test_a_second_item_that_the_processor_would_refuse(jobs, built):
+    rows = [{"audio": [wav(melody(0))] * count} for count in (1, 2)]
+    model = built("audioflamingo3", "audio")
+    one, two = jobs.run(rows, model=model, prompt="{audio}What?", backend="engine").column("error")
+    assert one is None
+    assert "takes one audio in a row, not 2" in two
 
 
 PLANTED = {
