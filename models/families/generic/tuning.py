@@ -87,7 +87,8 @@ def _encoder_attention(
         is_causal = getattr(module, "is_causal", True)
     is_plain = attention_mask is None and options.get("position_bias") is None and not is_causal
     if not (is_plain and query.shape == key.shape == value.shape and query.dtype == value.dtype):
-        return sdpa_attention_forward(module, query, key, value, attention_mask, **options)
+        attended, _ = sdpa_attention_forward(module, query, key, value, attention_mask, **options)
+        return attended, None
     size = query.shape[-1]
     scale = options.get("scaling")
     if scale is not None and scale != size**-0.5:

@@ -31,7 +31,7 @@ from tests.support.jobs import questions
 from tests.support.media import melody, wav
 from tests.support.sweep import try_checkpoint
 
-TEXT_TYPES = ["cohere2", "exaone4", "falcon_h1", "gemma2", "gpt2", "granite", "olmo3", "opt", "phi"]
+TEXT_TYPES = ["cohere2", "exaone4", "mamba", "gemma2", "gpt2", "granite", "olmo3", "opt", "phi"]
 TEXT_ROWS = [{"question": "Is there a cat?"}]
 
 
@@ -126,12 +126,17 @@ def test_a_window_longer_than_the_checks_rows(tmp_path):
         ("llama4_text", {"attention_chunk_size": 4096}, "neither causal nor a sliding window"),
         ("gpt_oss", {}, "takes sinks"),
         ("lfm2", {"layer_types": ["conv", "full_attention"] * 2}, "meet outside attention"),
-        ("bloom", {}, "don't use transformers' attention interface"),
     ],
 )
 def test_what_a_short_row_would_not_show(tmp_path, name, changes, cause):
     with pytest.raises(Unfit, match=cause):
         decoder_of(tiny_any.build(name, tmp_path, **changes))
+
+
+@pytest.mark.parametrize(("name", "changes"), [("bloom", {}), ("falcon", {"alibi": True})])
+def test_alibi_is_left_to_transformers(jobs, tmp_path, name, changes):
+    model = tiny_any.build(name, tmp_path / "m", **changes)
+    assert try_checkpoint(jobs, model, "text").kind == "transformers"
 
 
 def test_an_encoder_that_feeds_several_layers(jobs, checkpoint, monkeypatch):
