@@ -17,27 +17,26 @@ def make_preparer(setup: Setup) -> Preparer:
     return PrepareStage(setup)
 
 
-def make_backend(setup: Setup, number: int) -> Backend:
-    """`number` counts the model workers of this host."""
+def make_backend(setup: Setup, number: int, gpu: int) -> Backend:
+    """`number` counts the model workers of this host, and `gpu` the GPUs that this one sees."""
     if setup.backend == "server":
         from mmbatch.pipeline.server.backend import ServerBackend
 
         return ServerBackend(setup)
     if setup.generic:
-        setup = _checked(setup, number)
+        setup = _checked(setup, gpu)
     if setup.backend == "transformers":
         from mmbatch.pipeline.plain.backend import PlainBackend
 
-        return PlainBackend(setup, number)
+        return PlainBackend(setup, gpu)
     from mmbatch.pipeline.stages.replica import Replica
 
-    return Replica(setup, number)
+    return Replica(setup, number, gpu)
 
 
-def _checked(setup: Setup, number: int) -> Setup:
+def _checked(setup: Setup, gpu: int) -> Setup:
     """The setup as it is, if the generic family passes its check on this device."""
-    from mmbatch.models.hardware import choose_placement
     from mmbatch.pipeline.plain.fitness import generic_obstacle
 
-    obstacle = generic_obstacle(setup, choose_placement(setup.device, setup.precision, number))
+    obstacle = generic_obstacle(setup, gpu)
     return setup.fallen_back(obstacle) if obstacle else setup

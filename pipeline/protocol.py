@@ -121,6 +121,7 @@ class Setup:
     def item_keys(self, arithmetic: str) -> ItemKeys:
         """`arithmetic` is the precision that the replica's hardware makes of the job's."""
         fingerprint = self.checkpoint.encoder_fingerprint(self.fingerprint)
+        arithmetic += self.family().encoder_revision(int8=self.precision == "int8")
         if self.generic:  # a family's own code lays its items out differently
             arithmetic += " in the generic family"
         return ItemKeys(fingerprint, arithmetic, self.processor, self.image, self.video)
@@ -177,6 +178,7 @@ class Encoded:
     shipped_bytes: int
     seconds: float
     units: int = 0  # of the stored items
+    store_seconds: float = 0.0  # the part of `seconds` in which it waited for the store's disk
 
 
 @dataclass
@@ -211,13 +213,16 @@ class Backend(Protocol):
         """Pins the items until `generate` is given that pin."""
 
     def encode(self, prepared: Prepared) -> Encoded:
-        """Encodes the shipped items into the store."""
+        """Encodes the shipped items. They may reach the store's disk later."""
 
     def generate(self, handoffs: Handoffs, *, pin: bytes | None, drain: bool) -> Generated:
         """Takes requests, works for a short while, and returns the answers that are ready.
 
         Other requests stay for later calls. `drain` says that no more will come.
         """
+
+    def flush(self) -> None:
+        """Returns once all that was encoded is on the store's disk."""
 
     def close(self) -> None: ...
 

@@ -5,10 +5,17 @@ import gc
 import logging
 from typing import NamedTuple
 
+import torch
+
 from mmbatch.models.errors import JobError, cause_of
 from mmbatch.models.families.generic.family import GenericFamily
 from mmbatch.models.families.generic.survey import Unfit
-from mmbatch.models.hardware import Placement, is_out_of_memory, return_freed_memory
+from mmbatch.models.hardware import (
+    Placement,
+    choose_placement,
+    is_out_of_memory,
+    return_freed_memory,
+)
 from mmbatch.pipeline.plain.comparison import Comparison
 from mmbatch.pipeline.plain.embed import lays_out_alike
 from mmbatch.pipeline.plain.verdicts import TEXT, VerdictFile, Verdicts
@@ -22,9 +29,12 @@ class Outlook(NamedTuple):
     is_certain: bool
 
 
-def generic_obstacle(setup: Setup, placement: Placement) -> str | None:
+def generic_obstacle(setup: Setup, gpu: int) -> str | None:
     """Why the engine can't answer this job, if it can't. The weights are freed again."""
+    placement = choose_placement(setup.device, setup.precision, gpu)
     placement = dataclasses.replace(placement, int8=False)  # int8 is meant to differ
+    if placement.device.type == "cuda":
+        torch.cuda.set_device(placement.device)
     outlook = generic_outlook(setup, placement)
     if outlook.is_certain:
         return outlook.obstacle
