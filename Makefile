@@ -3,7 +3,7 @@ VENV ?= .venv
 BIN := $(VENV)/bin
 INSTALLED := $(VENV)/.installed
 
-.PHONY: setup demo test test-gpu lint bench bench-gpu bench-scale
+.PHONY: setup demo test test-gpu lint sweep bench bench-gpu bench-scale
 
 setup: $(INSTALLED)
 
@@ -28,6 +28,10 @@ lint: $(INSTALLED)
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy
 	$(BIN)/lint-imports
+
+# It rewrites the table of model types in docs/models.md.
+sweep: $(INSTALLED)
+	$(BIN)/python -m benchmarks.sweep
 
 # WORKLOADS is a folder of NAME.yaml jobs with their data. Without it, the demo is timed.
 # VLLM is the Python of an environment that has vLLM.

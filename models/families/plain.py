@@ -1,6 +1,7 @@
 """Any model that transformers loads, known only through its processor and configuration."""
 
 import dataclasses
+from collections import Counter
 from collections.abc import Sequence
 from functools import cached_property
 from typing import Any
@@ -8,12 +9,15 @@ from typing import Any
 import numpy as np
 import torch
 import transformers
+from PIL import Image
 from tokenizers import normalizers
 from torch import Tensor
 
 from mmbatch.models.errors import JobError, RowError
 from mmbatch.models.families import FAMILIES
 from mmbatch.models.families.base import Encoder, Family
+from mmbatch.models.families.plain_types import plain_type
+from mmbatch.models.families.reference import PlainReference, Reference
 from mmbatch.models.hardware import Placement
 from mmbatch.models.inputs.chat import (
     BREAK,
@@ -23,15 +27,14 @@ from mmbatch.models.inputs.chat import (
     LaidOutItem,
     TemplateOptions,
 )
-from mmbatch.models.inputs.layout import PlacedItem, Prompt
+from mmbatch.models.inputs.layout import PlacedItem, Prompt, embedding_places
 from mmbatch.models.inputs.message import Message, items_of
 from mmbatch.models.inputs.plain_chat import DecodedItem, PlainChat
-from mmbatch.models.inputs.processed import AUDIO_RATE, Processed, Samples
+from mmbatch.models.inputs.processed import AUDIO_RATE, Processed, Samples, Video
 from mmbatch.models.inputs.processor_settings import GROUPS, video_arguments
+from mmbatch.models.nn.files.layout import read_json
+from mmbatch.models.nn.hooks import ModelInputs, decoder_arguments
 from mmbatch.models.nn.packed import PackedDecoder
-
-ModelInputs = dict[str, Tensor]
-"""Arguments of a model in transformers, for one row."""
 
 CONTEXT_NAMES = ("max_position_embeddings", "n_positions", "max_seq_len", "max_target_positions")
 UNSTATED_CONTEXT = 1 << 17
@@ -86,6 +89,9 @@ class PlainFamily(Family):
     def prompt(
         self, messages: Sequence[Message[LaidOutItem]], options: TemplateOptions = None
     ) -> Prompt:
+        for modality, count in Counter(item.modality for item in items_of(messages)).items():
+            if count > 1 and not self.takes_several(modality):
+                raise RowError(f"the model's processor takes one {modality} in a row, not {count}")
         prompt = self._chat_for(messages).prompt(messages, options)
         start = self.chat_tokenizer.decode(prompt.token_ids[:1])
         if not self.chat_template() or not self._adds_special_tokens(start):  # it has them
@@ -96,6 +102,21 @@ class PlainFamily(Family):
             items.append(PlacedItem(item.key, tuple(run.shifted(len(before)) for run in item.runs)))
         token_ids = before + prompt.token_ids + after
         return dataclasses.replace(prompt, token_ids=token_ids, items=tuple(items))
+
+    def takes_several(self, modality: str) -> bool:
+        """Whether the processor takes a row with two such items."""
+        if modality not in self._takes_several:
+            item = DecodedItem(modality, drawn(modality))
+            try:
+                self.whole_row([Message("user", [item, item, "What is this?"])])
+                self._takes_several[modality] = True
+            except ValueError:
+                self._takes_several[modality] = False
+        return self._takes_several[modality]
+
+    @cached_property
+    def _takes_several(self) -> dict[str, bool]:
+        return {}
 
     def whole_row(
         self, messages: Sequence[Message[DecodedItem]], options: TemplateOptions = None
@@ -120,6 +141,17 @@ class PlainFamily(Family):
 
     def load_decoder(self, placement: Placement) -> PackedDecoder:
         raise JobError("Only transformers runs this model. Set `backend: transformers`.")
+
+    def model_class_name(self) -> str:
+        return plain_type(read_json(self.folder / "config.json")).auto_class
+
+    def reference(self, placement: Placement) -> Reference:
+        return self.reference_of(self.plain_model(placement), PlainReference)
+
+    @cached_property
+    def text_token(self) -> int:
+        """Any token of plain text. A model's own padding may lie outside its vocabulary."""
+        return int(self.tokenizer.encode("a", add_special_tokens=False)[0])
 
     def video_defaults(self) -> tuple[float, int]:
         if self._native:
@@ -278,6 +310,29 @@ class PlainFamily(Family):
                 raise RowError(
                     f"the text holds {spelling}, which this model's tokenizer can't take as text"
                 )
+
+
+def drawn(modality: str, seed: int = 0) -> Any:
+    """A wide picture takes few tiles."""
+    random = np.random.default_rng(seed)
+    if modality == "audio":
+        return random.uniform(-0.5, 0.5, AUDIO_RATE).astype(np.float32)
+    frames = random.integers(0, 256, (4, 64, 192, 3), np.uint8)
+    if modality == "image":
+        return Image.fromarray(frames[0])
+    return Video(frames, [0.0, 1.0, 2.0, 3.0], 4.0)
+
+
+def inputs_of(item: Processed) -> ModelInputs:
+    return {name: torch.from_numpy(array.copy()) for name, array in item.arrays.items()}
+
+
+def item_embeddings(model: Any, item: Processed) -> Tensor:
+    """The model calls its own `get_image_features` or the like, and shapes what that gives."""
+    inputs = inputs_of(item)
+    embedding_id = item.layout.token_ids[embedding_places(item.layout.runs)[0]]
+    embeddings: Tensor = decoder_arguments(model, inputs)["inputs_embeds"][0]
+    return embeddings[inputs["input_ids"][0] == embedding_id]
 
 
 def _tensors(output: Any) -> ModelInputs:

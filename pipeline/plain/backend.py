@@ -11,7 +11,6 @@ from mmbatch.models.errors import JobError, cause_of
 from mmbatch.models.families.base import Embeddings
 from mmbatch.models.families.plain import PlainFamily
 from mmbatch.models.inputs.layout import ItemKey
-from mmbatch.models.plain_model import load_plain_model
 from mmbatch.pipeline.answers.answerer import Answerers
 from mmbatch.pipeline.plain.batcher import Batcher
 from mmbatch.pipeline.plain.embed import encode_items, takes_embeddings
@@ -32,15 +31,15 @@ class PlainBackend(DeviceBackend):
     def __init__(self, setup: Setup, gpu: int) -> None:
         super().__init__(setup, gpu)
         if self._placement.int8:
-            raise JobError("int8 is for the engine's encoders. With transformers, use `auto`.")
+            why = f" The engine can't run this model: {setup.obstacle}." if setup.obstacle else ""
+            raise JobError(f"int8 is for the engine. With transformers, use `auto`.{why}")
         family = setup.family()
         assert isinstance(family, PlainFamily)
         family.check()
         self._family = family
         self._mode = setup.mode
         answerers = _answerers(family, setup)
-        pad_id = family.tokenizer.encode("a", add_special_tokens=False)[0]
-        self._runner = Runner(load_plain_model(setup.checkpoint, self._placement), pad_id)
+        self._runner = Runner(family.plain_model(self._placement), family.text_token)
         self._row_inputs: dict[ItemKey, bytes] = {}  # between `encode` and `generate`
         self._takes: dict[str, bool] = {}  # embeddings, by modality
         keys = plain_keys(setup, self._placement)

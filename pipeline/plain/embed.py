@@ -2,21 +2,19 @@
 
 import logging
 from collections.abc import Sequence
-from typing import Any
 
-import numpy as np
 import torch
-from PIL import Image
 
 from mmbatch.models.errors import cause_of
 from mmbatch.models.families.base import EMBEDDINGS, SIDE_INPUT, Embeddings
-from mmbatch.models.families.plain import ModelInputs, PlainFamily
+from mmbatch.models.families.plain import PlainFamily, drawn, inputs_of, item_embeddings
 from mmbatch.models.hardware import is_out_of_memory
 from mmbatch.models.inputs.chat import LaidOutItem
 from mmbatch.models.inputs.layout import ItemKey, Prompt
 from mmbatch.models.inputs.message import Message
 from mmbatch.models.inputs.plain_chat import DecodedItem
-from mmbatch.models.inputs.processed import AUDIO_RATE, Processed, Video
+from mmbatch.models.inputs.processed import Processed
+from mmbatch.models.nn.hooks import ModelInputs
 from mmbatch.pipeline.plain.rows import TOKEN_TYPES, Row
 from mmbatch.pipeline.plain.runner import Runner
 
@@ -28,13 +26,8 @@ def encode_items(runner: Runner, items: Sequence[Processed]) -> list[Embeddings]
     """Beside its embeddings, an entry keeps what the model computes positions and masks from."""
     entries = []
     for item in items:
-        inputs = {name: torch.from_numpy(array.copy()) for name, array in item.arrays.items()}
-        first_run = item.layout.runs[0]
-        first_place = min(set(range(first_run.length)).difference(first_run.wrappers))
-        embedding_id = item.layout.token_ids[first_run.start + first_place]
-        embeddings = runner.decoder_input(inputs)
-        entry = {EMBEDDINGS: embeddings[inputs["input_ids"][0] == embedding_id]}
-        for name, tensor in inputs.items():
+        entry = {EMBEDDINGS: item_embeddings(runner.model, item)}
+        for name, tensor in inputs_of(item).items():
             if "grid" in name:
                 entry[SIDE_INPUT + name] = tensor
             elif name in TOKEN_TYPES:  # only that the model takes them: they follow from the tokens
@@ -46,7 +39,8 @@ def encode_items(runner: Runner, items: Sequence[Processed]) -> list[Embeddings]
 def lays_out_alike(family: PlainFamily, modality: str) -> bool:
     """Whether prompts built from items' layouts have the processor's tokens."""
     try:
-        for count in (1, 2):  # some processors number a row's items
+        # Some processors number a row's items.
+        for count in (1, 2) if family.takes_several(modality) else (1,):
             _, prompt, whole = _probe_row(family, modality, count)
             if prompt.token_ids != whole["input_ids"][0].tolist():
                 return False
@@ -87,21 +81,10 @@ def _two_steps(runner: Runner, row: Row) -> torch.Tensor:
 def _probe_row(
     family: PlainFamily, modality: str, count: int
 ) -> tuple[Processed, Prompt, ModelInputs]:
-    media = _drawn(modality)
+    media = drawn(modality)
     processed = family.process(modality, media)
     laid_out = LaidOutItem(modality, PROBE_KEY, processed.layout)
     question = "What is this?"
     prompt = family.prompt([Message("user", [*[laid_out] * count, question])])
     whole = family.whole_row([Message("user", [*[DecodedItem(modality, media)] * count, question])])
     return processed, prompt, whole
-
-
-def _drawn(modality: str) -> Any:
-    """A wide picture takes few tiles."""
-    random = np.random.default_rng(0)
-    if modality == "audio":
-        return random.uniform(-0.5, 0.5, AUDIO_RATE).astype(np.float32)
-    frames = random.integers(0, 256, (4, 64, 192, 3), np.uint8)
-    if modality == "image":
-        return Image.fromarray(frames[0])
-    return Video(frames, [0.0, 1.0, 2.0, 3.0], 4.0)

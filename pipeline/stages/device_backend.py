@@ -35,12 +35,13 @@ class DeviceBackend:
         """`gpu` counts the GPUs that this process sees."""
         self._placement = choose_placement(setup.device, setup.precision, gpu)
         self._pins: list[bytes] = []  # of shards that have reached the last stage
+        self._obstacle = setup.obstacle
         self._use_device()
 
     def hardware(self) -> Hardware:
         device = self._placement.device.type
         replicas = torch.cuda.device_count() if device == "cuda" else 1
-        return Hardware(device, self._placement.precision, replicas)
+        return Hardware(device, self._placement.precision, replicas, self._obstacle)
 
     def reset(self, halvings: int) -> None:
         self._use_device()
