@@ -6,7 +6,7 @@ from torch import Tensor
 
 from mmbatch.models.hardware import to_device
 from mmbatch.models.inputs.layout import Ints, Prompt
-from mmbatch.pipeline.engine.block_keys import BlockChain
+from mmbatch.pipeline.engine.cache.block_keys import BlockChain
 from mmbatch.pipeline.engine.choice_tree import ChoiceTree
 from mmbatch.pipeline.engine.scheduler import Chunk
 from mmbatch.pipeline.engine.sequence import Sequence

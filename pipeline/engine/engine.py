@@ -16,14 +16,14 @@ from mmbatch.models.kernels.recurrent.states import FIXED_SLOTS
 from mmbatch.models.nn.packed import PackedDecoder
 from mmbatch.pipeline.engine import memory
 from mmbatch.pipeline.engine.active_embeddings import ActiveEmbeddings
-from mmbatch.pipeline.engine.block_keys import BlockChain, BlockKey
-from mmbatch.pipeline.engine.block_pool import BlockPool, Listener
+from mmbatch.pipeline.engine.cache.block_keys import BlockChain, BlockKey
+from mmbatch.pipeline.engine.cache.block_pool import BlockPool, Listener
+from mmbatch.pipeline.engine.cache.state_pool import StatePool
 from mmbatch.pipeline.engine.choice_scorer import ChoiceScorer, note_scores
 from mmbatch.pipeline.engine.model_runner import ModelRunner
 from mmbatch.pipeline.engine.sampler import Picks, Sampler
 from mmbatch.pipeline.engine.scheduler import Chunk, Scheduler, Step
 from mmbatch.pipeline.engine.sequence import FIRST_AWAITED, Rules, Sequence
-from mmbatch.pipeline.engine.state_pool import StatePool
 from mmbatch.pipeline.keys import hash_fields
 from mmbatch.pipeline.settings import EngineSettings
 

@@ -10,12 +10,12 @@ from mmbatch.models.hardware import is_out_of_memory, return_freed_memory
 from mmbatch.models.inputs.layout import Prompt
 from mmbatch.models.nn.packed import PackedDecoder
 from mmbatch.pipeline.engine.active_embeddings import MOST_BYTES, ActiveEmbeddings
-from mmbatch.pipeline.engine.block_pool import BlockPool
+from mmbatch.pipeline.engine.cache.block_pool import BlockPool
+from mmbatch.pipeline.engine.cache.state_pool import StatePool
 from mmbatch.pipeline.engine.model_runner import ModelRunner
 from mmbatch.pipeline.engine.sampler import Sampler
 from mmbatch.pipeline.engine.scheduler import Scheduler
 from mmbatch.pipeline.engine.sequence import Sequence
-from mmbatch.pipeline.engine.state_pool import StatePool
 from mmbatch.pipeline.settings import Sampling
 
 ENCODER_SHARE = 8  # of a GPU, an eighth is for the encoder, which loads only on the first miss

@@ -6,10 +6,10 @@ from dataclasses import dataclass, field
 from typing import NamedTuple
 
 from mmbatch.models.kernels.recurrent.states import Segment
-from mmbatch.pipeline.engine.block_keys import BlockChain
-from mmbatch.pipeline.engine.block_pool import BlockPool
+from mmbatch.pipeline.engine.cache.block_keys import BlockChain
+from mmbatch.pipeline.engine.cache.block_pool import BlockPool
+from mmbatch.pipeline.engine.cache.state_pool import StatePool
 from mmbatch.pipeline.engine.sequence import Sequence
-from mmbatch.pipeline.engine.state_pool import StatePool
 
 MOST_SCORED = 256  # about this many tokens of a step get logits for choices, which take memory
 

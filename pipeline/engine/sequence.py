@@ -7,7 +7,7 @@ from typing import Literal, Protocol
 import numpy as np
 
 from mmbatch.models.inputs.layout import Ints, Prompt
-from mmbatch.pipeline.engine.block_keys import BlockChain
+from mmbatch.pipeline.engine.cache.block_keys import BlockChain
 from mmbatch.pipeline.engine.choice_tree import Branch, ChoiceTree, LogProbabilities
 from mmbatch.pipeline.settings import Sampling
 

@@ -14,12 +14,12 @@ from mmbatch.models.inputs.layout import ItemKey, ItemLayout, Prompt
 from mmbatch.models.inputs.processed import Processed
 from mmbatch.models.nn.layers.delta_net import recurrent_layers
 from mmbatch.pipeline.answers.answerer import Answerers
-from mmbatch.pipeline.engine.block_keys import BlockChain, BlockKey
-from mmbatch.pipeline.engine.block_pool import BlockPool
+from mmbatch.pipeline.engine.cache.block_keys import BlockChain, BlockKey
+from mmbatch.pipeline.engine.cache.block_pool import BlockPool
+from mmbatch.pipeline.engine.cache.state_pool import StatePool
 from mmbatch.pipeline.engine.engine import StepSizes
 from mmbatch.pipeline.engine.scheduler import Scheduler
 from mmbatch.pipeline.engine.sequence import Sequence
-from mmbatch.pipeline.engine.state_pool import StatePool
 from mmbatch.pipeline.keys import Digest, hash_fields
 from mmbatch.pipeline.media.content import Content
 from mmbatch.pipeline.protocol import Layouts, Prepared, Setup, Shard

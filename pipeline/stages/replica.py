@@ -10,8 +10,8 @@ from mmbatch.models.hardware import return_freed_memory
 from mmbatch.models.kernels.selection import forget_kernels_in_use, kernels_in_use
 from mmbatch.models.nn.packed import PackedDecoder
 from mmbatch.pipeline.answers.answerer import Answerers
+from mmbatch.pipeline.engine.cache.events import EventLog
 from mmbatch.pipeline.engine.engine import Engine
-from mmbatch.pipeline.engine.events import EventLog
 from mmbatch.pipeline.engine.sampler import Sampler
 from mmbatch.pipeline.engine.transcriber import Transcriber
 from mmbatch.pipeline.protocol import Encoded, Generated, Handoffs, Mode, Prepared, Setup

@@ -13,12 +13,12 @@ from mmbatch.models.inputs.layout import Prompt
 from mmbatch.models.kernels.grouped import StackedLinear
 from mmbatch.models.nn.layers import mlp
 from mmbatch.pipeline.engine import model_runner
-from mmbatch.pipeline.engine.block_keys import BlockChain
-from mmbatch.pipeline.engine.block_pool import BlockPool
+from mmbatch.pipeline.engine.cache.block_keys import BlockChain
+from mmbatch.pipeline.engine.cache.block_pool import BlockPool
+from mmbatch.pipeline.engine.cache.state_pool import StatePool
 from mmbatch.pipeline.engine.model_runner import ModelRunner
 from mmbatch.pipeline.engine.scheduler import Scheduler
 from mmbatch.pipeline.engine.sequence import Sequence
-from mmbatch.pipeline.engine.state_pool import StatePool
 from tests.models.families.test_text import changed
 from tests.models.families.test_visual import CHATS, run
 from tests.models.kernels.test_devices import OneDevice

@@ -13,8 +13,8 @@ from mmbatch.models.inputs.message import Message
 from mmbatch.models.kernels import candidates, selection
 from mmbatch.models.kernels.gpu import attention, rowwise, sharing
 from mmbatch.pipeline.engine import graphs, model_runner
-from mmbatch.pipeline.engine.block_keys import BlockChain
-from mmbatch.pipeline.engine.block_pool import BlockPool
+from mmbatch.pipeline.engine.cache.block_keys import BlockChain
+from mmbatch.pipeline.engine.cache.block_pool import BlockPool
 from mmbatch.pipeline.engine.sampler import Sampler
 from mmbatch.pipeline.engine.scheduler import Scheduler
 from mmbatch.pipeline.engine.sequence import Sequence

@@ -8,8 +8,8 @@ from mmbatch.models.families.smolvlm import SmolVLM
 from mmbatch.models.hardware import Placement
 from mmbatch.models.inputs.chat import LaidOutItem
 from mmbatch.models.inputs.message import Message
-from mmbatch.pipeline.engine.block_keys import BlockChain
-from mmbatch.pipeline.engine.block_pool import BlockPool
+from mmbatch.pipeline.engine.cache.block_keys import BlockChain
+from mmbatch.pipeline.engine.cache.block_pool import BlockPool
 from mmbatch.pipeline.engine.model_runner import ModelRunner
 from mmbatch.pipeline.engine.scheduler import Scheduler
 from mmbatch.pipeline.engine.sequence import Sequence

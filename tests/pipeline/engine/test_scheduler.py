@@ -8,11 +8,11 @@ import pytest
 from mmbatch.models.inputs.layout import PlacedItem, Prompt, Run
 from mmbatch.models.kernels.recurrent.groups import in_groups
 from mmbatch.models.kernels.recurrent.states import START_SLOT
-from mmbatch.pipeline.engine.block_keys import BlockChain
-from mmbatch.pipeline.engine.block_pool import BlockPool
+from mmbatch.pipeline.engine.cache.block_keys import BlockChain
+from mmbatch.pipeline.engine.cache.block_pool import BlockPool
+from mmbatch.pipeline.engine.cache.state_pool import StatePool
 from mmbatch.pipeline.engine.scheduler import Scheduler
 from mmbatch.pipeline.engine.sequence import NO_TOKEN, Sequence
-from mmbatch.pipeline.engine.state_pool import StatePool
 
 END, MEDIA = 0, 9
 

@@ -4,7 +4,7 @@ from bisect import bisect_left
 from collections import OrderedDict
 from collections.abc import Callable
 
-from mmbatch.pipeline.engine.block_keys import BlockKey, shared_tokens
+from mmbatch.pipeline.engine.cache.block_keys import BlockKey, shared_tokens
 
 Listener = Callable[[str, BlockKey, bytes], None]
 """Hears "stored" or "removed", with a block's parent and content."""

@@ -8,7 +8,7 @@ from typing import Any
 import numpy as np
 
 from mmbatch.models.errors import JobError
-from mmbatch.pipeline.engine.block_keys import CELL, BlockKey, block_key
+from mmbatch.pipeline.engine.cache.block_keys import CELL, BlockKey, block_key
 
 EVENTS_VERSION = 1
 

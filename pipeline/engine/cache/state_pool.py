@@ -7,7 +7,7 @@ from itertools import islice
 from typing import NamedTuple
 
 from mmbatch.models.kernels.recurrent.states import FIXED_SLOTS, SPARE_SLOT, START_SLOT, Segment
-from mmbatch.pipeline.engine.block_keys import BlockChain, PrefixKey
+from mmbatch.pipeline.engine.cache.block_keys import BlockChain, PrefixKey
 from mmbatch.pipeline.engine.sequence import Sequence
 
 LOOK_AHEAD = 512  # waiting sequences; those that share a prefix are neighbours
