@@ -68,7 +68,7 @@ def take_the_gpu_path() -> tuple[Any, int]:
         return import_module("mmbatch.models.layout").Prompt, 256
     triton = import_module("mmbatch.models.kernels.gpu.attention").TritonAttention
     patch("model_runner", "choose_paged_attention", lambda *sizes: triton.for_group(7))
-    patch("engine", "looks_ahead", lambda placement: True)
+    patch("engine", "is_on_gpu", lambda placement: True)
     return import_module("mmbatch.models.inputs.layout").Prompt, 16
 
 

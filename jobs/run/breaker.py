@@ -4,7 +4,7 @@ import re
 from collections import defaultdict
 
 from mmbatch.jobs.cluster.workers import WorkerLost
-from mmbatch.jobs.run.dispatch import Event
+from mmbatch.jobs.run.feeding.dispatch import Event
 from mmbatch.models.errors import RunError
 from mmbatch.pipeline.protocol import Encoded, Generated, Prepared
 from mmbatch.pipeline.request import Answer, RequestHash

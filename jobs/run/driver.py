@@ -18,12 +18,12 @@ from mmbatch.jobs.output.ledger import Ledger
 from mmbatch.jobs.output.writer import Output
 from mmbatch.jobs.run.accuracy import LabelReader, score_tasks
 from mmbatch.jobs.run.backend_choice import note_fallback
-from mmbatch.jobs.run.backlog import Backlog
 from mmbatch.jobs.run.bottleneck import bottleneck
 from mmbatch.jobs.run.breaker import CircuitBreaker
-from mmbatch.jobs.run.decode_pool import DecodePool
-from mmbatch.jobs.run.dispatch import Dispatcher, Emit, Event, Routines
-from mmbatch.jobs.run.feeder import GPU_PACE, SLOW_PACE, Feeder
+from mmbatch.jobs.run.feeding.backlog import Backlog
+from mmbatch.jobs.run.feeding.decode_pool import DecodePool
+from mmbatch.jobs.run.feeding.dispatch import Dispatcher, Emit, Event, Routines
+from mmbatch.jobs.run.feeding.feeder import GPU_PACE, SLOW_PACE, Feeder
 from mmbatch.jobs.run.ingest import Ingestion, collecting_rarely
 from mmbatch.jobs.run.preflight import CheckedJob, check_job, make_setup
 from mmbatch.jobs.run.progress import ProgressDisplay

@@ -5,7 +5,7 @@ from dataclasses import replace
 from mmbatch.jobs.cluster.calls import DecodeClient, ReplicaClient
 from mmbatch.jobs.cluster.inline import InlineCluster
 from mmbatch.jobs.cluster.workers import DECODE, MODEL, Cluster, WorkerLost
-from mmbatch.jobs.run.dispatch import Dispatcher, Emit, Routines
+from mmbatch.jobs.run.feeding.dispatch import Dispatcher, Emit, Routines
 from mmbatch.jobs.run.progress import ProgressDisplay
 from mmbatch.jobs.spec.job import INLINE
 from mmbatch.models.errors import RunError

@@ -9,7 +9,7 @@ from importlib.metadata import version
 from typing import Any
 
 from mmbatch.jobs.cluster.workers import WorkerLost
-from mmbatch.jobs.run.dispatch import Event, Fed
+from mmbatch.jobs.run.feeding.dispatch import Event, Fed
 from mmbatch.jobs.run.rates import Work
 from mmbatch.models.inputs.reasoning import split_without_prompt
 from mmbatch.pipeline.protocol import Encoded, Generated, Hardware, StoreLookup

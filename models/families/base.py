@@ -25,7 +25,7 @@ from mmbatch.models.nn.decoder import context_tokens
 from mmbatch.models.nn.packed import PackedDecoder
 from mmbatch.models.nn.pretrained import load_pretrained
 from mmbatch.models.nn.weights import Weights
-from mmbatch.models.nn.whisper_decoder import SpeechDecoder
+from mmbatch.models.nn.whisper.decoder import SpeechDecoder
 
 THINNEST = (200, 40)  # ratios of an image's sides that the processors of Qwen and Phi-4 take
 EMBEDDINGS = "embeddings"

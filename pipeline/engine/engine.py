@@ -80,20 +80,8 @@ class Engine:
             max_sequences = max(min(max_sequences, slots - snapshots), 1)
             states = StatePool(max_sequences, snapshots)
             free_bytes = max(free_bytes - states.size * slot_bytes, 0)
-        kv_tokens = settings.kv_tokens
-        is_on_gpu = decoder.placement.device.type == "cuda"
-        if kv_tokens:
-            memory.check_kv_tokens(decoder, kv_tokens, free_bytes)
-        elif is_on_gpu:
-            step_sizes = (self._block_tokens, batch_tokens, max_sequences)
-            step_bytes = memory.measure_step_bytes(decoder, *step_sizes)
-            return_freed_memory()
-            total_bytes = torch.cuda.mem_get_info(decoder.placement.device)[1]
-            kv_bytes = memory.gpu_kv_bytes(free_bytes, total_bytes, step_bytes, halvings)
-            kv_tokens = kv_bytes // memory.token_bytes(decoder)
-        else:
-            free_tokens = free_bytes // memory.LEAST_SHARE // memory.token_bytes(decoder)
-            kv_tokens = min(free_tokens, sizes.useful_kv_tokens(decoder.context_tokens))
+        self._is_on_gpu = is_on_gpu(decoder.placement)
+        kv_tokens = _kv_tokens(decoder, settings, free_bytes, max_sequences, halvings)
         blocks = math.ceil(kv_tokens / self._block_tokens)
         self.is_smallest = max_sequences == 1 and batch_tokens <= SMALLEST_STEP
         self.prefill_tokens = 0
@@ -103,7 +91,6 @@ class Engine:
         self._sampler = sampler
         self._fingerprint = fingerprint
         self._choice_scorer = ChoiceScorer()
-        self._looks_ahead = looks_ahead(decoder.placement)
         self._awaited: Picks | None = None
         state_slots = states.size if states else 0
         self._runner = ModelRunner(decoder, blocks, self._block_tokens, state_slots, batch_tokens)
@@ -120,7 +107,7 @@ class Engine:
             self._scheduler.good_budgets = graphs.good_budgets()
         elif graphs:
             self._scheduler.least_admitted = max(max_sequences // ADMISSION_GROUPS, 1)
-        if is_on_gpu:
+        if self._is_on_gpu:
             memory.capture_largest_graph(self._runner, self._block_tokens)
 
     @property
@@ -208,7 +195,7 @@ class Engine:
             return []
         if len(rows) < len(chunks):
             logits = logits.index_select(0, to_device(np.array(rows), logits.device))
-        if not self._looks_ahead:
+        if not self._is_on_gpu:  # a CPU has computed the step already
             return self._append(sequences, self._sampler(logits, sequences))
         self._awaited = self._sampler.start(logits, sequences)
         return []
@@ -266,6 +253,29 @@ class Engine:
         return BlockChain(prompt, root, self._block_tokens)
 
 
-def looks_ahead(placement: Placement) -> bool:
-    """A CPU computes a step as it is launched, so it would gain nothing."""
+def is_on_gpu(placement: Placement) -> bool:
     return placement.device.type == "cuda"
+
+
+def _kv_tokens(
+    decoder: PackedDecoder,
+    settings: EngineSettings,
+    free_bytes: int,
+    max_sequences: int,
+    halvings: int,
+) -> int:
+    if settings.kv_tokens:
+        memory.check_kv_tokens(decoder, settings.kv_tokens, free_bytes)
+        return settings.kv_tokens
+    sizes = StepSizes.choose(settings, decoder.placement)
+    if not is_on_gpu(decoder.placement):
+        free_tokens = free_bytes // memory.LEAST_SHARE // memory.token_bytes(decoder)
+        return min(free_tokens, sizes.useful_kv_tokens(decoder.context_tokens))
+    batch_tokens = sizes.halved(halvings).batch_tokens
+    step_bytes = memory.measure_step_bytes(
+        decoder, settings.block_tokens, batch_tokens, max_sequences
+    )
+    return_freed_memory()
+    total_bytes = torch.cuda.mem_get_info(decoder.placement.device)[1]
+    kv_bytes = memory.gpu_kv_bytes(free_bytes, total_bytes, step_bytes, halvings)
+    return min(kv_bytes // memory.token_bytes(decoder), max_sequences * decoder.context_tokens)

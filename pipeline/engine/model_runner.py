@@ -93,7 +93,7 @@ class ModelRunner:
         for number in arrays.prefills:
             chunk = step.chunks[number]
             for places, rows in _media_in(chunk, embeddings):
-                media_rows.append(places - chunk.start + arrays.index.first_rows[number])
+                media_rows.append(places - chunk.start + arrays.paged.first_rows[number])
                 media.append(to_device(rows, self._decoder.placement.device))
         return np.concatenate(media_rows), media
 
@@ -121,7 +121,7 @@ class ModelRunner:
             media_rows=media_places,
             media=media,
             logit_rows=logit_rows,
-            attention=self._attention(self._cache, arrays.index),
+            attention=self._attention(self._cache, arrays.paged),
             recurrence=self._recurrence(step, arrays),
         )
 
@@ -129,14 +129,14 @@ class ModelRunner:
         regimes = np.zeros_like(arrays.token_ids)
         if self._decoder.has_regimes:
             by_chunk = [self._decoder.regime(chunk.sequence.extent) for chunk in step.chunks]
-            regimes[: step.tokens] = np.repeat(by_chunk, arrays.index.lengths)
+            regimes[: step.tokens] = np.repeat(by_chunk, arrays.paged.lengths)
         return regimes
 
     def _recurrence(self, step: Step, arrays: StepArrays) -> RecurrentStep | None:
         if not self._states:
             return None
         segments = []
-        for chunk, first_row in zip(step.chunks, arrays.index.first_rows.tolist(), strict=False):
+        for chunk, first_row in zip(step.chunks, arrays.paged.first_rows.tolist(), strict=False):
             segments += [segment.shifted(first_row - chunk.start) for segment in chunk.segments]
         for idle in range(step.tokens, len(arrays.token_ids)):
             segments.append(Segment(idle, idle + 1, START_SLOT, SPARE_SLOT))

@@ -12,8 +12,8 @@ from mmbatch.models.kernels.gpu.launching import power_of_two
 from mmbatch.models.kernels.native.build import wants_portable
 from mmbatch.models.kernels.selection import note_in_use
 from mmbatch.models.kernels.self_check import agrees
-from mmbatch.models.nn.whisper_decoder import SpeechDecoder
-from mmbatch.models.nn.whisper_memory import FixedMemory, Slots
+from mmbatch.models.nn.whisper.decoder import SpeechDecoder
+from mmbatch.models.nn.whisper.memory import FixedMemory, Slots
 from mmbatch.pipeline.engine import graphs
 
 LEAST_TOKENS = 64  # that a graph attends to

@@ -14,7 +14,7 @@ from mmbatch.models.families.whisper.family import STEADY, is_stored_by_window
 from mmbatch.models.families.whisper.language import language_votes, settled_language
 from mmbatch.models.hardware import to_device
 from mmbatch.models.inputs.layout import ItemKey, Prompt
-from mmbatch.models.nn.whisper_decoder import SpeechDecoder, lacks_language
+from mmbatch.models.nn.whisper.decoder import SpeechDecoder, lacks_language
 from mmbatch.pipeline.engine.active_embeddings import ActiveEmbeddings
 from mmbatch.pipeline.engine.attempts import Attempts
 from mmbatch.pipeline.engine.sampler import Sampler

@@ -3,6 +3,7 @@
 import pytest
 import torch
 
+from mmbatch.pipeline.engine import graphs
 from mmbatch.pipeline.engine.model_runner import ModelRunner
 from tests.support import tiny
 from tests.support.gpu_kernels import needs_gpu
@@ -37,19 +38,22 @@ def test_logits_match_transformers(on_gpu, model, precision, tolerance):
 
 
 def test_a_step_does_not_wait_for_the_gpu(on_gpu, monkeypatch):
-    run, steps = ModelRunner.run, []
+    def in_mode(mode, function):
+        def wrapped(*arguments):
+            before = torch.cuda.get_sync_debug_mode()
+            torch.cuda.set_sync_debug_mode(mode)
+            try:
+                return function(*arguments)
+            finally:
+                torch.cuda.set_sync_debug_mode(before)
 
-    def without_waiting(self, *arguments):
-        steps.append(1)
-        torch.cuda.set_sync_debug_mode("error" if len(steps) > 2 else "default")  # after capture
-        try:
-            return run(self, *arguments)
-        finally:
-            torch.cuda.set_sync_debug_mode("default")
+        return wrapped
 
-    monkeypatch.setattr(ModelRunner, "run", without_waiting)
-    assert on_gpu(precision="auto").report["rows_failed"] == 0
-    assert len(steps) > 2
+    monkeypatch.setattr(ModelRunner, "run", in_mode("error", ModelRunner.run))
+    monkeypatch.setattr(graphs, "agrees", in_mode("default", graphs.agrees))  # a capture waits
+    report = on_gpu(precision="auto", max_tokens=20).report
+    assert report["rows_failed"] == 0
+    assert report["graph_steps"] > report["steps"] / 2
 
 
 def test_choices_schemas_and_samples(on_gpu):
@@ -64,7 +68,7 @@ def test_choices_schemas_and_samples(on_gpu):
         assert ours == pytest.approx(exact, abs=0.05)
 
 
-@pytest.mark.parametrize("name", ["qwen3_vl", "phi4", "whisper"])
+@pytest.mark.parametrize("name", ["qwen3_vl", "qwen3_5", "phi4", "whisper"])
 def test_other_families_match_the_cpu(jobs, checkpoint, name):
     cell = wav(melody(0)) if name == "whisper" else ROWS[0]["image"]
     settings = {"model": checkpoint(name), "prompt": "{a}"}

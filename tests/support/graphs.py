@@ -1,9 +1,10 @@
 """The engine's ways on a GPU, on a CPU and without Triton's slow interpreter."""
 
+import torch
 import torch.nn.functional as F
 
 from mmbatch.models.kernels.gathered import GatheredAttention
-from mmbatch.pipeline.engine import engine, graphs, model_runner
+from mmbatch.pipeline.engine import engine, graphs, memory, model_runner
 
 
 def as_on_a_gpu(monkeypatch, factor=1):
@@ -31,5 +32,7 @@ def as_on_a_gpu(monkeypatch, factor=1):
 
     monkeypatch.setattr(model_runner, "choose_paged_attention", lambda *sizes: Newest)
     monkeypatch.setattr(graphs, "capture", capture)
-    monkeypatch.setattr(engine, "looks_ahead", lambda placement: True)
+    monkeypatch.setattr(engine, "is_on_gpu", lambda placement: True)
+    monkeypatch.setattr(memory, "peak_bytes", lambda compute, device: compute() or 1 << 20)
+    monkeypatch.setattr(torch.cuda, "mem_get_info", lambda device: (1 << 30, 1 << 30))
     return replays

@@ -22,8 +22,8 @@ from mmbatch.models.inputs.pixels import joined_on_device
 from mmbatch.models.inputs.processed import AUDIO_RATE, Processed, Samples
 from mmbatch.models.inputs.spool import gathered
 from mmbatch.models.kernels.per_core import map_groups
-from mmbatch.models.nn.whisper_decoder import SpeechDecoder
-from mmbatch.models.nn.whisper_encoder import SpeechEncoder
+from mmbatch.models.nn.whisper.decoder import SpeechDecoder
+from mmbatch.models.nn.whisper.encoder import SpeechEncoder
 
 STEADY = "steady"
 """Stored beside the embeddings: for each window, whether its level hardly changes."""

@@ -20,7 +20,7 @@ class StepArrays(NamedTuple):
     logit_rows: Ints  # of the chunks that need logits, in order; then those of scored places
     adapter_masks: dict[str, Ints]
     prefills: list[int]  # the chunks that may hold tokens of a prompt
-    index: PagedIndex
+    paged: PagedIndex
 
 
 class BatchState:

@@ -10,10 +10,11 @@ import pytest
 from mmbatch.jobs.cluster import room
 from mmbatch.jobs.cluster.inline import InlineCluster
 from mmbatch.jobs.report.summary import summarise
-from mmbatch.jobs.run import driver, feeder
+from mmbatch.jobs.run import driver
 from mmbatch.jobs.run.bottleneck import bottleneck
-from mmbatch.jobs.run.decode_pool import DecodePool
-from mmbatch.jobs.run.dispatch import Fed
+from mmbatch.jobs.run.feeding import feeder
+from mmbatch.jobs.run.feeding.decode_pool import DecodePool
+from mmbatch.jobs.run.feeding.dispatch import Fed
 from mmbatch.jobs.run.stats import RunStats
 from mmbatch.pipeline.protocol import Encoded, Generated, Prepared
 from tests.support.jobs import assert_matches, chat_of, questions

@@ -6,7 +6,7 @@ import fsspec
 import pytest
 from PIL import Image, TiffImagePlugin
 
-from mmbatch.jobs.run.feeder import Feeder
+from mmbatch.jobs.run.feeding.feeder import Feeder
 from mmbatch.jobs.run.ingest import Ingestion
 from mmbatch.models.errors import RowError
 from mmbatch.pipeline.media.pictures.pages import page_frames

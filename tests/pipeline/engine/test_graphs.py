@@ -102,13 +102,15 @@ def finish(engine, rows):
 
 @pytest.fixture
 def ahead(monkeypatch):
-    monkeypatch.setattr("mmbatch.pipeline.engine.engine.looks_ahead", lambda placement: True)
+    monkeypatch.setattr("mmbatch.pipeline.engine.engine.is_on_gpu", lambda placement: True)
 
 
 def test_a_step_is_launched_before_the_last_one_is_read(ahead, monkeypatch):
     decoder, read, launched = Blank(), Picks.read, []
     monkeypatch.setattr(Picks, "read", lambda p: launched.append(len(decoder.batches)) or read(p))
-    engine = Engine(decoder, EngineSettings(), Sampler(Sampling(max_tokens=4), frozenset([9])), "")
+    engine = Engine(
+        decoder, EngineSettings(kv_tokens=64), Sampler(Sampling(max_tokens=4), frozenset([9])), ""
+    )
     engine.add(b"long", Prompt([1]), b"", {})
     engine.add(b"short", Prompt([7]), b"", {})
     assert [one.output for one in finish(engine, 2)] == [[8, 9], [2, 3, 4, 5]]
@@ -118,7 +120,9 @@ def test_a_step_is_launched_before_the_last_one_is_read(ahead, monkeypatch):
 
 def test_a_row_that_changes_its_regime_starts_again(ahead):
     decoder = Blank(switch=3)
-    engine = Engine(decoder, EngineSettings(), Sampler(Sampling(max_tokens=4), frozenset()), "")
+    engine = Engine(
+        decoder, EngineSettings(kv_tokens=64), Sampler(Sampling(max_tokens=4), frozenset()), ""
+    )
     engine.add(b"", Prompt([1, 2]), b"", {})
     assert finish(engine, 1)[0].output == [3, 4, 5, 6]
     assert decoder.batches[-2:] == [([1, 2, 3, 4], [1] * 4), ([5], [1])]
@@ -141,6 +145,8 @@ def test_most_steps_of_a_run_with_mixed_lengths_are_graphs(monkeypatch, is_recur
     decoder.state_shape = StateShape(1, 1, 1, 1, 1, 1) if is_recurrent else None
     settings = EngineSettings(batch_tokens=8192, max_sequences=256, kv_tokens=200_000)
     engine = Engine(decoder, settings, Sampler(Sampling(), frozenset()), "")
+    assert sizes == ([] if is_recurrent else [(1, 8191)])  # the largest graph comes first
+    sizes.clear()
     for number in range(3000):
         key, length = number.to_bytes(32), rng.randint(200, 400)
         prompt = Prompt([1] * (length + 30), (PlacedItem(key, (Run(15, length),)),))

@@ -17,7 +17,7 @@ from mmbatch.models.errors import RowError
 from mmbatch.models.families.whisper.language import language_votes, settled_language
 from mmbatch.models.inputs import spool
 from mmbatch.models.inputs.layout import ItemLayout
-from mmbatch.models.nn.whisper_decoder import SpeechDecoder
+from mmbatch.models.nn.whisper.decoder import SpeechDecoder
 from mmbatch.pipeline.media.isolated import DECODER
 from mmbatch.pipeline.protocol import Mode
 from mmbatch.pipeline.settings import Decoding, ImageSettings, Limits, VideoSettings

@@ -6,7 +6,7 @@ import shutil
 import pytest
 import torch
 
-from mmbatch.jobs.run import feeder
+from mmbatch.jobs.run.feeding import feeder
 from mmbatch.models.families.smolvlm import SmolVLM
 from mmbatch.pipeline.keys import hash_fields
 from mmbatch.pipeline.stages import prepare

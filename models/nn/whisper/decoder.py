@@ -10,8 +10,8 @@ from mmbatch.models.hardware import to_device
 from mmbatch.models.kernels.selection import make_linear
 from mmbatch.models.nn.encoder_layer import LayerNorm
 from mmbatch.models.nn.weights import Weights
-from mmbatch.models.nn.whisper_encoder import EPSILON
-from mmbatch.models.nn.whisper_memory import GrowingMemory, Memory
+from mmbatch.models.nn.whisper.encoder import EPSILON
+from mmbatch.models.nn.whisper.memory import GrowingMemory, Memory
 
 
 def lacks_language(start_tokens: list[int]) -> bool:

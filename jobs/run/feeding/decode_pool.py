@@ -4,7 +4,7 @@ import math
 import os
 
 from mmbatch.jobs.cluster.workers import Cluster
-from mmbatch.jobs.run.dispatch import Event, Fed
+from mmbatch.jobs.run.feeding.dispatch import Event, Fed
 from mmbatch.pipeline.protocol import Encoded, Generated
 
 FIRST_PER_REPLICA = 4

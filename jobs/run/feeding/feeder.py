@@ -11,8 +11,8 @@ from typing import NamedTuple
 
 from mmbatch.jobs.cluster.calls import DecodeClient, ReplicaClient
 from mmbatch.jobs.cluster.workers import DECODE, MODEL, Pending, WorkerLost
-from mmbatch.jobs.run.backlog import Backlog
-from mmbatch.jobs.run.dispatch import Emit, Fed
+from mmbatch.jobs.run.feeding.backlog import Backlog
+from mmbatch.jobs.run.feeding.dispatch import Emit, Fed
 from mmbatch.pipeline.keys import Digest
 from mmbatch.pipeline.media.content import Content, as_bytes
 from mmbatch.pipeline.protocol import (

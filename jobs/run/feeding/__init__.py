@@ -1,0 +1,1 @@
+"""Keeps the replicas supplied with requests."""
