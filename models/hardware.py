@@ -90,7 +90,9 @@ def _copy_stream(device: torch.device, direction: str = "to the device") -> torc
 def is_out_of_memory(error: BaseException) -> bool:
     if isinstance(error, MemoryError | torch.OutOfMemoryError):
         return True
-    return "allocate memory" in str(error)
+    # CUDA's driver and libraries also allocate, outside torch's allocator.
+    causes = ("allocate memory", "out of memory", "CUBLAS_STATUS_ALLOC_FAILED")
+    return any(cause in str(error) for cause in causes)
 
 
 def return_freed_memory() -> None:

@@ -1,5 +1,6 @@
 """Steps as CUDA graphs, so that a step is one launch in place of hundreds."""
 
+import functools
 from bisect import bisect_left
 from collections.abc import Callable
 from contextlib import nullcontext
@@ -119,13 +120,22 @@ def finite(logits: Tensor) -> Tensor:
 def capture(
     compute: Callable[[], Tensor], device: torch.device, pool: list[Any]
 ) -> Callable[[], Tensor]:
-    """All graphs share the memory of `pool`, which the first one fills in."""
+    """All graphs share the memory of `pool`, which the first one fills in.
+
+    `torch.cuda.graph` would empty the allocators' caches each time, while the GPU waits.
+    """
     with torch.cuda.device(device):
         graph = torch.cuda.CUDAGraph()
-        shared_pool = pool[0] if pool else None
-        # The worker's other threads may use CUDA meanwhile.
-        with torch.cuda.graph(graph, shared_pool, capture_error_mode="thread_local"):
-            result = compute()
+        torch.cuda.synchronize()
+        if not pool:
+            torch.cuda.empty_cache()
+        with torch.cuda.stream(_capture_stream(device)):
+            # The worker's other threads may use CUDA meanwhile.
+            graph.capture_begin(pool[0] if pool else None, capture_error_mode="thread_local")
+            try:
+                result = compute()
+            finally:
+                graph.capture_end()
     pool[:] = [graph.pool()]
 
     def replay() -> Tensor:
@@ -133,6 +143,11 @@ def capture(
         return result
 
     return replay
+
+
+@functools.cache
+def _capture_stream(device: torch.device) -> torch.cuda.Stream:
+    return torch.cuda.Stream(device)
 
 
 def _inputs(batch: Batch) -> list[Tensor]:

@@ -79,7 +79,12 @@ def peak_bytes(compute: Callable[[], None], device: torch.device) -> int:
 @torch.inference_mode()
 def capture_largest_graph(runner: ModelRunner, block_tokens: int) -> None:
     """Later graphs then fit in its memory. In rising order, each would take more."""
-    if runner.graphs and runner.graphs.takes_prefills:
-        scheduler = Scheduler(BlockPool(1), block_tokens, 1, 1, frozenset())
-        scheduler.waiting.append(Sequence(b"", Prompt([0]), None, 1))
+    if not (runner.graphs and runner.graphs.takes_prefills):
+        return
+    scheduler = Scheduler(BlockPool(1), block_tokens, 1, 1, frozenset())
+    scheduler.waiting.append(Sequence(b"", Prompt([0]), None, 1))
+    try:
         runner.run_graph(scheduler.schedule(), ActiveEmbeddings(), runner.graphs.most_tokens - 1)
+    except RuntimeError as error:
+        if not is_out_of_memory(error):  # steps will halve to fit
+            raise

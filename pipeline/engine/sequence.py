@@ -149,6 +149,10 @@ class Sequence:
         if self.guide:
             self.guide.follow(self)
 
+    def seen_before_answer(self) -> set[int]:
+        """What a repetition penalty counts besides the answer."""
+        return set(self.prompt.token_ids)
+
     def tokens(self, start: int, stop: int) -> list[int]:
         prompt_length = self.prompt_length
         generated = self.output[max(start - prompt_length, 0) : max(stop - prompt_length, 0)]

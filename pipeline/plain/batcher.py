@@ -50,8 +50,8 @@ class _AnswerOnly(Sequence):
 
     start_token = 0
 
-    def seen_tokens(self) -> set[int]:
-        return {self.start_token, *self.output}
+    def seen_before_answer(self) -> set[int]:
+        return {self.start_token}
 
 
 class Batcher:

@@ -2,13 +2,14 @@
 
 import time
 
-PAYBACK = 20  # so batches that are not full add about a twentieth to a run's time, at most
+PAYBACK = 20  # so batches that are not full add about a twentieth to a run's time
 
 
 class Pacing:
     """A step reads all the weights however few its rows, so rows wait for each other.
 
-    They wait for `patience` seconds, and longer where their answers would take many slow steps.
+    They wait for `patience` seconds, and up to `PAYBACK` times as long where their answers would
+    take many slow steps.
     """
 
     def __init__(self, patience: float) -> None:
@@ -36,4 +37,4 @@ class Pacing:
         steps = self._longest_answer or self._most_tokens
         batch_seconds = steps * (self._step_seconds or 0.0)
         waited = time.perf_counter() - self._waiting_since
-        return waited >= max(self._patience, PAYBACK * batch_seconds)
+        return waited >= max(self._patience, PAYBACK * min(batch_seconds, self._patience))

@@ -3,10 +3,8 @@
 from contextlib import closing
 from functools import partial
 
-import torch
-
 from mmbatch.models.families.base import Family
-from mmbatch.models.hardware import return_freed_memory
+from mmbatch.models.hardware import is_out_of_memory, return_freed_memory
 from mmbatch.models.kernels.selection import forget_kernels_in_use, kernels_in_use
 from mmbatch.models.nn.packed import PackedDecoder
 from mmbatch.pipeline.answers.answerer import Answerers
@@ -46,8 +44,9 @@ class Replica(DeviceBackend):
             encoded = super().encode(prepared)
             if not any("out of memory" in cause for cause in encoded.errors.values()):
                 return encoded
-        except torch.OutOfMemoryError:  # as the encoder was loaded
-            pass
+        except RuntimeError as error:  # as the encoder was loaded
+            if not is_out_of_memory(error):
+                raise
         if isinstance(self._last_stage, GenerateStage):
             self._last_stage.give_way()
         return super().encode(prepared)

@@ -5,10 +5,11 @@ import torch
 
 from mmbatch.pipeline.engine import graphs
 from mmbatch.pipeline.engine.model_runner import ModelRunner
-from tests.support import tiny
+from tests.support import tiny, tiny_any
 from tests.support.gpu_kernels import needs_gpu
-from tests.support.jobs import SYSTEM, assert_matches, chat_of, questions
+from tests.support.jobs import SYSTEM, assert_matches, chat_of, error_ratio, questions
 from tests.support.media import melody, wav
+from tests.support.sweep import try_checkpoint
 
 pytestmark = [needs_gpu, pytest.mark.usefixtures("no_fallback")]
 ROWS = questions(2, 3)
@@ -72,8 +73,24 @@ def test_choices_schemas_and_samples(on_gpu):
 def test_other_families_match_the_cpu(jobs, checkpoint, name):
     cell = wav(melody(0)) if name == "whisper" else ROWS[0]["image"]
     settings = {"model": checkpoint(name), "prompt": "{a}"}
-    gpu, cpu = (jobs.run([{"a": cell}], device=one, **settings) for one in ("cuda", "cpu"))
+    gpu, cpu = (
+        jobs.run([{"a": cell}], device=one, store=jobs.folder / one, **settings)
+        for one in ("cuda", "cpu")
+    )
     assert torch.allclose(gpu.first_logits(0), cpu.first_logits(0), atol=0.02)
+
+
+@pytest.mark.parametrize("name", ["qwen3_vl_moe", "qwen3_5"])
+def test_experts_and_recurrent_layers_in_the_default_precision(jobs, checkpoint, name):
+    model = checkpoint(name)
+    result = jobs.run(ROWS, model=model, system=SYSTEM, device="cuda", precision="auto")
+    assert error_ratio(result, model, CHATS).median < 2
+
+
+def test_the_generic_family(jobs, tmp_path):
+    model = tiny_any.build("gemma3", tmp_path / "gemma3", "image")
+    outcome = try_checkpoint(jobs, model, "image", device="cuda")
+    assert (outcome.kind, outcome.note) == ("engine", "")
 
 
 def test_the_cluster_runs_on_every_gpu(on_gpu):

@@ -36,7 +36,7 @@ class TokenHistory:
         counts = np.fromiter(map(len, fresh), np.int64)
         self._answered[slots] += counts
         for place in new if self._with_prompts else ():
-            fresh[place] += set(sequences[place].prompt.token_ids)
+            fresh[place] += sequences[place].seen_before_answer()
             counts[place] = len(fresh[place])
 
         begun = slots[self._lengths[slots] == 0]

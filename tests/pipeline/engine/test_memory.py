@@ -6,9 +6,11 @@ import torch
 from mmbatch.models.checkpoint import find_checkpoint
 from mmbatch.models.families.smolvlm import TileEncoder
 from mmbatch.models.hardware import Placement
+from mmbatch.models.nn.decoder import Decoder
 from mmbatch.pipeline.engine import active_embeddings, memory
 from mmbatch.pipeline.engine.engine import Engine
 from mmbatch.pipeline.engine.model_runner import ModelRunner
+from tests.support.graphs import as_on_a_gpu
 from tests.support.jobs import questions
 
 GIB = 1 << 30
@@ -39,6 +41,25 @@ def test_the_measured_step_is_the_largest(checkpoint, monkeypatch, name):
     monkeypatch.setattr(torch.cuda, "memory_reserved", lambda device: taken[0])
     monkeypatch.setattr(torch.cuda, "max_memory_reserved", lambda device: max(taken))
     assert memory.measure_step_bytes(decoder, 16, 200, 8) == 100 * 200 + 8
+
+
+@pytest.mark.parametrize(
+    "error", [torch.OutOfMemoryError(), RuntimeError("CUDA error: out of memory")]
+)
+def test_a_gpu_too_small_for_the_largest_step_halves_it(jobs, monkeypatch, error, caplog):
+    rows = questions(4, 1)
+    expected = jobs.run(rows).rows
+    as_on_a_gpu(monkeypatch)
+    compute = Decoder.__call__
+
+    def limited(self, batch):
+        if len(batch.token_ids) > 64:
+            raise error
+        return compute(self, batch)
+
+    monkeypatch.setattr(Decoder, "__call__", limited)
+    assert jobs.run(rows).rows == expected
+    assert "half the batch" in caplog.text
 
 
 def test_requests_past_the_limit_wait_without_their_embeddings(jobs, monkeypatch):

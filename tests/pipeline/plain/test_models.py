@@ -160,7 +160,7 @@ def test_a_model_that_takes_only_an_image(jobs, plain_checkpoint):
         ({"model_type": "gemma3"}, ("image",)),
         ({"model_type": "gemma3n", "audio_config": {"hidden_size": 8}}, ("image", "audio")),
         ({"model_type": "internvl"}, ("image", "video")),
-        ({"model_type": "qwen3_5", "video_token_id": 9}, ("image", "video")),
+        ({"model_type": "glm4v", "video_token_id": 9}, ("image", "video")),
         ({"model_type": "voxtral"}, ("audio",)),
     ],
 )

@@ -69,6 +69,11 @@ def test_long_answers_wait_to_share_their_steps(arrivals):
     assert arrivals(6, max_tokens=500, answer_tokens=500) == (502, [0, 0, 0, 0, 0, 6])
 
 
+def test_no_row_waits_over_twenty_commits(arrivals):
+    _, answered = arrivals(32, max_tokens=2000, answer_tokens=2000)
+    assert answered == [0] * 29 + [30, 0, 2]
+
+
 def test_short_answers_come_at_the_pace_of_commits(arrivals):
     assert arrivals(6, max_tokens=10, answer_tokens=10) == (30, [0, 2, 0, 2, 0, 2])
 
