@@ -17,6 +17,7 @@ from mmbatch.pipeline.settings import EngineSettings, Sampling
 from tests.support.faulty import with_faulty_token
 from tests.support.graphs import as_on_a_gpu
 from tests.support.jobs import SYSTEM, assert_matches, chat_of, questions
+from tests.support.media import photo
 
 ROWS = questions(3, 3)
 CHATS = [chat_of(row["image"], row["question"], system=SYSTEM) for row in ROWS]
@@ -35,6 +36,15 @@ def test_logits_are_those_of_transformers(jobs, checkpoint, monkeypatch, name, e
     assert_matches(result, model, CHATS)
     assert "failed its check" not in caplog.text
     assert result.report["graph_steps"] > result.report["steps"] / 3
+
+
+def test_one_graph_takes_media_at_other_places(jobs, monkeypatch):
+    as_on_a_gpu(monkeypatch)
+    rows = [{"text": "~" * (n + 1), "image": photo(n)} for n in range(6)]
+    engine = {"max_sequences": 1, "prefix_cache": False}
+    result = jobs.run(rows, prompt="{text}{image}", engine=engine, max_tokens=1)
+    assert_matches(result, jobs.model, [chat_of(row["text"], row["image"]) for row in rows])
+    assert result.report["graph_steps"] >= 4
 
 
 def test_every_form_of_answer_is_as_on_a_cpu(jobs, monkeypatch):
@@ -116,6 +126,15 @@ def test_a_step_is_launched_before_the_last_one_is_read(ahead, monkeypatch):
     assert [one.output for one in finish(engine, 2)] == [[8, 9], [2, 3, 4, 5]]
     assert [tokens for tokens, _ in decoder.batches] == [[1, 7], [2, 8], [3, 9], [4]]
     assert launched == [2, 3, 4, 4]
+
+
+def test_a_row_is_not_preempted_for_a_token_that_ends_it(ahead):
+    sampler = Sampler(Sampling(max_tokens=3), frozenset([9]))
+    engine = Engine(Blank(), EngineSettings(kv_tokens=32, prefix_cache=False), sampler, "")
+    engine.add(b"long", Prompt([1] * 16), b"", {})
+    engine.add(b"short", Prompt([8] * 16), b"", {})
+    assert [one.output for one in finish(engine, 2)] == [[9], [2, 3, 4]]
+    assert engine.prefill_tokens == 32
 
 
 def test_a_row_that_changes_its_regime_starts_again(ahead):

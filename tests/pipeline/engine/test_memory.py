@@ -71,7 +71,7 @@ def test_requests_past_the_limit_wait_without_their_embeddings(jobs, monkeypatch
     )
     monkeypatch.setattr(active_embeddings, "MOST_BYTES", 1)
     # A store with no room keeps only what is pinned.
-    result = jobs.run(rows, store=jobs.folder / "small", store_size=1)
+    result = jobs.run(rows, store=jobs.folder / "small", store_size=1, commit_seconds=0)
     assert (result.rows, result.report["late_misses"]) == (expected, 0)
     assert max(held) == 1
 
