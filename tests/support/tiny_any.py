@@ -54,6 +54,8 @@ OWN_BUILDERS = {
     "qwen2_vl": tiny.qwen2_vl,
     "qwen2_5_vl": tiny.qwen2_5_vl,
     "qwen3_vl": tiny.qwen3_vl,
+    # From the defaults, transformers is itself 7e-5 from its float64 logits: too noisy for 1e-4.
+    "qwen3_5_moe_text": tiny.qwen3_5_moe_text,
 }
 
 
