@@ -21,16 +21,22 @@ BFLOAT16_FEATURES = ("avx512_bf16", "amx_bf16", "bf16")  # emulated, it is slowe
 class Placement:
     device: torch.device
     dtype: torch.dtype
-    int8: bool = False  # for the encoder's linear layers; all else is in `dtype`
+    int8: bool = False  # for the encoder's linear layers
+    int8_decoder: bool = False  # for the decoder's too; all else is in `dtype`
 
     @property
     def precision(self) -> str:
+        if self.int8_decoder:
+            return "int8-full"
         return "int8" if self.int8 else str(self.dtype).removeprefix("torch.")
 
     @property
     def arithmetic(self) -> str:
-        """For keys. Beside int8, the float type is the hardware's choice."""
+        """The encoder's, for keys. Beside int8, the float type is the hardware's choice."""
         return f"int8 {self.dtype}" if self.int8 else self.precision
+
+    def in_floats(self) -> "Placement":
+        return Placement(self.device, self.dtype)
 
     def free_bytes(self) -> int:
         if self.device.type == "cuda":
@@ -137,5 +143,6 @@ def choose_placement(device: str = "auto", precision: str = "auto", index: int =
     else:
         chosen = torch.device("cpu")
         fastest = torch.bfloat16 if cpu_has(*BFLOAT16_FEATURES) else torch.float32
-    dtype = fastest if precision in ("auto", "int8") else getattr(torch, precision)
-    return Placement(chosen, dtype, int8=precision == "int8")
+    if precision in ("int8", "int8-full"):
+        return Placement(chosen, fastest, int8=True, int8_decoder=precision == "int8-full")
+    return Placement(chosen, fastest if precision == "auto" else getattr(torch, precision))

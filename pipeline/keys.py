@@ -12,7 +12,7 @@ from mmbatch.pipeline.settings import ImageSettings, VideoSettings
 Digest = NewType("Digest", bytes)
 """The hash of a media item's bytes."""
 
-EMBEDDING_VERSION = 2
+EMBEDDING_VERSION = 3
 """Raise this when the same content and settings begin to give other embeddings or layouts."""
 
 SHAPING_LIBRARIES = ("torch", "torchvision", "transformers")

@@ -121,7 +121,6 @@ class Setup:
     def item_keys(self, arithmetic: str) -> ItemKeys:
         """`arithmetic` is the precision that the replica's hardware makes of the job's."""
         fingerprint = self.checkpoint.encoder_fingerprint(self.fingerprint)
-        arithmetic += self.family().encoder_revision(int8=self.precision == "int8")
         if self.generic:  # a family's own code lays its items out differently
             arithmetic += " in the generic family"
         return ItemKeys(fingerprint, arithmetic, self.processor, self.image, self.video)

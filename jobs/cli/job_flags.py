@@ -56,7 +56,7 @@ def _job_from_flags(
     store: StoreOption = None,
     device: Annotated[str | None, typer.Option(help="auto, cpu or cuda.")] = None,
     precision: Annotated[
-        str | None, typer.Option(help="auto, float32, bfloat16, float16 or int8.")
+        str | None, typer.Option(help="auto, float32, bfloat16, float16, int8 or int8-full.")
     ] = None,
     scheduler: Annotated[
         str | None, typer.Option(help="A Dask scheduler's address, or 'inline'.")

@@ -208,7 +208,9 @@ def _check_settings_for_model(job: Job, columns: Columns, family: FamilyEntry) -
     elif job.audio.language or job.audio.task:
         raise JobError(f"`audio` is for speech models. Tell {family.name} in the prompt.")
     if job.precision == "int8" and not family.modalities:
-        raise JobError(f"int8 is for encoders, and {family.name} has none. Use precision auto.")
+        raise JobError(
+            f"int8 is for encoders, and {family.name} has none. Use precision int8-full or auto."
+        )
 
 
 def _check_transcription(task: Task, columns: Columns, family: FamilyEntry) -> None:

@@ -4,7 +4,7 @@ import json
 import tempfile
 from collections.abc import Callable
 from contextlib import closing
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from functools import partial
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -120,7 +120,7 @@ def _plain_answers(job: Job, excluded: Location | None, wanted: set[int]) -> lis
     checked = check_job(job, excluded)
     setup = make_setup(job, checked.checkpoint, Mode.ANSWER)
     family = setup.family()
-    placement = replace(choose_placement(job.device, job.precision), int8=False)
+    placement = choose_placement(job.device, job.precision).in_floats()
     reference = family.reference(placement)
     decoding = partial(setup.decoding, family)
     answers = []

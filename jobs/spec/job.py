@@ -59,7 +59,7 @@ class Job(Task):
     audio: AudioSettings = AudioSettings()
     keep: list[str] | None = None
     device: Literal["auto", "cpu", "cuda"] = "auto"
-    precision: Literal["auto", "float32", "bfloat16", "float16", "int8"] = "auto"
+    precision: Literal["auto", "float32", "bfloat16", "float16", "int8", "int8-full"] = "auto"
     store: Path = Field(default_factory=default_store)
     store_size: ByteSize = Field(default=ByteSize(20 * 10**9), ge=0)
     engine: EngineSettings = EngineSettings()

@@ -94,10 +94,6 @@ class Family(ABC):
         """The name by which this family asks for a tensor."""
         return stored_name
 
-    def encoder_revision(self, *, int8: bool) -> str:
-        """For store keys. It changes when the same items begin to get other embeddings."""
-        return ""
-
     def answer_text(self, token_ids: Sequence[int]) -> str:
         return str(self.tokenizer.decode(token_ids, skip_special_tokens=True))
 

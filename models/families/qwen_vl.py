@@ -58,9 +58,6 @@ class Qwen2VL(Family):
         vision = self.encoder_class(config, self.weights(placement).under("model.visual", "visual"))
         return partial(_encode, vision, placement, config.spatial_merge_size)
 
-    def encoder_revision(self, *, int8: bool) -> str:
-        return " 2" if int8 else ""  # the first left layers with unaligned sides in floats
-
     def load_decoder(self, placement: Placement) -> Decoder:
         weights = self.weights(placement)
         config = self.config.text_config

@@ -8,7 +8,7 @@ from torch import Tensor
 
 from mmbatch.models.hardware import Placement
 from mmbatch.models.kernels.candidates import Candidate, Operation
-from mmbatch.models.kernels.selection import choose, make_linear
+from mmbatch.models.kernels.selection import choose, make_linear, note_in_use
 
 
 class GroupedLinear:
@@ -16,8 +16,8 @@ class GroupedLinear:
 
     suits_graphs = False  # the host must know the groups' sizes
 
-    def __init__(self, weights: Sequence[Tensor]) -> None:
-        self._layers = [make_linear(weight.contiguous(), None) for weight in weights]
+    def __init__(self, weights: Sequence[Tensor], *, int8: bool = False) -> None:
+        self._layers = [make_linear(weight.contiguous(), None, int8=int8) for weight in weights]
 
     def __call__(self, x: Tensor, ends: Tensor) -> Tensor:
         """`ends` has, for each expert, the row at which its group ends, in int32."""
@@ -44,8 +44,11 @@ class StackedLinear(GroupedLinear):
         return F.grouped_mm(x, self._weights, offs=ends)
 
 
-def make_grouped_linear(weights: Sequence[Tensor]) -> GroupedLinear:
+def make_grouped_linear(weights: Sequence[Tensor], *, int8: bool = False) -> GroupedLinear:
     """Each of the `weights` is [outputs, inputs]."""
+    if int8:  # torch has no grouped product in int8
+        note_in_use(GROUPED_LINEAR.name, GROUPED_LINEAR.portable.name)
+        return GroupedLinear(weights, int8=True)
     first = weights[0]
     return choose(GROUPED_LINEAR, Placement(first.device, first.dtype), first)(weights)
 

@@ -20,15 +20,14 @@ KernelT = TypeVar("KernelT")
 _in_use: set[tuple[str, str]] = set()
 
 
-def make_linear(weight: Tensor, bias: Tensor | None, *, many_rows: bool = False) -> Linear:
+def make_linear(
+    weight: Tensor, bias: Tensor | None, *, many_rows: bool = False, int8: bool = False
+) -> Linear:
     """`many_rows` promises hundreds of rows a call."""
     operation = candidates.LINEAR_MANY_ROWS if many_rows else candidates.LINEAR_FEW_ROWS
+    if int8:
+        operation = candidates.LINEAR_INT8
     kernel = choose(operation, Placement(weight.device, weight.dtype), weight)
-    return kernel(weight, bias)
-
-
-def make_int8_linear(weight: Tensor, bias: Tensor | None) -> Linear:
-    kernel = choose(candidates.LINEAR_INT8, Placement(weight.device, weight.dtype), weight)
     return kernel(weight, bias)
 
 

@@ -7,7 +7,6 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from mmbatch.models.errors import JobError
-from mmbatch.models.kernels.selection import make_linear
 from mmbatch.models.nn.layers.delta_net import DeltaNet, recurrent_layers, state_shape
 from mmbatch.models.nn.layers.mlp import make_mlp
 from mmbatch.models.nn.layers.norm import Norm
@@ -65,7 +64,7 @@ class Decoder(PackedDecoder):
             self._layers.append(DecoderLayer(config, weights.under(prefix), layer_adapters, index))
         self.suits_graphs = all(layer.mlp.suits_graphs for layer in self._layers)
         self._norm = Norm(config, weights["norm.weight"])
-        self._head = make_linear(self._embeddings if head is None else head, None)
+        self._head = weights.decoder_layer(self._embeddings if head is None else head)
 
     def regime(self, sequence_length: int) -> int:
         return self.rope.regime(sequence_length)

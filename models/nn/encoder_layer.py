@@ -6,7 +6,6 @@ from typing import NamedTuple
 
 import torch.nn.functional as F
 from torch import Tensor
-from transformers.activations import ACT2FN
 
 from mmbatch.models.errors import JobError
 from mmbatch.models.kernels.linear import Linear
@@ -38,6 +37,8 @@ class LayerNorm:
 
 
 def activation(name: str) -> Step:
+    from transformers.activations import ACT2FN  # slow, and a warm run needs no encoder
+
     if name not in ACT2FN:
         raise JobError(f"The encoder's activation {name} is not supported.")
     function: Step = ACT2FN[name]

@@ -39,7 +39,7 @@ class Adapter:
 
 class AdaptedLinear:
     def __init__(self, weights: Weights, adapters: Mapping[str, Adapter], *names: str) -> None:
-        self._base = weights.linear(*names)
+        self._base = weights.decoder_linear(*names)
         self._adapters: dict[str, Factors] = {}
         for name, adapter in adapters.items():
             factors = adapter.factors(names[0])

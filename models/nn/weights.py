@@ -8,12 +8,11 @@ from pathlib import Path
 from typing import Any
 
 import torch
-from transformers.initialization import no_init_weights
 
 from mmbatch.models.errors import JobError
 from mmbatch.models.hardware import Placement
 from mmbatch.models.kernels.linear import Linear
-from mmbatch.models.kernels.selection import make_int8_linear, make_linear
+from mmbatch.models.kernels.selection import make_linear
 from mmbatch.models.nn.merge import AdapterMerge
 from mmbatch.models.nn.stored import StoredTensors
 
@@ -79,12 +78,20 @@ class Weights:
 
     def bulk_layer(self, weight: torch.Tensor, bias: torch.Tensor | None) -> Linear:
         """Like `bulk_linear`, from tensors that the caller has read."""
-        if self.placement.int8:
-            return make_int8_linear(weight, bias)
-        return make_linear(weight, bias, many_rows=True)
+        return make_linear(weight, bias, many_rows=True, int8=self.placement.int8)
+
+    def decoder_linear(self, *names: str) -> Linear:
+        """Like `linear`, for the layers that hold a decoder's work. They may compute in int8."""
+        return self.decoder_layer(*self._joined(names))
+
+    def decoder_layer(self, weight: torch.Tensor, bias: torch.Tensor | None = None) -> Linear:
+        """Like `decoder_linear`, from tensors that the caller has read."""
+        return make_linear(weight, bias, int8=self.placement.int8_decoder)
 
     def module(self, build: Callable[[Any], torch.nn.Module], config: Any) -> Any:
         """One of transformers' modules, filled with these weights."""
+        from transformers.initialization import no_init_weights
+
         with no_init_weights():
             module = build(config)
         module.load_state_dict({name: self[name] for name in module.state_dict()}, assign=True)

@@ -247,7 +247,8 @@ class Engine:
     def _chain(self, prompt: Prompt, length: int) -> BlockChain | None:
         if not self._settings.prefix_cache:
             return None
-        precision = self._decoder.placement.arithmetic
+        placement = self._decoder.placement
+        precision = placement.arithmetic + (" in full" if placement.int8_decoder else "")
         regime = self._decoder.regime(length)
         root = BlockKey(hash_fields(self._fingerprint, precision, prompt.adapter, str(regime)))
         return BlockChain(prompt, root, self._block_tokens)

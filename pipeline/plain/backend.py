@@ -32,7 +32,9 @@ class PlainBackend(DeviceBackend):
         super().__init__(setup, gpu)
         if self._placement.int8:
             why = f" The engine can't run this model: {setup.obstacle}." if setup.obstacle else ""
-            raise JobError(f"int8 is for the engine. With transformers, use `auto`.{why}")
+            raise JobError(
+                f"{setup.precision} is for the engine. With transformers, use `auto`.{why}"
+            )
         family = setup.family()
         assert isinstance(family, PlainFamily)
         family.check()

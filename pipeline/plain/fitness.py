@@ -1,6 +1,5 @@
 """Whether the generic family serves the user's checkpoint. What isn't known is checked."""
 
-import dataclasses
 import gc
 import logging
 from typing import NamedTuple
@@ -32,7 +31,7 @@ class Outlook(NamedTuple):
 def generic_obstacle(setup: Setup, gpu: int) -> str | None:
     """Why the engine can't answer this job, if it can't. The weights are freed again."""
     placement = choose_placement(setup.device, setup.precision, gpu)
-    placement = dataclasses.replace(placement, int8=False)  # int8 is meant to differ
+    placement = placement.in_floats()  # int8 is meant to differ
     if placement.device.type == "cuda":
         torch.cuda.set_device(placement.device)
     outlook = generic_outlook(setup, placement)
@@ -50,7 +49,7 @@ def generic_obstacle(setup: Setup, gpu: int) -> str | None:
 def generic_outlook(setup: Setup, placement: Placement) -> Outlook:
     """What earlier checks, the configuration and the processor say. It loads no weights."""
     subjects = _subjects(setup)
-    remembered = VerdictFile(setup, dataclasses.replace(placement, int8=False)).read()
+    remembered = VerdictFile(setup, placement.in_floats()).read()
     verdicts = {name: remembered[name] for name in subjects if name in remembered}
     if _first_obstacle(verdicts) or len(verdicts) == len(subjects):
         return Outlook(_first_obstacle(verdicts), is_certain=True)

@@ -13,7 +13,7 @@ from transformers.masking_utils import sdpa_mask
 
 from mmbatch.models.hardware import Placement
 from mmbatch.models.kernels.linear import Linear
-from mmbatch.models.kernels.selection import make_encoder_attention, make_int8_linear, make_linear
+from mmbatch.models.kernels.selection import make_encoder_attention, make_linear
 
 ENCODER_ATTENTION = "mmbatch_encoder"
 _IN_A_BLOCK = re.compile(r"\b(blocks?|layers?|encoders|h)\.\d+\.")
@@ -28,14 +28,12 @@ def tune_decoder(model: Any, placement: Placement) -> None:
     if type(head) is torch.nn.Linear:
         layers.append(head)
     for layer in layers:
-        _replace(layer, make_linear, placement)
+        _replace(layer, functools.partial(make_linear, int8=placement.int8_decoder), placement)
 
 
 def tune_encoders(model: Any, placement: Placement) -> None:
     in_decoder = set(model.get_decoder().modules())
-    make: Callable[[Tensor, Tensor | None], Linear] = make_int8_linear
-    if not placement.int8:
-        make = functools.partial(make_linear, many_rows=True)
+    make = functools.partial(make_linear, many_rows=True, int8=placement.int8)
     for layer in _linear_layers(model):
         if layer not in in_decoder:
             _replace(layer, make, placement)

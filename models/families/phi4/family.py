@@ -90,9 +90,6 @@ class Phi4(Family):
         # One at a time: padding beside a longer clip would change a clip's embeddings.
         return lambda items: [_encode_audio(module, placement, item) for item in items]
 
-    def encoder_revision(self, *, int8: bool) -> str:
-        return " 2"  # the first attended causally in an image that needs no padding
-
     def load_decoder(self, placement: Placement) -> Decoder:
         weights = self.weights(placement)
         head = weights.head(tied=self.config.tie_word_embeddings)

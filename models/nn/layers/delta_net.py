@@ -18,7 +18,7 @@ class DeltaNet:
         weights = weights.under("linear_attn")
         self._cache_layer = cache_layer
         self._epsilon = config.rms_norm_eps
-        self._project = weights.linear("in_proj_qkv", "in_proj_z", "in_proj_b", "in_proj_a")
+        self._project = weights.decoder_linear("in_proj_qkv", "in_proj_z", "in_proj_b", "in_proj_a")
         self._widths = [shape.channels, shape.heads * shape.value_size, shape.heads, shape.heads]
         self._taps = weights.in_float32("conv1d.weight").flatten(1).T.contiguous()
         self._decay_rates = -weights.in_float32("A_log").exp()

@@ -42,8 +42,9 @@ class Mixture:
         # As in transformers, the later types always do, and have no such setting.
         self._normalises = config.model_type != "qwen3_moe" or config.norm_topk_prob
         gates_and_ups, downs = _expert_weights(config, weights.under("experts"))
-        self._gate_and_up = make_grouped_linear(gates_and_ups)
-        self._down = make_grouped_linear(downs)
+        int8 = weights.placement.int8_decoder
+        self._gate_and_up = make_grouped_linear(gates_and_ups, int8=int8)
+        self._down = make_grouped_linear(downs, int8=int8)
         self.suits_graphs = self._gate_and_up.suits_graphs and self._down.suits_graphs
         self._shared = None
         if getattr(config, "shared_expert_intermediate_size", 0):

@@ -7,7 +7,6 @@ import torch
 from torch import Tensor
 
 from mmbatch.models.hardware import to_device
-from mmbatch.models.kernels.selection import make_linear
 from mmbatch.models.nn.encoder_layer import LayerNorm
 from mmbatch.models.nn.weights import Weights
 from mmbatch.models.nn.whisper.encoder import EPSILON
@@ -25,8 +24,8 @@ class _CrossAttention:
     """
 
     def __init__(self, weights: Weights, heads: int) -> None:
-        self._query = weights.linear("q_proj")
-        self.out = weights.linear("out_proj")
+        self._query = weights.decoder_linear("q_proj")
+        self.out = weights.decoder_linear("out_proj")
         self._key = weights["k_proj.weight"].unflatten(0, (heads, -1))
         self._value = weights["v_proj.weight"].unflatten(0, (heads, -1))
         self._value_bias = weights["v_proj.bias"]
@@ -46,11 +45,11 @@ class _Layer:
         self._attention_norm = LayerNorm(weights.under("self_attn_layer_norm"), EPSILON)
         self._cross_norm = LayerNorm(weights.under("encoder_attn_layer_norm"), EPSILON)
         self._mlp_norm = LayerNorm(weights.under("final_layer_norm"), EPSILON)
-        self._qkv = weights.under("self_attn").linear("q_proj", "k_proj", "v_proj")
-        self._out = weights.linear("self_attn.out_proj")
+        self._qkv = weights.under("self_attn").decoder_linear("q_proj", "k_proj", "v_proj")
+        self._out = weights.decoder_linear("self_attn.out_proj")
         self._cross_attention = _CrossAttention(weights.under("encoder_attn"), heads)
-        self._up = weights.linear("fc1")
-        self._down = weights.linear("fc2")
+        self._up = weights.decoder_linear("fc1")
+        self._down = weights.decoder_linear("fc2")
 
     def __call__(self, hidden: Tensor, windows: int, memory: Memory) -> Tensor:
         """`hidden` is [windows * tokens, features]."""
@@ -79,7 +78,7 @@ class SpeechDecoder:
             for index in range(config.decoder_layers)
         ]
         self._norm = LayerNorm(weights.under("layer_norm"), EPSILON)
-        self._head = make_linear(self._tokens if head is None else head, None)
+        self._head = weights.decoder_layer(self._tokens if head is None else head)
         self.generation = generation
         self._languages = sorted(getattr(generation, "lang_to_id", {}).values())
         self._suppressed = self._on_device(generation.suppress_tokens or [])

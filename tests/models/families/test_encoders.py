@@ -264,20 +264,6 @@ def test_a_large_frame_takes_no_square_buffer():
     assert attention._scores.numel() == 0
 
 
-@pytest.mark.parametrize(
-    ("name", "hits"), [("qwen2_5_vl", (0, 1)), ("phi4", (0, 0)), ("smolvlm", (1, 1))]
-)
-def test_only_entries_that_have_changed_miss_the_store(jobs, checkpoint, name, hits, monkeypatch):
-    def store_hits(precision):
-        settings = {"model": checkpoint(name), "prompt": "{a}", "max_tokens": 1}
-        return jobs.run([{"a": photo(0)}], precision=precision, **settings).report["store_hits"]
-
-    with monkeypatch.context() as earlier:
-        earlier.setattr(type(family_of(checkpoint(name))), "encoder_revision", lambda *a, **k: "")
-        assert (store_hits("int8"), store_hits("float32")) == (0, 0)
-    assert (store_hits("int8"), store_hits("float32")) == hits
-
-
 def test_tiles_are_hashed_before_they_reach_the_encoder(checkpoint, monkeypatch):
     family = family_of(checkpoint("smolvlm"))
     items = processed(family, [picture(0)])
