@@ -1,5 +1,7 @@
 """An encoder's attention, in which every token of a tile sees all the others."""
 
+import threading
+
 import torch
 import torch.nn.functional as F
 from torch import Tensor
@@ -18,8 +20,11 @@ class EncoderAttention:
         return attended.transpose(1, 2).reshape(len(qkv), -1)
 
 
-class CacheSizedAttention(EncoderAttention):
-    """Batched products, two heads at a time, so that the scores stay in the processor's cache."""
+class CacheSizedAttention(EncoderAttention, threading.local):
+    """Batched products, two heads at a time, so that the scores stay in the processor's cache.
+
+    Each thread has a buffer of its own.
+    """
 
     HEADS = 2
     TOKENS = range(65, 2049)  # fewer aren't worth a product each, and more outgrow the cache

@@ -18,7 +18,7 @@ from mmbatch.models.kernels.linear import Linear
 from mmbatch.models.kernels.native import attention as native
 from mmbatch.models.kernels.native import build
 from mmbatch.models.kernels.native.calls import TYPES
-from mmbatch.models.kernels.native.linear import PanelLinear
+from mmbatch.models.kernels.native.linear import Bfloat16Linear, PanelLinear
 from mmbatch.models.kernels.paged import PagedStep
 from mmbatch.models.kernels.rowwise import CompiledRowwise, Rowwise
 
@@ -65,17 +65,31 @@ class Operation(Generic[KernelT]):
 
 
 FLOAT32 = (torch.float32,)
+BFLOAT16 = (torch.bfloat16,)
 COMPILED_TYPES = tuple(TYPES)
 AVX2 = ("avx2",)
 AVX512 = ("avx512_f",)
+AVX512_BFLOAT16 = ("avx512_bf16",)
+AMX = ("amx_bf16", "amx_int8")  # several times as fast as vectors, and used through oneDNN
 
 TORCH_LINEAR = Candidate("torch", Linear, is_portable=True)
 ONEDNN = Candidate("onednn", tuned_linear.PackedLinear, "cpu", has_operator=tuned_linear.has_onednn)
+COMPILED_BFLOAT16 = Candidate(
+    "compiled",
+    Bfloat16Linear,
+    "cpu",
+    BFLOAT16,
+    with_features=AVX512_BFLOAT16,
+    without_features=AMX,
+    needs_compiler=True,
+    fits=Bfloat16Linear.has_even_inputs,
+)
 
 LINEAR_FEW_ROWS: Operation[Linear] = Operation(
     "linear_few_rows",
     trials.linear,
     (
+        COMPILED_BFLOAT16,
         # On a few rows it is twice as fast as oneDNN, even with AVX-512.
         Candidate("compiled", PanelLinear, "cpu", FLOAT32, AVX2, needs_compiler=True),
         Candidate(
@@ -98,6 +112,7 @@ LINEAR_MANY_ROWS: Operation[Linear] = Operation(
     "linear_many_rows",
     trials.linear,
     (
+        COMPILED_BFLOAT16,
         # With AVX-512, oneDNN is a tenth faster on an encoder's shapes.
         Candidate(
             "compiled",
@@ -121,14 +136,23 @@ LINEAR_INT8: Operation[Linear] = Operation(
     (
         Candidate(
             "compiled_int8",
-            int8.FusedInt8Linear,
+            int8.CompiledInt8Linear,
+            "cpu",
+            COMPILED_TYPES,
+            with_features=AVX2,
+            without_features=AMX,
+            needs_compiler=True,
+        ),
+        Candidate(
+            "onednn_int8",
+            int8.OnednnInt8Linear,
             "cpu",
             COMPILED_TYPES,
             needs_compiler=True,
             has_operator=int8.has_onednn_int8,
         ),
-        Candidate("torch_int8", int8.Int8Linear, fits=int8.has_aligned_sides, is_portable=True),
-        *LINEAR_MANY_ROWS.candidates,  # a layer that no int8 kernel takes stays in floats
+        Candidate("torch_int8", int8.Int8Linear, is_portable=True),
+        *LINEAR_MANY_ROWS.candidates,  # where torch has no integer product, layers stay in floats
     ),
     TORCH_LINEAR,
 )
@@ -138,8 +162,18 @@ ENCODER_ATTENTION: Operation[EncoderAttention] = Operation(
     "encoder_attention",
     trials.encoder_attention,
     (
+        Candidate(
+            "compiled",
+            native.CompiledEncoderAttention,
+            "cpu",
+            BFLOAT16,
+            with_features=AVX512_BFLOAT16,
+            without_features=AMX,
+            needs_compiler=True,
+            fits=native.takes_head_size,
+        ),
         # With bfloat16 instructions it takes half the time of torch's fused attention.
-        Candidate("cache_sized", CacheSizedAttention, "cpu", (torch.bfloat16,), BFLOAT16_FEATURES),
+        Candidate("cache_sized", CacheSizedAttention, "cpu", BFLOAT16, BFLOAT16_FEATURES),
         Candidate(
             "compiled",
             native.CompiledEncoderAttention,

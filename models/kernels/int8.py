@@ -1,4 +1,11 @@
-"""Linear layers in int8: weights scaled by output feature, and inputs row by row as they come."""
+"""Linear layers in int8: weights scaled by output feature, and inputs row by row as they come.
+
+A few features of a row are often far larger than the rest, and would leave those no precision.
+So both sides first take a Hadamard transform of each block of features, which spreads an outlier
+over its block and leaves the product as it was.
+"""
+
+import functools
 
 import torch
 import torch.nn.functional as F
@@ -6,70 +13,82 @@ from torch import Tensor
 
 from mmbatch.models.hardware import cpu_has
 from mmbatch.models.kernels.linear import Linear
-from mmbatch.models.kernels.native.calls import ADDED, GELU_ERF, GELU_TANH, PLAIN, TYPES, call
+from mmbatch.models.kernels.native.calls import INT8, TYPES, call
+from mmbatch.models.kernels.native.linear import DotLinear, FusedLinear
 
+BLOCK = 64  # features, as in int8.h. The transform of both sides multiplies a product by this.
+LARGEST_INPUT = 127
+RAISED_BY = 128  # x86 multiplies unsigned inputs by signed weights
 LEAST_ROWS = 32  # that CUDA's integer product takes
+OUTPUT_ALIGNMENT = 8  # likewise
 
 
 class Int8Linear(Linear):
     """The portable one. Its scaling is separate operations, which cost about what int8 gains."""
 
     def __init__(self, weight: Tensor, bias: Tensor | None) -> None:
-        largest = _largest_weight(weight)
-        weight = weight.float()
-        self.scales = weight.abs().amax(1).clamp_(min=1e-20) / largest
-        rounded = (weight / self.scales[:, None]).round_()
-        self.sums = rounded.sum(1) * self.scales
-        bias = torch.zeros_like(self.sums) if bias is None else bias.float()
-        super().__init__(rounded.to(torch.int8), bias)
+        self._outputs = len(weight)
+        self._hadamard = hadamard().to(weight.device)
+        rounded, scales = self._quantise(weight, _largest_weight(weight))
+        self._scales = scales.flatten() / BLOCK
+        super().__init__(F.pad(rounded, (0, 0, 0, -len(weight) % OUTPUT_ALIGNMENT)), bias)
 
     def __call__(self, x: Tensor) -> Tensor:
-        assert self.bias is not None
-        low, high = x.float().aminmax(dim=1, keepdim=True)
-        step = ((high - low) / 255).clamp_(min=1e-20)
-        signed = ((x - low) / step).round_().sub_(128).to(torch.int8)
-        padded = F.pad(signed, (0, 0, 0, max(0, LEAST_ROWS - len(x))))
-        products = torch._int_mm(padded, self.weight.T)[: len(x)] * self.scales
-        return products.mul_(step).addcmul_(low + 128 * step, self.sums).add_(self.bias).to(x.dtype)
+        rounded, scales = self._quantise(x, LARGEST_INPUT)
+        padded = F.pad(rounded, (0, 0, 0, max(0, LEAST_ROWS - len(x))))
+        sums = torch._int_mm(padded, self.weight.T).narrow(0, 0, len(x)).narrow(1, 0, self._outputs)
+        result = (sums * self._scales).mul_(scales)
+        if self.bias is not None:
+            result += self.bias
+        return result.to(x.dtype)
 
     def add_to(self, residual: Tensor, x: Tensor) -> Tensor:
         return residual.add_(self(x))
 
+    def _quantise(self, rows: Tensor, largest: int) -> tuple[Tensor, Tensor]:
+        blocks = F.pad(rows.float(), (0, -rows.shape[1] % BLOCK)).unflatten(1, (-1, BLOCK))
+        spread = (blocks @ self._hadamard).flatten(1)
+        scales = (spread.abs().amax(1, keepdim=True) / largest).clamp_(min=1e-20)
+        return spread.div_(scales).round_().to(torch.int8), scales
 
-class FusedInt8Linear(Int8Linear):
+
+class CompiledInt8Linear(DotLinear):
+    """One compiled call, from floats to floats."""
+
+    def __init__(self, weight: Tensor, bias: Tensor | None) -> None:
+        super().__init__(weight)
+        reach = _reach(0)
+        call("weight_reach", reach)
+        raised, scales = _quantise(weight, reach)
+        self._pack(raised, INT8, bias, scales / BLOCK)
+
+    def _product(self, x: Tensor, finish: int, out: Tensor) -> Tensor:
+        rows = x.shape[0]
+        room = torch.empty(rows * (self._words + 1) + 16, dtype=torch.float32)
+        call("product", self._address, x, room, out, rows, finish)
+        return out
+
+
+class OnednnInt8Linear(FusedLinear):
     """oneDNN's product, between one compiled pass that scales in and one that scales out."""
 
     def __init__(self, weight: Tensor, bias: Tensor | None) -> None:
-        super().__init__(weight, bias)
-        self._outputs, self._inputs = weight.shape
+        super().__init__(weight)
+        raised, scales = _quantise(weight, _reach(_largest_weight(weight)))
+        signed = raised.bitwise_xor_(RAISED_BY).view(torch.int8)
+        self.weight = torch.ops.onednn.qlinear_prepack(signed, None)
+        self.bias = torch.zeros_like(scales) if bias is None else bias.float()
+        self._scales = scales / BLOCK
         self._zero_points = torch.zeros(self._outputs, dtype=torch.int64)
-        self.weight = torch.ops.onednn.qlinear_prepack(self.weight, None)
 
-    def __call__(self, x: Tensor) -> Tensor:
-        return self._product(x, PLAIN)
-
-    def gelu(self, x: Tensor, *, exact: bool = False) -> Tensor:
-        return self._product(x, GELU_ERF if exact else GELU_TANH)
-
-    def add_to(self, residual: Tensor, x: Tensor) -> Tensor:
-        if residual.shape != (len(x), self._outputs) or residual.dtype != x.dtype:
-            return super().add_to(residual, x)
-        return self._product(x, ADDED, residual.contiguous())
-
-    def _product(self, x: Tensor, finish: int, out: Tensor | None = None) -> Tensor:
-        if x.shape[1:] != (self._inputs,) or x.dtype not in TYPES:
-            raise RuntimeError(f"a layer of {self._inputs} features got {x.shape}, {x.dtype}")
-        rows = len(x)
-        type_code = TYPES[x.dtype]
-        unsigned = torch.empty(x.shape, dtype=torch.uint8)
-        steps, lows = torch.empty(2, rows)
-        call("quantise", x.contiguous(), unsigned, steps, lows, rows, self._inputs, type_code)
+    def _product(self, x: Tensor, finish: int, out: Tensor) -> Tensor:
+        raised, scales = _quantise(x, _reach(LARGEST_INPUT))
         products = torch.ops.onednn.qlinear_pointwise(
-            unsigned,
-            1.0,  # the input's scale and zero point: `rescale` applies each row's own
-            0,
+            raised,
+            1.0,  # the input's scale: `rescale` applies each row's own
+            RAISED_BY,
             self.weight,
-            self.scales,
+            self._scales,
             self._zero_points,
             None,  # no bias
             1.0,  # the output's scale, zero point and type
@@ -79,10 +98,7 @@ class FusedInt8Linear(Int8Linear):
             [],
             "",
         ).contiguous()
-        if out is None:
-            out = products if x.dtype == torch.float32 else x.new_empty(products.shape)
-        scaling = (steps, lows, self.sums, self.bias)
-        call("rescale", products, *scaling, out, rows, self._outputs, type_code, finish)
+        call("rescale", products, scales, self.bias, out, *out.shape, TYPES[out.dtype], finish)
         return out
 
 
@@ -91,9 +107,23 @@ def has_onednn_int8(dtype: torch.dtype) -> bool:
     return is_built_in and hasattr(torch.ops.onednn, "qlinear_prepack")
 
 
-def has_aligned_sides(weight: Tensor) -> bool:
-    """CUDA's integer product takes no other sizes."""
-    return all(size % 8 == 0 for size in weight.shape)
+def _reach(largest: int) -> Tensor:
+    """The `Reach` of int8.h, with a limit on single bytes only."""
+    return torch.tensor([largest, 0, 0], dtype=torch.float32)
+
+
+def _quantise(rows: Tensor, reach: Tensor) -> tuple[Tensor, Tensor]:
+    """The compiled form: bytes that are raised by 128, and each row's scale."""
+    count, features = rows.shape
+    raised = torch.empty(count, features + -features % BLOCK, dtype=torch.uint8)
+    scales = torch.empty(count, dtype=torch.float32)
+    call("quantise", rows.contiguous(), raised, scales, count, features, reach, TYPES[rows.dtype])
+    return raised, scales
+
+
+def hadamard() -> Tensor:
+    pair = torch.tensor([[1.0, 1.0], [1.0, -1.0]])
+    return functools.reduce(torch.kron, [pair] * (BLOCK.bit_length() - 1))
 
 
 def _largest_weight(weight: Tensor) -> int:

@@ -17,8 +17,8 @@ MOST_CORES = 4  # with more, a shard has too few tiles to go round
 def map_groups(
     compute: Callable[[T], Tensor], groups: list[T], placement: Placement
 ) -> list[Tensor]:
-    """On a CPU in float32, a group for each core. The attention for bfloat16 has one buffer."""
-    if placement.device.type == "cpu" and placement.dtype == torch.float32:
+    """On a CPU, a group for each core."""
+    if placement.device.type == "cpu":
         return map_per_core(compute, groups)
     return list(map(compute, groups))
 

@@ -8,6 +8,7 @@ from torch import Tensor
 
 from mmbatch.models.hardware import Placement
 from mmbatch.models.kernels.attention import EncoderAttention
+from mmbatch.models.kernels.int8 import hadamard
 from mmbatch.models.kernels.linear import Linear
 from mmbatch.models.kernels.paged import (
     CAUSAL,
@@ -33,10 +34,13 @@ class _Noise:
 
 
 def linear(kernel: type[Linear], placement: Placement) -> Tensor:
-    """On numbers that int8 holds exactly, and that would overflow a narrow sum."""
+    """On numbers that int8 holds exactly once they are transformed, and that would overflow a
+    narrow sum.
+    """
     noise = _Noise(placement)
-    weight = noise(48, 64).sign() / 4
-    x = noise(45, 64).sign() / 4
+    transform = hadamard().to(placement.device, placement.dtype)
+    weight = noise(48, 64).sign() @ transform / 32
+    x = noise(45, 64).sign() @ transform / 32
     layer = kernel(weight, noise(48).sign() / 4)
     return torch.cat([layer(x), layer.gelu(x), layer.add_to(noise(45, 48) / 4, x)])
 

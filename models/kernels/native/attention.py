@@ -20,8 +20,8 @@ from mmbatch.models.kernels.paged import (
     PagedStep,
 )
 
-MOST_QUERIES = 384  # as in attention.c
-MOST_SIZE = 256  # of a head, as in attention.c
+MOST_QUERIES = 384  # as in attention.h
+MOST_SIZE = 256  # of a head, as in attention.h
 FEW_QUERIES = 48  # a chunk with more fills the lanes alone, and gains nothing by sharing
 LEAST_SHARED_TOKENS = 32
 
@@ -115,6 +115,7 @@ class _Schedule:
             horizons,
             block_table,
         )
+        self._resumes = len(levels) > 1
         self._words = [*map(word, self._arrays), len(levels), table_width, block_tokens]
 
     def run(
@@ -125,12 +126,14 @@ class _Schedule:
         inner = {x.stride()[1:] for x in (queries, keys, values)}
         if inner != {(size, 1)} or keys.stride() != values.stride():
             queries, keys, values = (x.contiguous() for x in (queries, keys, values))
-        out = torch.empty(rows, heads, size, dtype=torch.float32)
+        out_type = torch.float32 if self._resumes else queries.dtype
+        out = torch.empty(rows, heads, size, dtype=out_type)
         log_sums = np.empty((rows, heads), np.float32)
         scaling = np.array([form.scale or size**-0.5, form.soft_cap or 0], np.float32)
         words = [*map(word, (queries, keys, values, out, log_sums, scaling)), *self._words]
         words += [queries.stride(0), keys.stride(0), heads, keys.shape[1], size]
-        call("attend", np.array([*words, TYPES[queries.dtype], torch.get_num_threads()], np.int64))
+        words += [TYPES[queries.dtype], TYPES[out_type], 0, torch.get_num_threads()]
+        call("attend", np.array(words, np.int64))
         return out.to(queries.dtype)
 
 

@@ -9,6 +9,7 @@ import torch
 from mmbatch.models.kernels.native import build
 
 TYPES = {torch.float32: 0, torch.bfloat16: 1}
+INT8 = 2
 PLAIN, GELU_TANH, GELU_ERF, ADDED = range(4)
 
 

@@ -1,48 +1,96 @@
-// The scaling around an int8 product, in one pass before it and one after.
-#include "vector.h"
+// From floats to bytes, after a Hadamard transform that spreads each outlier over a block.
+#include "int8.h"
 
+#include <math.h>
+
+#define VECTORS (BLOCK / LANES)
 #define PIECE 256
 
-// Each row as bytes from its least to its largest value: x = scale * byte + offset.
-void quantise(const void *x, uint8_t *bytes, float *scales, float *offsets, int64_t rows,
-              int64_t width, int64_t type, int64_t threads) {
-#pragma omp parallel for num_threads(threads)
-  for (int64_t row = 0; row < rows; row++) {
-    float values[width + LANES];
-    load(values, x, row * width, width, type);
-    AT(values + width) = all(values[0]);
-    floats highs = AT(values), lows = -highs, faults = {0};
-    for (int64_t n = 0; n < width; n += LANES) {
-      highs = larger(highs, AT(values + n));
-      lows = larger(lows, -AT(values + n));
-      faults += AT(values + n) * 0;
-    }
-    float high = highs[0], low = -lows[0];
-    for (int n = 1; n < LANES; n++) high = MAX(high, highs[n]), low = MIN(low, -lows[n]);
-    float scale = MAX((high - low) / 255, 1e-20f), inverse = 1 / scale;
-    uint8_t *restrict out = bytes + row * width;
-    for (int64_t n = 0; n < width; n++) out[n] = (int32_t)((values[n] - low) * inverse + 0.5f);
-    scales[row] = scale;
-    offsets[row] = low + total(faults);  // bytes hold no NaN, so the offset passes it on
-  }
+// Each lane's value from the lane whose number differs in the bit `gap`.
+INLINE floats partners(floats values, const int gap) {
+  floats swapped;
+  UNROLLED for (int n = 0; n < LANES; n++) swapped[n] = values[n ^ gap];
+  return swapped;
 }
 
-// From the products of the bytes to the layer's output. `sums` are those of each row of weights.
-void rescale(const float *products, const float *scales, const float *offsets, const float *sums,
-             const float *bias, void *out, int64_t rows, int64_t width, int64_t type,
-             int64_t finish, int64_t threads) {
+// The block's sums and differences, by butterflies within the vectors and then between them.
+INLINE void transform(floats block[VECTORS]) {
+  ints lane;
+  UNROLLED for (int n = 0; n < LANES; n++) lane[n] = n;
+  UNROLLED for (int gap = 1; gap < LANES; gap *= 2) {
+    const floats signs = where((lane & gap) == 0, all(1), all(-1));
+    UNROLLED for (int v = 0; v < VECTORS; v++) block[v] = block[v] * signs + partners(block[v], gap);
+  }
+  UNROLLED for (int gap = 1; gap < VECTORS; gap *= 2)
+    UNROLLED for (int v = 0; v < VECTORS; v++)
+      if (!(v & gap)) {
+        floats sum = block[v] + block[v + gap];
+        block[v + gap] = block[v] - block[v + gap];
+        block[v] = sum;
+      }
+}
+
+// The transformed row is scale * (byte - 128). Zeros fill its `count` features up to whole blocks.
+void quantise_row(const void *x, int64_t start, uint8_t *restrict bytes, float *scale, int64_t count,
+                  Reach reach, int64_t type) {
+  const int64_t padded = PIECES(count, BLOCK) * BLOCK;
+  float values[padded] __attribute__((aligned(64)));
+  floats singles = {0}, pairs = {0}, half_blocks = {0}, faults = {0};
+  for (int64_t first = 0; first < padded; first += BLOCK) {
+    floats block[VECTORS], squares = {0};
+    if (first + BLOCK > count) {
+      memset(values + first, 0, BLOCK * sizeof(float));
+      load(values + first, x, start + first, count - first, type);
+      UNROLLED for (int v = 0; v < VECTORS; v++) block[v] = AT(values + first + v * LANES);
+    } else if (type == FLOAT32) {
+      UNROLLED for (int v = 0; v < VECTORS; v++) block[v] = vector_at(x, start + first + v * LANES, FLOAT32);
+    } else {
+      UNROLLED for (int v = 0; v < VECTORS; v++) block[v] = vector_at(x, start + first + v * LANES, BFLOAT16);
+    }
+    transform(block);
+    faults += block[0] * 0;  // each result depends on the whole block
+    UNROLLED for (int v = 0; v < VECTORS; v++) {
+      AT(values + first + v * LANES) = block[v];
+      const floats sizes = magnitude(block[v]);
+      singles = larger(singles, sizes);
+      if (reach.pair) pairs = larger(pairs, sizes + partners(sizes, 1));
+      if (reach.half_block) squares += sizes * sizes;
+    }
+    if (!reach.half_block) continue;
+    UNROLLED for (int gap = 1; gap < LANES; gap *= 2)
+      if (gap != 2) squares += partners(squares, gap);
+    half_blocks = larger(half_blocks, squares);
+  }
+  float step = fmaxf(largest(singles) / reach.single, 1e-20f);
+  if (reach.pair) step = fmaxf(step, largest(pairs) / reach.pair);
+  if (reach.half_block) step = fmaxf(step, sqrtf(largest(half_blocks) / (BLOCK / 2)) / reach.half_block);
+  const float inverse = 1 / step;
+  for (int64_t n = 0; n < padded; n += LANES) store_bytes(bytes + n, AT(values + n) * inverse + 128);
+  *scale = step + total(faults);  // bytes hold no NaN, so the scale passes it on
+}
+
+void quantise(const void *x, uint8_t *bytes, float *scales, int64_t rows, int64_t count,
+              const Reach *reach, int64_t type, int64_t threads) {
+  const int64_t padded = PIECES(count, BLOCK) * BLOCK;
+#pragma omp parallel for num_threads(threads)
+  for (int64_t row = 0; row < rows; row++)
+    quantise_row(x, row * count, bytes + row * padded, scales + row, count, *reach, type);
+}
+
+// From the sums of oneDNN's product to the layer's output.
+void rescale(const float *products, const float *scales, const float *bias, void *out, int64_t rows,
+             int64_t width, int64_t type, int64_t finish, int64_t threads) {
 #pragma omp parallel for num_threads(threads)
   for (int64_t row = 0; row < rows; row++)
     for (int64_t first = 0; first < width; first += PIECE) {
       int64_t count = MIN(PIECE, width - first), at = row * width + first;
-      float values[PIECE + LANES], scale = scales[row], offset = offsets[row];
+      float values[PIECE + LANES], scale = scales[row];
       if (finish == ADDED) load(values, out, at, count, type);
       for (int64_t n = 0; n < count; n++)
-        values[n] = products[at + n] * scale + sums[first + n] * offset + bias[first + n] +
-                    (finish == ADDED ? values[n] : 0);
+        values[n] = products[at + n] * scale + bias[first + n] + (finish == ADDED ? values[n] : 0);
       AT(values + count) = all(0);
       for (int64_t n = 0; n < count && (finish == GELU_TANH || finish == GELU_ERF); n += LANES)
-        AT(values + n) = gelu(AT(values + n), finish);
+        AT(values + n) = gelu(AT(values + n), finish, FLOAT32);
       store(out, at, values, count, type);
     }
 }

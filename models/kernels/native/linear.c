@@ -13,7 +13,6 @@
 #define COPIES (ROWS > 6)
 #define COPY_STRIDE (DEPTH + LANES)
 #define SPAN_PANELS 6
-#define PIECES(whole, size) (((whole) + (size) - 1) / (size))
 
 int64_t panel_width(void) { return PANEL; }
 
@@ -90,7 +89,7 @@ static void multiply_tile(const Tile *t, int64_t rows, int64_t type) {
   for (int64_t r = 0; r < rows && (t->finish == GELU_TANH || t->finish == GELU_ERF); r++)
     UNROLLED for (int v = 0; v < 2; v++) {
       float *out = t->out + r * t->outputs + v * LANES;
-      AT(out) = gelu(AT(out), t->finish);
+      AT(out) = gelu(AT(out), t->finish, FLOAT32);
     }
 }
 

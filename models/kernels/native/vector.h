@@ -30,6 +30,7 @@
 #endif
 #define MIN(a, b) ((a) < (b) ? (a) : (b))
 #define MAX(a, b) ((a) > (b) ? (a) : (b))
+#define PIECES(whole, size) (((whole) + (size) - 1) / (size))
 
 typedef float floats __attribute__((vector_size(LANES * 4)));
 typedef int32_t ints __attribute__((vector_size(LANES * 4)));
@@ -37,8 +38,8 @@ typedef uint32_t words __attribute__((vector_size(LANES * 4)));
 typedef floats stored_floats __attribute__((aligned(4), may_alias));
 #define AT(pointer) (*(stored_floats *)(pointer))
 
-enum { FLOAT32, BFLOAT16 };
-#define BYTES(type) ((type) == FLOAT32 ? 4 : 2)
+enum { FLOAT32, BFLOAT16, INT8 };
+#define BYTES(type) (4 >> (type))
 enum { PLAIN, GELU_TANH, GELU_ERF, ADDED };  // what becomes of a linear layer's output
 
 INLINE floats all(float value) { return value - (floats){0}; }
@@ -64,6 +65,16 @@ INLINE float total(floats values) {
   return (sum[0] + sum[2]) + (sum[1] + sum[3]);
 }
 
+INLINE float largest(floats values) {
+#ifdef AVX512
+  return _mm512_reduce_max_ps(values);
+#else
+  float most = values[0];
+  UNROLLED for (int n = 1; n < LANES; n++) most = MAX(most, values[n]);
+  return most;
+#endif
+}
+
 // 2^x for x <= 0. It stops at 2^-80, which counts for nothing and leads to no slow subnormals.
 INLINE floats two_to(floats x) {
   x = larger(all(-80.0f), x);
@@ -81,17 +92,38 @@ INLINE floats two_to(floats x) {
 #endif
 }
 
+// The same within 1e-4, for a result that is rounded to bfloat16.
+INLINE floats roughly_two_to(floats x) {
+  const float rounder = 12582912.0f + 127;
+  x = larger(all(-80.0f), x);
+  floats shifted = x + rounder, f = x - (shifted - rounder);
+  floats fit = ((5.5008902e-2f * f + 0.24221096f) * f + 0.69328293f) * f + 1.0f;
+  return fit * (floats)((words)shifted << 23);
+}
+
+INLINE floats two_to_for(floats x, const int type) {
+  return type == FLOAT32 ? two_to(x) : roughly_two_to(x);
+}
+
+INLINE floats inverse_for(floats x, const int type) {
+#ifdef AVX512
+  if (type != FLOAT32) return _mm512_rcp14_ps(x);
+#endif
+  return 1.0f / x;
+}
+
 INLINE floats magnitude(floats x) { return (floats)((words)x & 0x7fffffff); }
 
-INLINE floats gelu(floats x, int form) {
+// As exactly as a result of this type needs.
+INLINE floats gelu(floats x, int form, const int type) {
   floats size = magnitude(x), tail;  // the share of a normal distribution that lies beyond |x|
   if (form == GELU_TANH) {
-    floats odds = two_to(size * (-2.3022082f - 0.10294324f * x * x));
-    tail = odds / (1.0f + odds);
+    floats odds = two_to_for(size * (-2.3022082f - 0.10294324f * x * x), type);
+    tail = odds * inverse_for(1.0f + odds, type);
   } else {  // Abramowitz and Stegun, 7.1.26
-    floats t = 1.0f / (1.0f + 0.23164189f * size);
+    floats t = inverse_for(1.0f + 0.23164189f * size, type);
     floats series = ((1.061405429f * t - 1.453152027f) * t + 1.421413741f) * t - 0.284496736f;
-    tail = 0.5f * (series * t + 0.254829592f) * t * two_to(-0.72134752f * x * x);
+    tail = 0.5f * (series * t + 0.254829592f) * t * two_to_for(-0.72134752f * x * x, type);
   }
   return larger(all(0.0f), x) - size * tail;
 }
@@ -122,10 +154,39 @@ INLINE floats vector_at(const void *from, int64_t start, const int type) {
 #endif
 }
 
+INLINE void store_two(void *to, int64_t start, floats low, floats high, const int type) {
+  if (type == FLOAT32) {
+    AT((float *)to + start) = low;
+    AT((float *)to + start + LANES) = high;
+    return;
+  }
+#if defined(AVX512) && defined(__AVX512BF16__)
+  _mm512_storeu_si512((uint16_t *)to + start, (__m512i)_mm512_cvtne2ps_pbh(high, low));
+#else
+  for (int n = 0; n < LANES; n++) ((uint16_t *)to)[start + n] = narrowed(low[n]);
+  for (int n = 0; n < LANES; n++) ((uint16_t *)to)[start + LANES + n] = narrowed(high[n]);
+#endif
+}
+
+// The nearest integers, in 8 bits.
+INLINE void store_bytes(void *to, floats values) {
+  const words rounded = (words)(values + 12582912.0f);
+#ifdef AVX512
+  _mm_storeu_si128(to, _mm512_cvtepi32_epi8((__m512i)rounded));
+#elif LANES == 8 && defined(__AVX2__)
+  __m256i fours = _mm256_shuffle_epi8((__m256i)rounded, _mm256_set1_epi32(0x0c080400));
+  _mm_storel_epi64(to, _mm_unpacklo_epi32(_mm256_castsi256_si128(fours), _mm256_extracti128_si256(fours, 1)));
+#else
+  for (int n = 0; n < LANES; n++) ((uint8_t *)to)[n] = rounded[n];
+#endif
+}
+
 // Copies `count` numbers of this type, from element `start` on, as floats.
 INLINE void load(float *restrict to, const void *from, int64_t start, int64_t count, int64_t type) {
   if (type == BFLOAT16) {
-    for (int64_t n = 0; n < count; n++) to[n] = widened(((const uint16_t *)from)[start + n]);
+    int64_t n = 0;
+    for (; n + LANES <= count; n += LANES) AT(to + n) = vector_at(from, start + n, BFLOAT16);
+    for (; n < count; n++) to[n] = widened(((const uint16_t *)from)[start + n]);
     return;
   }
   const float *source = (const float *)from + start;
@@ -138,6 +199,9 @@ INLINE void load(float *restrict to, const void *from, int64_t start, int64_t co
 }
 
 INLINE void store(void *to, int64_t start, const float *restrict from, int64_t count, int64_t type) {
-  if (type == FLOAT32) load((float *)to + start, from, 0, count, FLOAT32);
-  else for (int64_t n = 0; n < count; n++) ((uint16_t *)to)[start + n] = narrowed(from[n]);
+  if (type == FLOAT32) return load((float *)to + start, from, 0, count, FLOAT32);
+  int64_t n = 0;
+  for (; n + 2 * LANES <= count; n += 2 * LANES)
+    store_two(to, start + n, AT(from + n), AT(from + n + LANES), BFLOAT16);
+  for (; n < count; n++) ((uint16_t *)to)[start + n] = narrowed(from[n]);
 }

@@ -176,11 +176,11 @@ def test_a_planted_error_falls_back(jobs, gemma3, monkeypatch, caplog, fault, pr
         jobs.run(questions(1, 2), **settings, backend="engine")
 
 
-@pytest.mark.parametrize("precision", ["bfloat16", "float16", "int8"])
+@pytest.mark.parametrize("precision", ["bfloat16", "float16", "int8", "int8-full"])
 def test_other_precisions_pass(jobs, gemma3, precision):
     result = jobs.run(questions(1, 2), model=gemma3, precision=precision, backend="engine")
     assert result.column("error") == [None, None]
-    assert ("linear_int8" in result.report["kernels"]) == (precision == "int8")
+    assert ("linear_int8" in result.report["kernels"]) == ("int8" in precision)
 
 
 def test_the_verdict_is_remembered_and_planned_with(jobs, gemma3, monkeypatch):

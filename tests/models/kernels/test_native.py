@@ -8,26 +8,34 @@ import torch.nn.functional as F
 
 from mmbatch.models.families.smolvlm import TileEncoder
 from mmbatch.models.kernels.gathered import GatheredAttention
-from mmbatch.models.kernels.int8 import FusedInt8Linear, Int8Linear, has_onednn_int8
+from mmbatch.models.kernels.int8 import (
+    CompiledInt8Linear,
+    Int8Linear,
+    OnednnInt8Linear,
+    hadamard,
+    has_onednn_int8,
+)
 from mmbatch.models.kernels.linear import Linear
 from mmbatch.models.kernels.native import attention, build
-from mmbatch.models.kernels.native.linear import PanelLinear
+from mmbatch.models.kernels.native.linear import Bfloat16Linear, PanelLinear
 from mmbatch.models.kernels.paged import PagedChunk, PagedIndex
 from mmbatch.models.kernels.rowwise import CompiledRowwise, Rotation, Rowwise
 from tests.support.jobs import assert_matches, chat_of, questions
-from tests.support.media import clip, melody, photo, picture, wav
+from tests.support.media import clip, picture
 from tests.support.paged import attention_by_definition, random_step
 
 LIBRARY = build.library
 
 
-@pytest.fixture(params=[4, 8, 16])
+@pytest.fixture(params=[4, 8, 16, "own"])
 def lanes(request, monkeypatch):
+    """With a width given, the bfloat16 instructions are emulated where they are missing."""
     if not build.compiled():  # which raises if a compiler is present and can't build them
         pytest.skip("needs a C compiler")
-    own = LIBRARY().panel_width() == 2 * request.param
-    library = LIBRARY() if own else LIBRARY(f"-DLANES={request.param}", "-O1")
-    assert library.panel_width() == 2 * request.param
+    library = LIBRARY()
+    if request.param != "own":
+        library = LIBRARY(f"-DLANES={request.param}", "-DEMULATES_BFLOAT16", "-O1")
+        assert library.panel_width() == 2 * request.param
     monkeypatch.setattr(build, "library", lambda: library)
     torch.manual_seed(0)
 
@@ -49,34 +57,67 @@ def test_linear(lanes):
             torch.testing.assert_close(ours, plain, atol=3e-5, rtol=1e-5)
 
 
-@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])
-def test_int8(lanes, dtype):
-    if not has_onednn_int8(dtype):
+def test_linear_in_bfloat16(lanes):
+    for rows, inputs, outputs in [(1, 2, 5), (5, 64, 64), (70, 802, 250), (200, 1600, 70)]:
+        x, residual = (torch.randn(rows, size).bfloat16() for size in (inputs, outputs))
+        weight = (torch.randn(outputs, inputs) / inputs**0.5).bfloat16()
+        for bias in (residual[0], None):
+            ours = results_of(Bfloat16Linear(weight, bias), x, residual)
+            exact = Linear(weight.float(), None if bias is None else bias.float())
+            plain = results_of(exact, x.float(), residual.float())
+            torch.testing.assert_close([one.float() for one in ours], plain, atol=1e-3, rtol=2**-8)
+
+
+@pytest.fixture(params=[CompiledInt8Linear, OnednnInt8Linear, Int8Linear])
+def int8_kind(request, lanes):
+    if request.param is OnednnInt8Linear and not has_onednn_int8(torch.float32):
         pytest.skip("torch lacks oneDNN's int8 product")
-    for rows, inputs, outputs in [(1, 8, 8), (33, 200, 296)]:
+    return request.param
+
+
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])
+def test_int8_is_close_even_beside_an_outlier(int8_kind, dtype):
+    for rows, inputs, outputs in [(1, 7, 5), (33, 200, 296), (200, 1700, 70)]:
         x, residual = (torch.randn(rows, size).add_(1).to(dtype) for size in (inputs, outputs))
-        x[rows // 2] = 2  # a row with no range
-        given = (torch.randn(outputs, inputs) / inputs**0.5).to(dtype), residual[0]
-        fused, portable, plain = (
-            results_of(kind(*given), x, residual) for kind in (FusedInt8Linear, Int8Linear, Linear)
+        weight = (torch.randn(outputs, inputs) / inputs**0.5).to(dtype)
+        x[rows // 2] = 0
+        x[:, 3], weight[:, 3] = 20, 0  # untransformed, this would double the error
+        ours, plain = (
+            torch.cat(results_of(kind(weight, residual[0]), x, residual)).float()
+            for kind in (int8_kind, Linear)
         )
-        torch.testing.assert_close(
-            fused, portable, atol=0.01 if dtype == torch.float32 else 0.07, rtol=0.01
-        )
-        torch.testing.assert_close(fused, plain, atol=0.12, rtol=0.02)
+        size = x.float().square().mean().sqrt()
+        assert (ours - plain).square().mean().sqrt() < 0.025 * size
+        assert (ours - plain).abs().max() < 0.15 * size
 
 
-@pytest.mark.parametrize("fault", [torch.nan, torch.inf, -torch.inf])
+def test_int8_sums_do_not_overflow_where_inputs_equal_weights(int8_kind):
+    """That makes each sum as large as it can be. Rows are given as they are once transformed."""
+    places = torch.arange(1600)
+    rows = [places >= 0, places < 2, places % 4 < 2, places % 4 > 1, places < 64, places % 64 < 9]
+    rows = torch.stack(rows).float()
+    rows = torch.cat([rows, -rows, rows * torch.randn(1600), rows * torch.randn(1600).sign()])
+    x = (rows.unflatten(1, (-1, 64)) @ hadamard()).flatten(1)
+    x /= x.norm(dim=1, keepdim=True)
+    torch.testing.assert_close(int8_kind(x, None)(x), x @ x.T, atol=0.02, rtol=0)
+
+
+def test_an_int8_row_does_not_depend_on_its_neighbours(int8_kind):
+    x = torch.randn(50, 1700) * torch.logspace(-3, 3, 50)[:, None]
+    layer = int8_kind(torch.randn(70, 1700), None)
+    together = layer(x)
+    for first, stop in [(0, 1), (3, 5), (20, 27)]:
+        torch.testing.assert_close(layer(x[first:stop]), together[first:stop], rtol=1e-6, atol=0)
+
+
 @pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])
-def test_int8_makes_no_number_of_a_fault(lanes, dtype, fault):
-    if not has_onednn_int8(dtype):
-        pytest.skip("torch lacks oneDNN's int8 product")
-    x = torch.randn(41, 40).to(dtype)
-    x.diagonal().fill_(fault)  # at each place of a row, and not in the last row
-    for kind in (FusedInt8Linear, Int8Linear):
-        layer = kind(torch.randn(8, 40).to(dtype), None)
+def test_int8_makes_no_number_of_a_fault(int8_kind, dtype):
+    for fault in (torch.nan, torch.inf, -torch.inf):
+        x = torch.randn(71, 70).to(dtype)
+        x.diagonal().fill_(fault)  # at each place of a row, and not in the last row
+        layer = int8_kind(torch.randn(8, 70).to(dtype), None)
         for result in (layer(x), layer.gelu(x)):
-            assert result.isfinite().all(1).tolist() == [False] * 40 + [True]
+            assert result.isfinite().all(1).tolist() == [False] * 70 + [True]
 
 
 @pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])
@@ -96,13 +137,13 @@ def test_rowwise_steps(lanes, dtype):
         torch.testing.assert_close(ours, plain, atol=error, rtol=error)
 
 
-def test_tile_attention(lanes):
+@pytest.mark.parametrize(("dtype", "error"), [(torch.float32, 3e-5), (torch.bfloat16, 0.04)])
+def test_tile_attention(lanes, dtype, error):
     for tiles, tokens, heads, size in [(1, 1, 1, 2), (2, 97, 3, 72), (1, 500, 2, 128)]:
-        qkv = (2 * torch.randn(tiles, tokens, 3, heads, size)).permute(2, 0, 3, 1, 4)
-        expected = F.scaled_dot_product_attention(*qkv)
-        torch.testing.assert_close(
-            attention.CompiledEncoderAttention()(*qkv), expected, atol=3e-5, rtol=0
-        )
+        qkv = (2 * torch.randn(tiles, tokens, 3, heads, size)).to(dtype).permute(2, 0, 3, 1, 4)
+        expected = F.scaled_dot_product_attention(*qkv.float())
+        ours = attention.CompiledEncoderAttention()(*qkv)
+        torch.testing.assert_close(ours.float(), expected, atol=error, rtol=0)
 
 
 def test_the_portable_paged_attention_meets_the_definition():
@@ -148,16 +189,6 @@ def test_runs_work_without_a_compiler(jobs, compiler, warns, monkeypatch, tmp_pa
     result = jobs.run(rows)
     assert_matches(result, jobs.model, [chat_of(row["image"], row["question"]) for row in rows])
     assert jobs.run(rows, precision="int8").report["rows_failed"] == 0
-
-
-@pytest.mark.parametrize("name", ["smolvlm", "qwen2_5_vl", "qwen3_vl", "phi4", "whisper"])
-def test_int8_stays_close_and_has_store_keys_of_its_own(jobs, checkpoint, name, no_fallback):
-    rows = [{"a": wav(melody(0)) if name == "whisper" else photo(0)}]
-    settings = {"model": checkpoint(name), "prompt": "{a}", "max_tokens": 1}
-    exact, rough = (jobs.run(rows, precision=one, **settings) for one in ("auto", "int8"))
-    assert (rough.report["precision"], rough.report["media_encoded"]) == ("int8", 1)
-    first, second = (one.first_logits(0).nan_to_num(neginf=0) for one in (exact, rough))
-    assert 1e-5 < (first - second).norm() / first.norm() < 0.2
 
 
 def test_equal_tiles_are_encoded_once(jobs, monkeypatch):

@@ -22,6 +22,7 @@ FEATURES = {
     "avx2": ["avx2"],
     "avx512": ["avx2", "avx512_f"],
     "avx512_bf16": ["avx2", "avx512_f", "avx512_bf16"],
+    "amx": ["avx2", "avx512_f", "avx512_bf16", "amx_bf16", "amx_int8"],
     "arm": ["neon"],
     "arm_bf16": ["neon", "bf16"],
 }
@@ -34,13 +35,14 @@ avx2         bfloat16  gcc   torch     torch     compiled_int8  compiled     com
 avx2         float16   gcc   torch     torch     torch_int8     torch        torch     torch
 avx512       float32   gcc   compiled  onednn    compiled_int8  compiled     compiled  compiled
 avx512       float32   none  onednn    onednn    torch_int8     torch        torch     torch
-avx512_bf16  bfloat16  gcc   onednn    onednn    compiled_int8  cache_sized  compiled  compiled
+avx512_bf16  bfloat16  gcc   compiled  compiled  compiled_int8  compiled     compiled  compiled
 avx512_bf16  bfloat16  none  onednn    onednn    torch_int8     cache_sized  torch     torch
 avx512_bf16  float32   gcc   compiled  onednn    compiled_int8  compiled     compiled  compiled
-sse          float32   gcc   onednn    onednn    compiled_int8  compiled     compiled  compiled
-arm          float32   gcc   onednn    onednn    compiled_int8  compiled     compiled  compiled
+amx          bfloat16  gcc   onednn    onednn    onednn_int8    cache_sized  compiled  compiled
+sse          float32   gcc   onednn    onednn    onednn_int8    compiled     compiled  compiled
+arm          float32   gcc   onednn    onednn    onednn_int8    compiled     compiled  compiled
 arm          float32   none  onednn    onednn    torch_int8     torch        torch     torch
-arm_bf16     bfloat16  gcc   onednn    onednn    compiled_int8  cache_sized  compiled  compiled
+arm_bf16     bfloat16  gcc   onednn    onednn    onednn_int8    cache_sized  compiled  compiled
 cuda         bfloat16  gcc   torch     torch     torch_int8     torch        triton    triton
 cuda         float16   gcc   torch     torch     torch_int8     torch        triton    triton
 cuda         float32   gcc   torch     torch     torch_int8     torch        triton    triton
@@ -57,9 +59,8 @@ def kernels_on(monkeypatch):
     def choose_all(hardware, dtype, compiler, weight=WEIGHT, head_size=64):
         features = dict.fromkeys(FEATURES.get(hardware, ["avx2"]), True)
         monkeypatch.setattr(torch.cpu, "get_capabilities", lambda: features)
-        monkeypatch.setattr(
-            torch.ops.mkldnn, "_is_mkldnn_bf16_supported", lambda: "bf16" in hardware
-        )
+        has_bfloat16 = any("bf16" in feature for feature in features)
+        monkeypatch.setattr(torch.ops.mkldnn, "_is_mkldnn_bf16_supported", lambda: has_bfloat16)
         monkeypatch.setattr(torch.ops.mkldnn, "_is_mkldnn_fp16_supported", lambda: False)
         monkeypatch.setattr(build, "library", lambda: object() if compiler == "gcc" else None)
         monkeypatch.setattr(selection, "passes_check", lambda *arguments: True)
@@ -96,7 +97,8 @@ def test_a_kernel_that_does_not_fit_is_passed_over(kernels_on, monkeypatch):
     monkeypatch.delenv("MMBATCH_KERNELS", raising=False)
     odd_and_inexact = torch.full((7, 16), 1 / 3)
     chosen = kernels_on("avx2", "float32", "none", odd_and_inexact)
-    assert chosen[:3] == ["onednn", "torch", "torch"]
+    assert chosen[:3] == ["onednn", "torch", "torch_int8"]
+    assert kernels_on("avx512_bf16", "bfloat16", "gcc", torch.ones(16, 7))[:2] == ["onednn"] * 2
     for head_size in (63, 258):
         assert kernels_on("avx2", "float32", "gcc", head_size=head_size)[3:5] == ["torch"] * 2
     assert kernels_on("cuda", "float16", "gcc", head_size=256)[4] == "triton"
