@@ -66,11 +66,12 @@ def test_answers_with_reasoning_are_reused(tmp_path):
     assert read_output(folder / "output")[: len(before)] == before
 
 
-@pytest.mark.parametrize("precision", ["int8", "int8-full"])
-def test_answers_in_the_released_int8_are_reused(tmp_path, precision):
+def test_answers_in_the_released_int8_are_reused(tmp_path):
     folder = shutil.copytree(Path(__file__).parent / "fixtures", tmp_path / "all") / "output-int8"
     before = read_output(folder / "output")
-    report = mmbatch.run(folder / "job.yaml", precision=precision)
+    with pytest.raises(mmbatch.JobError, match="was 'int8', is now 'int8-full'"):
+        mmbatch.run(folder / "job.yaml", precision="int8-full")
+    report = mmbatch.run(folder / "job.yaml")
     assert (report["rows"], report["rows_reused"], report["prompt_tokens"]) == (5, 4, 0)
     assert read_output(folder / "output")[: len(before)] == before
 

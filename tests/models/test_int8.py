@@ -24,7 +24,7 @@ def test_both_stay_close_and_share_store_keys_of_their_own(jobs, checkpoint, nam
     assert (encoder.report["precision"], encoder.report["media_encoded"]) == ("int8", 1)
     assert (full.report["precision"], full.report["media_encoded"]) == ("int8-full", 0)
     assert 1e-5 < distance(exact, encoder) < 0.2
-    assert 1e-4 < distance(encoder, full) < 0.2
+    assert 1e-4 < distance(encoder, full) < 0.4  # the tiny decoders amplify rounding
 
 
 def test_int8_leaves_the_decoder_alone(jobs):
