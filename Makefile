@@ -34,9 +34,10 @@ sweep: $(INSTALLED)
 	$(BIN)/python -m benchmarks.sweep
 
 # WORKLOADS is a folder of NAME.yaml jobs with their data. Without it, the demo is timed.
-# VLLM is the Python of an environment that has vLLM.
+# VLLM and FASTER_WHISPER are each the Python of an environment that has that peer.
 bench: $(INSTALLED)
-	$(BIN)/python -m benchmarks.compare $(WORKLOADS) $(if $(VLLM),--vllm $(VLLM)) $(BENCH_FLAGS)
+	$(BIN)/python -m benchmarks.compare $(WORKLOADS) $(if $(VLLM),--vllm $(VLLM)) \
+		$(if $(FASTER_WHISPER),--faster-whisper $(FASTER_WHISPER)) $(BENCH_FLAGS)
 	$(BIN)/python -m benchmarks.step_budget
 	$(BIN)/python -m benchmarks.replicas
 

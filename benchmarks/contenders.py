@@ -46,10 +46,21 @@ def run_transformers(job: Path, folder: Path) -> Timing:
 
 
 def run_vllm(python: Path, job: Path, folder: Path, *flags: object) -> Timing:
-    """In the hardware's fastest float type: emulated bfloat16 would slow it fourfold."""
+    """In the hardware's fastest float type: emulated bfloat16 would slow it fourfold.
+
+    What it compiles stays in its usual cache from one run to the next, as it does for a user.
+    """
     command = [python, HERE / "vllm_peer.py", job, folder, "--dtype", choose_placement().precision]
     environment = vllm_environment(python) | {"VLLM_ENABLE_V1_MULTIPROCESSING": "0"}
     return _run_peer([*command, *flags], folder, environment)
+
+
+def run_faster_whisper(python: Path, model: Path | None, job: Path, folder: Path) -> Timing:
+    script = HERE / "long_speech" / "faster_whisper_peer.py"
+    command = [python, script, job, folder, "--threads", os.cpu_count()]
+    if model:
+        command += ["--model", model]
+    return _run_peer(command, folder, {"ORT_DISABLE_TELEMETRY": "1"})
 
 
 def vllm_environment(python: Path) -> dict[str, str]:

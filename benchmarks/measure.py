@@ -12,6 +12,10 @@ SAMPLE_SECONDS = 2.0  # a sample stalls the processes that it reads
 NO_TELEMETRY = {"HF_HUB_DISABLE_TELEMETRY": "1", "DO_NOT_TRACK": "1"}
 
 
+class CommandFailed(SystemExit):
+    """Unless it is caught, it ends the benchmark with the command's last words."""
+
+
 @dataclass(frozen=True)
 class Measurement:
     seconds: float
@@ -36,5 +40,5 @@ def measure(command: list[object], environment: dict[str, str] | None = None) ->
                 proportional = max(proportional, sum(getattr(one, "pss", one.uss) for one in usage))
         if status:
             log.seek(0)
-            raise SystemExit(f"{log.read()[-3000:]}\n{command} ended with status {status}")
+            raise CommandFailed(f"{log.read()[-3000:]}\n{command} ended with status {status}")
     return Measurement(time.perf_counter() - started, private / 2**20, proportional / 2**20)

@@ -3,7 +3,7 @@
 from collections.abc import Iterator
 from typing import Any
 
-from benchmarks.compare import verdict
+from benchmarks.judging.targets import verdict
 from benchmarks.limit import needed_flop
 
 LEAST_BUSY = 0.85

@@ -1,0 +1,1 @@
+"""The targets of `make bench`, and the measures of quality among them."""
