@@ -1,5 +1,6 @@
 """Decodes a recording, or a video's sound track, to one channel at the models' rate."""
 
+import gc
 import logging
 import math
 from collections import deque
@@ -137,10 +138,24 @@ def _track_samples(
 
 def _resampled(frames: Iterator[Any]) -> Iterator[Channels]:
     resampler = av.AudioResampler("flt", rate=AUDIO_RATE)
-    for frame in frames:
-        frame.pts = None
+    for frame in _joined(frames):
         yield from map(_channels, resampler.resample(frame))
     yield from map(_channels, resampler.resample(None))
+    # Its filter graph is in a reference cycle, and holds threads until that is collected.
+    del resampler
+    gc.collect(1)
+
+
+def _joined(frames: Iterator[Any]) -> Iterator[Any]:
+    """Into frames of a second or so. On a codec's short ones, the calls cost more than the work."""
+    waiting = av.AudioFifo()
+    for frame in frames:
+        frame.pts = None
+        waiting.write(frame)
+        if waiting.samples >= frame.sample_rate:
+            yield waiting.read()
+    if waiting.samples:
+        yield waiting.read()
 
 
 def _channels(frame: Any) -> Channels:

@@ -59,6 +59,8 @@ def _blocks(pieces: Iterable[Channels]) -> Iterator[Channels]:
 
 
 def _measured(channels: Channels) -> _Block:
+    if channels.shape[1] == 1:  # it has nothing to be weighed against
+        return _Block(channels, np.ones(1, np.float32), False)
     by_channel = np.ascontiguousarray(channels.T)
     powers = by_channel.var(axis=1)
     is_audible = powers.max() > SILENT_POWER
