@@ -108,7 +108,7 @@ class Transcriber:
         self._decoder = decoder
         self._open_stored = open_stored
         self._sampler = sampler
-        default_size = 16 if decoder.placement.device.type == "cpu" else 64
+        default_size = 32 if decoder.placement.device.type == "cpu" else 64
         full_size = settings.max_sequences or default_size
         self._batch_size = max(1, full_size >> halvings)
         self.is_smallest = self._batch_size == 1
@@ -241,7 +241,7 @@ class Transcriber:
         return torch.stack([to_device(one, self._decoder.placement.device) for one in encodings])
 
     def _continue_batch(self) -> None:
-        kept = [row for row, sequence in enumerate(self._running) if not sequence.finish_reason]
+        kept = _open_rows(self._running)
         self._running = [self._running[row] for row in kept]
         last_tokens = [sequence.output[-1] for sequence in self._running]
         self._sample(self._steps.advance(kept, last_tokens))
@@ -250,6 +250,16 @@ class Transcriber:
         tokens = self._sampler(logits, self._running)
         for sequence, token in zip(self._running, tokens, strict=True):
             sequence.append(token, self._sampler.end_tokens)
+
+
+def _open_rows(sequences: list[Sequence]) -> list[int]:
+    """The last rows take the places of those that have ended, so that no other has to move."""
+    rows = list(range(len(sequences)))
+    for row in reversed(range(len(sequences))):
+        if sequences[row].finish_reason:
+            rows[row] = rows[-1]
+            rows.pop()
+    return rows
 
 
 def _have_ended(sequences: list[Sequence]) -> bool:

@@ -7,6 +7,7 @@ import torch
 from torch import Tensor
 
 from mmbatch.models.hardware import to_device
+from mmbatch.models.kernels.cross_attention import make_cross_attention
 from mmbatch.models.nn.encoder_layer import LayerNorm
 from mmbatch.models.nn.weights import Weights
 from mmbatch.models.nn.whisper.encoder import EPSILON
@@ -18,26 +19,6 @@ def lacks_language(start_tokens: list[int]) -> bool:
     return start_tokens[1] == start_tokens[0]
 
 
-class _CrossAttention:
-    """Attention to the encoder's output itself, with the key and value weights moved to the
-    queries' side. So no window is projected, no keys are kept, and a step reads half as much.
-    """
-
-    def __init__(self, weights: Weights, heads: int) -> None:
-        self._query = weights.decoder_linear("q_proj")
-        self.out = weights.decoder_linear("out_proj")
-        self._key = weights["k_proj.weight"].unflatten(0, (heads, -1))
-        self._value = weights["v_proj.weight"].unflatten(0, (heads, -1))
-        self._value_bias = weights["v_proj.bias"]
-
-    def __call__(self, x: Tensor, windows: int, memory: Memory) -> Tensor:
-        heads, size, width = self._key.shape
-        queries = self._query(x).view(-1, heads, size).transpose(0, 1) * size**-0.5
-        heard = memory.hear((queries @ self._key).transpose(0, 1).reshape(windows, -1, width))
-        values: Tensor = heard.reshape(-1, heads, width).transpose(0, 1) @ self._value.mT
-        return values.transpose(0, 1).flatten(1) + self._value_bias
-
-
 class _Layer:
     def __init__(self, number: int, weights: Weights, heads: int) -> None:
         self._number = number
@@ -47,7 +28,14 @@ class _Layer:
         self._mlp_norm = LayerNorm(weights.under("final_layer_norm"), EPSILON)
         self._qkv = weights.under("self_attn").decoder_linear("q_proj", "k_proj", "v_proj")
         self._out = weights.decoder_linear("self_attn.out_proj")
-        self._cross_attention = _CrossAttention(weights.under("encoder_attn"), heads)
+        cross = weights.under("encoder_attn")
+        self._cross_query = cross.decoder_linear("q_proj")
+        self._cross_attention = make_cross_attention(
+            cross["k_proj.weight"].unflatten(0, (heads, -1)),
+            cross["v_proj.weight"].unflatten(0, (heads, -1)),
+            cross["v_proj.bias"],
+        )
+        self._cross_out = cross.decoder_linear("out_proj")
         self._up = weights.decoder_linear("fc1")
         self._down = weights.decoder_linear("fc2")
 
@@ -57,8 +45,9 @@ class _Layer:
         qkv = qkv.view(windows, len(hidden) // windows, 3, self._heads, -1)
         attended = memory.attend(self._number, qkv.permute(2, 0, 3, 1, 4))
         hidden = self._out.add_to(hidden, attended.transpose(1, 2).reshape(hidden.shape))
-        heard = self._cross_attention(self._cross_norm(hidden), windows, memory)
-        hidden = self._cross_attention.out.add_to(hidden, heard)
+        queries = self._cross_query(self._cross_norm(hidden))
+        heard = self._cross_attention(queries, memory.windows, memory.padding)
+        hidden = self._cross_out.add_to(hidden, heard)
         widened = self._up.gelu(self._mlp_norm(hidden), exact=True)
         return self._down.add_to(hidden, widened)
 
@@ -95,6 +84,7 @@ class SpeechDecoder:
         """The first logits, and for each window the model's belief that it holds no speech.
 
         A window whose start tokens leave the language open gets the likeliest.
+        Later steps may overwrite `windows`.
         """
         opening = self.opening_logits(windows)
         no_speech = opening.softmax(-1)[:, self.generation.no_timestamps_token_id - 1]
@@ -110,7 +100,7 @@ class SpeechDecoder:
     def advance(self, kept: list[int], tokens: list[int]) -> Tensor:
         """The next logits of the windows at the places `kept`, each after its new token."""
         if len(kept) < len(self._memory.windows):
-            self._memory.keep(self._on_device(kept))
+            self._memory.keep(kept)
         return self.suppress(self._next_logits(self._on_device(tokens).unsqueeze(1)))
 
     def hand_over(self) -> GrowingMemory:

@@ -7,46 +7,60 @@ import torch.nn.functional as F
 from torch import Tensor
 
 ALIGNMENT = 8  # of a product's sides, for a GPU's fastest kernels
+SPARE_TOKENS = 32  # so that the KV is seldom copied as it grows
 
 
 class Memory(Protocol):
+    windows: Tensor  # the encodings, [windows, positions, features]
+    padding: Tensor | None  # minus infinity at each position that only fills them up
+
     def attend(self, layer: int, qkv: Tensor) -> Tensor:
         """Keeps the new KV. From [3, windows, heads, tokens, size], to the shape of one third."""
 
-    def hear(self, queries: Tensor) -> Tensor:
-        """Attention to the encodings. Both are [windows, queries, features]."""
-
 
 class GrowingMemory:
-    """It holds no more than the windows that are left, and their tokens so far."""
+    """Its KV grows with the tokens, and a step reads only the windows that are left."""
 
     def __init__(self, windows: Tensor) -> None:
         self.windows = windows
-        self.kv: list[Tensor] = []  # for each layer, [2, windows, heads, tokens, size]
+        self.padding: Tensor | None = None
+        self._rooms: list[Tensor] = []  # for each layer, [2, windows, heads, tokens or more, size]
+        self._filled: list[int] = []
 
     @property
     def tokens(self) -> int:
-        return self.kv[0].shape[3] if self.kv else 0
+        return self._filled[0] if self._filled else 0
 
-    def keep(self, rows: Tensor) -> None:
-        self.windows = self.windows[rows]
-        self.kv = [kv[:, rows] for kv in self.kv]
+    @property
+    def kv(self) -> list[Tensor]:
+        return [room.narrow(3, 0, self.tokens) for room in self._rooms]
+
+    def keep(self, rows: list[int]) -> None:
+        """Only the rows whose place changes are copied. It overwrites the others' encodings."""
+        targets = [place for place, row in enumerate(rows) if place != row]
+        sources = [rows[place] for place in targets]
+        self.windows[targets] = self.windows[sources]
+        for kv in self.kv:
+            kv[:, targets] = kv[:, sources]
+        self.windows = self.windows.narrow(0, 0, len(rows))
+        self._rooms = [room.narrow(1, 0, len(rows)) for room in self._rooms]
 
     def attend(self, layer: int, qkv: Tensor) -> Tensor:
-        queries, kv = qkv.split([1, 2])
-        if layer < len(self.kv):
-            kv = self.kv[layer] = torch.cat([self.kv[layer], kv], 3)
-        else:
-            self.kv.append(kv)
+        queries, new = qkv.split([1, 2])
+        if layer == len(self._rooms):
+            self._rooms.append(new.narrow(3, 0, 0))
+            self._filled.append(0)
+        done = self._filled[layer]
         count = qkv.shape[3]
-        seen = qkv.new_ones((count, kv.shape[3]), dtype=torch.bool).tril(kv.shape[3] - count)
-        keys, values = kv
+        if done + count > self._rooms[layer].shape[3]:
+            self._rooms[layer] = F.pad(self._rooms[layer], (0, 0, 0, count + SPARE_TOKENS))
+        self._rooms[layer].narrow(3, done, count).copy_(new)
+        self._filled[layer] += count
+        keys, values = self._rooms[layer].narrow(3, 0, done + count)
+        seen = None
+        if count > 1:
+            seen = qkv.new_ones((count, done + count), dtype=torch.bool).tril(done)
         return F.scaled_dot_product_attention(queries.squeeze(0), keys, values, seen)
-
-    def hear(self, queries: Tensor) -> Tensor:
-        windows = self.windows.unsqueeze(1)
-        heard = F.scaled_dot_product_attention(queries.unsqueeze(1), windows, windows, scale=1)
-        return heard.squeeze(1)
 
 
 class Slots:
@@ -79,8 +93,8 @@ class FixedMemory:
 
     def __init__(self, slots: Slots, rows: int, most_tokens: int, position: Tensor) -> None:
         self._kv = slots.kv.narrow(2, 0, rows).narrow(4, 0, most_tokens)
-        self._windows = slots.windows.narrow(0, 0, rows)
-        self._padding = slots.padding
+        self.windows = slots.windows.narrow(0, 0, rows)
+        self.padding: Tensor | None = slots.padding
         self._position = position
         is_later = torch.arange(most_tokens, device=position.device) > position
         self._mask = self._kv.new_zeros(1, most_tokens).masked_fill_(is_later, -torch.inf)
@@ -89,8 +103,3 @@ class FixedMemory:
         queries, new = qkv.split([1, 2])
         keys, values = self._kv.select(0, layer).index_copy_(3, self._position, new)
         return F.scaled_dot_product_attention(queries.squeeze(0), keys, values, self._mask)
-
-    def hear(self, queries: Tensor) -> Tensor:
-        """Two products, since a GPU's fused attention is slow on heads as wide as the model."""
-        scores = torch.baddbmm(self._padding, queries, self._windows.mT)
-        return torch.bmm(scores.softmax(-1), self._windows)

@@ -7,6 +7,7 @@ import torch
 import torch.nn.functional as F
 
 from mmbatch.models.families.smolvlm import TileEncoder
+from mmbatch.models.kernels.cross_attention import CompiledCrossAttention, CrossAttention
 from mmbatch.models.kernels.gathered import GatheredAttention
 from mmbatch.models.kernels.int8 import (
     CompiledInt8Linear,
@@ -167,6 +168,28 @@ def test_paged_attention(lanes):
         torch.testing.assert_close(
             ours, plain, rtol=0, atol=3e-5 if dtype == torch.float32 else 0.07
         )
+
+
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])
+def test_cross_attention(lanes, dtype):
+    for windows, tokens, positions, heads, width in [(1, 1, 3, 2, 64), (3, 2, 531, 4, 192)]:
+        key, value = (torch.randn(2, heads, width // heads, width) / width**0.5).to(dtype)
+        bias = torch.randn(width).to(dtype)
+        queries = (3 * torch.randn(windows * tokens, width)).to(dtype)
+        encodings = torch.randn(windows, positions, width).to(dtype)
+        keys, values = (encodings.float().unsqueeze(1) @ one.float().mT for one in (key, value))
+        by_head = queries.float().view(windows, tokens, heads, -1).transpose(1, 2)
+        heard = F.scaled_dot_product_attention(by_head, keys, values)
+        expected = heard.transpose(1, 2).reshape(queries.shape) + bias
+        error = 3e-5 if dtype == torch.float32 else 0.07
+        for kind in (CompiledCrossAttention, CrossAttention):
+            attend = kind(key, value, bias)
+            ours = attend(queries, encodings).float()
+            torch.testing.assert_close(ours, expected, rtol=0, atol=error)
+            faulty = encodings.clone()
+            faulty[0, -1, 0] = torch.nan
+            is_sound = attend(queries, faulty).isfinite().all(1).tolist()
+            assert is_sound == [False] * tokens + [True] * (len(queries) - tokens)
 
 
 def test_a_shared_prefix_is_read_once():
