@@ -28,14 +28,13 @@ typedef struct {
   const int64_t *rows, *first_seen, *last_seen, *horizons;  // without these, every key is seen
   const int32_t *blocks;  // without blocks, a key's slot is its position
   int64_t level_count, table_width, block_tokens, query_stride, slot_stride;
-  int64_t heads, kv_heads, size, type, out_type, int8_scores, threads;
+  int64_t heads, kv_heads, size, type, out_type, threads;
 } Call;
 
 typedef struct {
   float keys[KEYS * KEY_STEP], values[KEYS * KEY_STEP], scores[KEYS * TILE];
   float queries[QUERIES * MOST_SIZE], out[QUERIES * MOST_SIZE], peaks[QUERIES], sums[QUERIES];
-  float query_scales[QUERIES], key_scales[KEYS];
-  int32_t first_seen[QUERIES], last_seen[QUERIES], horizons[KEYS], key_starts[KEYS];
+  int32_t first_seen[QUERIES], last_seen[QUERIES], horizons[KEYS];
   const char *coming[2 * KEYS];  // the next block's keys and values, yet to be fetched
   int64_t coming_count, key_bytes;
   float cap;

@@ -132,7 +132,7 @@ class _Schedule:
         scaling = np.array([form.scale or size**-0.5, form.soft_cap or 0], np.float32)
         words = [*map(word, (queries, keys, values, out, log_sums, scaling)), *self._words]
         words += [queries.stride(0), keys.stride(0), heads, keys.shape[1], size]
-        words += [TYPES[queries.dtype], TYPES[out_type], 0, torch.get_num_threads()]
+        words += [TYPES[queries.dtype], TYPES[out_type], torch.get_num_threads()]
         call("attend", np.array(words, np.int64))
         return out.to(queries.dtype)
 

@@ -42,16 +42,11 @@ INLINE void score(Scratch *s, const float *queries, int64_t count, int64_t size,
   for (int64_t key = 0; key < count; key += ROWS) {
     floats sums[ROWS][VECTORS] = {0};
     fetch_some(s, 2);
-    UNROLLED for (int r = 0; type == INT8 && r < ROWS; r++)
-      UNROLLED for (int v = 0; v < vectors; v++) sums[r][v] = (floats)repeated(s->key_starts + key + r);
     multiply(sums, s->keys + key * KEY_STEP, KEY_STEP, 1, queries, PIECES(size, IN_A_WORD(type)),
              ROWS, vectors, type);
     UNROLLED for (int r = 0; r < ROWS; r++)
-      UNROLLED for (int v = 0; v < vectors; v++) {
-        if (type == INT8)
-          sums[r][v] = __builtin_convertvector((ints)sums[r][v], floats) * s->key_scales[key + r];
+      UNROLLED for (int v = 0; v < vectors; v++)
         AT(s->scores + (key + r) * TILE + v * LANES) = sums[r][v];
-      }
   }
 }
 
@@ -68,28 +63,27 @@ INLINE void mask(Scratch *s, int64_t first, int64_t start, int64_t count, const 
 }
 
 // Turns the scores into probabilities, and gives the factor by which earlier ones have faded.
-INLINE void soften(Scratch *s, floats fading[VECTORS], int64_t first, int64_t count,
+INLINE void soften(Scratch *s, floats fading[VECTORS], int64_t first, int64_t count, float scale,
                    const int vectors, const int type) {
-  floats scales[VECTORS], peaks[VECTORS], added[VECTORS] = {0};
+  floats peaks[VECTORS], added[VECTORS] = {0};
   UNROLLED for (int v = 0; v < vectors; v++) peaks[v] = all(HIDDEN);
   for (int64_t key = 0; key < count; key++)
     UNROLLED for (int v = 0; v < vectors; v++)
       peaks[v] = larger(peaks[v], AT(s->scores + key * TILE + v * LANES));
   UNROLLED for (int v = 0; v < vectors; v++) {
-    scales[v] = AT(s->query_scales + first + v * LANES);
-    peaks[v] = larger(AT(s->peaks + first + v * LANES), peaks[v] * scales[v]);
+    peaks[v] = larger(AT(s->peaks + first + v * LANES), peaks[v] * scale);
     if (type == BFLOAT16 && count % 2) AT(s->scores + count * TILE + v * LANES) = all(HIDDEN);
   }
   for (int64_t key = 0; key < count; key += IN_A_WORD(type))
     UNROLLED for (int v = 0; v < vectors; v++) {
       float *score = s->scores + key * TILE + v * LANES;
-      floats share = two_to_for(AT(score) * scales[v] - peaks[v], type);
+      floats share = two_to_for(AT(score) * scale - peaks[v], type);
       if (type == FLOAT32) {
         added[v] += AT(score) = share;
         continue;
       }
       // Cut off and not rounded. They are summed after the cut, so its bias cancels.
-      floats next = two_to_for(AT(score + TILE) * scales[v] - peaks[v], type);
+      floats next = two_to_for(AT(score + TILE) * scale - peaks[v], type);
       words pair = (words)share >> 16 | ((words)next & 0xffff0000), ones = 0x3f803f80 + (words){0};
       WORDS_AT(s->scores + key / 2 * TILE + v * LANES) = pair;
       added[v] = dot(added[v], pair, ones, BFLOAT16);
@@ -120,8 +114,7 @@ INLINE void attend_tile(Scratch *s, const Call *c, int64_t first, int64_t start,
                         int masked, const int vectors, const int type) {
   const int64_t size = c->size;
   float *queries = s->queries + first * size, *out = s->out + first * size;
-  if (c->int8_scores) score(s, queries, count, size, vectors, INT8);
-  else score(s, queries, count, size, vectors, type);
+  score(s, queries, count, size, vectors, type);
   for (int64_t key = 0; s->cap && key < count; key++)
     UNROLLED for (int v = 0; v < vectors; v++) {
       float *score = s->scores + key * TILE + v * LANES;
@@ -129,7 +122,7 @@ INLINE void attend_tile(Scratch *s, const Call *c, int64_t first, int64_t start,
     }
   if (masked) mask(s, first, start, count, vectors);
   floats fading[VECTORS];
-  soften(s, fading, first, count, vectors, type);
+  soften(s, fading, first, count, LOG2_E * c->scaling[0], vectors, type);
   int64_t feature = 0;
   for (; feature + ROWS <= size; feature += ROWS)
     add_values(s, out, fading, feature, count, ROWS, vectors, type);
@@ -218,7 +211,6 @@ void attend_segment(Scratch *s, const Call *c, const Segment *segment, int64_t k
     for (int64_t f = 0; f < query_words; f++) s->queries[at + f * TILE] = features[f];
     for (int64_t f = 0; segment->resumes && f < size; f++)
       s->out[at + f * TILE] = ((float *)c->out)[result * size + f];
-    s->query_scales[n] = LOG2_E * c->scaling[0];
     s->peaks[n] = segment->resumes ? c->log_sums[result] : NOTHING;
     s->sums[n] = segment->resumes;
     s->first_seen[n] = c->first_seen ? c->first_seen[row] : 0;

@@ -6,19 +6,28 @@
 #define VECTORS (BLOCK / LANES)
 #define PIECE 256
 
+INLINE ints lane_numbers(void) {
+  static const int32_t numbers[16] = {0, 1, 2, 3, 4, 5, 6, 7, 8, 9, 10, 11, 12, 13, 14, 15};
+  ints lanes;
+  memcpy(&lanes, numbers, sizeof lanes);
+  return lanes;
+}
+
 // Each lane's value from the lane whose number differs in the bit `gap`.
 INLINE floats partners(floats values, const int gap) {
+#ifdef __clang__
   floats swapped;
   UNROLLED for (int n = 0; n < LANES; n++) swapped[n] = values[n ^ gap];
   return swapped;
+#else  // GCC would move those lanes one by one
+  return __builtin_shuffle(values, lane_numbers() ^ gap);
+#endif
 }
 
 // The block's sums and differences, by butterflies within the vectors and then between them.
 INLINE void transform(floats block[VECTORS]) {
-  ints lane;
-  UNROLLED for (int n = 0; n < LANES; n++) lane[n] = n;
   UNROLLED for (int gap = 1; gap < LANES; gap *= 2) {
-    const floats signs = where((lane & gap) == 0, all(1), all(-1));
+    const floats signs = where((lane_numbers() & gap) == 0, all(1), all(-1));
     UNROLLED for (int v = 0; v < VECTORS; v++) block[v] = block[v] * signs + partners(block[v], gap);
   }
   UNROLLED for (int gap = 1; gap < VECTORS; gap *= 2)

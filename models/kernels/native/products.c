@@ -134,7 +134,7 @@ INLINE void multiply(const Tile *t, const int rows, const int type) {
 
 static __attribute__((noinline)) void multiply_tile(const Tile *t, int64_t rows, int64_t type) {
 #define CASE(count) \
-  case count: type == INT8 ? multiply(t, count, INT8) : type == FLOAT32 ? multiply(t, count, FLOAT32) : multiply(t, count, BFLOAT16); break;
+  case count: type == INT8 ? multiply(t, count, INT8) : multiply(t, count, BFLOAT16); break;
   switch (rows) { CASE(1) CASE(2) CASE(3) CASE(4) CASE(5) CASE(6) }
 }
 
