@@ -76,9 +76,9 @@ class GenerateStage:
         make_engine: EngineFactory,
         embeddings_of: Callable[[ItemKey], Embeddings | None],
         answerers: Answerers,
-        patience: float,
+        commit_seconds: float,
     ) -> None:
-        """A request waits at least `patience` seconds for the batch to fill."""
+        """`commit_seconds` says how soon finished answers are wanted. It changes no step."""
         self._make_engine = make_engine
         self._embeddings_of = embeddings_of
         self._answerers = answerers
@@ -87,8 +87,9 @@ class GenerateStage:
         self._open: dict[RequestHash, _OpenRequest] = {}  # oldest first
         self._arrived: deque[tuple[RequestHash, bytes]] = deque()  # and not yet given embeddings
         self._dropped: list[RequestHash] = []
-        self._patience = patience
-        self._pacing = Pacing(patience)
+        self._commit_seconds = commit_seconds
+        self._pacing = Pacing()
+        self._is_overdue = False  # when the batch was last seen not full
 
     @property
     def needs_pins(self) -> bool:
@@ -119,8 +120,11 @@ class GenerateStage:
         while self._should_step(drain):
             if not self._step(result):
                 self._shrink(result)
+            if not self._is_overdue:  # however long that step took, no row waited for others
+                self._pacing.start_waiting()
             self._open_arrived(result)
-            if time.perf_counter() - started > min(SLICE_SECONDS, self._patience):
+            seconds = time.perf_counter() - started
+            if seconds > SLICE_SECONDS or (result.answers and seconds > self._commit_seconds):
                 break
         result.busy = self._should_step(drain)
         result.seconds = time.perf_counter() - started
@@ -196,11 +200,14 @@ class GenerateStage:
 
     def _should_step(self, drain: bool) -> bool:
         """When too little arrives to fill a batch in time, the engine finishes all that it has."""
-        is_due = self._pacing.is_due
-        is_full = self._engine.is_full or self._engine.embeddings.is_full
-        if not self._open or (is_full and not is_due):
+        if not self._open:
+            self._is_overdue = False
             self._pacing.start_waiting()
-        return bool(self._open) and (drain or is_full or is_due)
+            return False
+        if self._engine.is_full or self._engine.embeddings.is_full:
+            return True
+        self._is_overdue = self._pacing.is_due
+        return drain or self._is_overdue
 
     def _add(self, request: RequestHash, handoff: Handoff) -> bool:
         """False on a late miss."""

@@ -2,18 +2,19 @@
 
 import time
 
-PAYBACK = 20  # so batches that are not full add about a twentieth to a run's time
+PAYBACK = 50  # so batches that are not full add about a fiftieth to a run's time
+LEAST_WAIT_SECONDS = 30.0
+MOST_WAIT_SECONDS = 600.0
 
 
 class Pacing:
     """A step reads all the weights however few its rows, so rows wait for each other.
 
-    They wait for `patience` seconds, and up to `PAYBACK` times as long where their answers would
-    take many slow steps.
+    They wait `PAYBACK` times as long as their steps would take, within two bounds. Commits play
+    no part: they write the answers that are finished, and leave the others in the engine.
     """
 
-    def __init__(self, patience: float) -> None:
-        self._patience = patience
+    def __init__(self) -> None:
         self._waiting_since = time.perf_counter()
         self._step_seconds: float | None = None  # of the fastest step without a prefill
         self._most_tokens = 0  # that any request may generate
@@ -37,4 +38,4 @@ class Pacing:
         steps = self._longest_answer or self._most_tokens
         batch_seconds = steps * (self._step_seconds or 0.0)
         waited = time.perf_counter() - self._waiting_since
-        return waited >= max(self._patience, PAYBACK * min(batch_seconds, self._patience))
+        return waited >= min(max(PAYBACK * batch_seconds, LEAST_WAIT_SECONDS), MOST_WAIT_SECONDS)

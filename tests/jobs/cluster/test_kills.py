@@ -22,6 +22,7 @@ from tests.support.processes import COMMAND, report_of, wait_until, write_job
 
 SLOW_START = "loading the model|Waiting for a Dask worker"
 ROWS = [{"id": index, **row} for index, row in enumerate(questions(6, 3))]
+MANY_PARTS = {"commit_seconds": 0, "engine": {"max_sequences": 6}}
 EDITED = [*ROWS[:6], *ROWS[:10:-1], {**ROWS[6], "question": "New?"}, {**ROWS[7], "id": 70}]
 
 
@@ -42,7 +43,7 @@ def test_the_driver_killed_at_many_points(jobs, tmp_path, background):
     expected = {"first": jobs.run(ROWS).rows, "edited": jobs.run(EDITED).rows}
     for name, rows in {"first": ROWS, "edited": EDITED}.items():
         pq.write_table(pa.Table.from_pylist(rows), tmp_path / f"{name}.parquet")
-    jobs.run(tmp_path / "first.parquet", output=tmp_path / "finished", commit_seconds=0)
+    jobs.run(tmp_path / "first.parquet", output=tmp_path / "finished", **MANY_PARTS)
     rng, moments = random.Random(0), []
     cases = [
         ("first", kind, point)
@@ -55,7 +56,7 @@ def test_the_driver_killed_at_many_points(jobs, tmp_path, background):
         output = tmp_path / f"killed-{number}"
         if name == "edited":
             shutil.copytree(tmp_path / "finished", output)
-        job = {"output": output, "store": tmp_path / f"store-{number}", "commit_seconds": 0}
+        job = {"output": output, "store": tmp_path / f"store-{number}", **MANY_PARTS}
         request = {
             "job": jobs.settings(input=tmp_path / f"{name}.parquet", **job),
             "kind": kind,
@@ -88,7 +89,7 @@ def test_a_fetch_that_dask_abandons_prints_no_traceback(caplog):
 
 def test_workers_that_die_are_replaced(jobs, background):
     rows = questions(150, 2)
-    job = write_job(jobs, rows, scheduler=None, commit_seconds=0, max_tokens=8)
+    job = write_job(jobs, rows, scheduler=None, max_tokens=8, **MANY_PARTS)
     driver = background.start(*COMMAND, "run", job, stderr=subprocess.PIPE, text=True)
     for role in ("model", "decode", "model"):
         parts = len(list(jobs.folder.glob("out/*.parquet")))

@@ -56,6 +56,7 @@ def bucket(s3):
 
 def test_round_trip_with_resume(jobs, s3, bucket, monkeypatch):
     job = jobs.settings(input=f"s3://{bucket}/in", output=f"s3://{bucket}/in/out", commit_seconds=0)
+    job["engine"] = {"max_sequences": 2}  # so that parts are written before the input ends
 
     def stored():
         return pq.read_table(f"{bucket}/in/out", filesystem=s3).sort_by("row_index").to_pylist()

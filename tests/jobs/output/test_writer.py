@@ -17,6 +17,7 @@ from mmbatch.jobs.output.folder import open_output
 from tests.support.jobs import questions, read_output
 
 ROWS = [{"id": index, **row} for index, row in enumerate(questions(3, 3))]
+MANY_PARTS = {"commit_seconds": 0, "engine": {"max_sequences": 3}}
 
 
 @pytest.fixture
@@ -25,7 +26,8 @@ def run(jobs, tmp_path):
 
 
 def test_readers_see_one_table(run, tmp_path):
-    result = run([*ROWS, {"id": 9, "image": b"junk", "question": "Why?"}], commit_seconds=0)
+    rows = [*ROWS, {"id": 9, "image": b"junk", "question": "Why?"}]
+    result = run(rows, **MANY_PARTS)
     out = tmp_path / "out"
     assert len(list(out.glob("*.parquet"))) > 2
     assert result.column("row_index") == result.column("id") == list(range(10))
@@ -46,7 +48,7 @@ def test_a_finished_job_loads_no_model_and_rewrites_nothing(run, tmp_path, monke
 
 
 def test_only_new_and_changed_rows_are_computed(run, jobs):
-    run(ROWS[:7], commit_seconds=0)
+    run(ROWS[:7], **MANY_PARTS)
     changed = [ROWS[8], {**ROWS[0], "id": 70}, *ROWS[5:1:-1], {**ROWS[1], "question": "New?"}]
     result = run(changed)
     assert (result.report["rows_reused"], len(result.traces)) == (5, 2)
@@ -92,7 +94,7 @@ def test_a_part_appears_whole_or_not_at_all(run, jobs, tmp_path, monkeypatch):
     with monkeypatch.context() as patch:
         patch.setattr(writer, "write_part", fail_later)
         with pytest.raises(RunError, match="No space left"):
-            run(ROWS, commit_seconds=0)
+            run(ROWS, **MANY_PARTS)
     committed = len(read_output(tmp_path / "out"))
     resumed = run(ROWS)
     assert 0 < committed == resumed.report["rows_reused"] < 9

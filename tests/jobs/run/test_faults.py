@@ -178,6 +178,7 @@ def small_disk(tmp_path):
 def test_a_full_disk_is_named_and_the_job_resumes(jobs, tmp_path, small_disk, key, size):
     rows = questions(60, 1)
     job = {"output": tmp_path / "out", "commit_seconds": 0, key: small_disk(size) / key}
+    job["engine"] = {"max_sequences": 2}  # so that parts are written before the input ends
     with pytest.raises(RunError, match=r"No space left|disk is full"):
         jobs.run(rows, **job)
     small_disk("64m")
