@@ -141,6 +141,7 @@ def _read_schema(source: str | Path) -> Any:
 class EngineSettings(Settings):
     """Sizes left out are chosen from the device and its free memory."""
 
+    replicas: PositiveInt | None = None
     kv_tokens: PositiveInt | None = None
     batch_tokens: PositiveInt | None = None
     max_sequences: PositiveInt | None = None

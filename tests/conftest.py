@@ -11,6 +11,7 @@ from mmbatch.models.kernels import selection
 from mmbatch.models.kernels.native import build
 from mmbatch.pipeline.engine.sampler import Sampler
 from tests.support import tiny
+from tests.support.hosts import DescribedHost
 from tests.support.jobs import Jobs
 from tests.support.processes import Background
 
@@ -73,6 +74,11 @@ def kernel_set(request, monkeypatch, no_fallback):
     else:
         monkeypatch.delenv("MMBATCH_KERNELS", raising=False)
     return request.param
+
+
+@pytest.fixture
+def described(tmp_path, monkeypatch):
+    return DescribedHost(tmp_path / "root", monkeypatch)
 
 
 @pytest.fixture

@@ -15,7 +15,7 @@ from distributed.client import AllExit
 from distributed.comm.core import CommClosedError
 
 from mmbatch.jobs.cluster.calls import ready
-from mmbatch.jobs.cluster.on_worker import CannotStart, call_stage
+from mmbatch.jobs.cluster.on_worker import CannotStart, Place, call_stage
 from mmbatch.jobs.cluster.workers import DECODE, MODEL, Pending, Result, Role, Worker, WorkerLost
 from mmbatch.models.errors import RunError
 from mmbatch.pipeline.protocol import Setup
@@ -124,10 +124,9 @@ class DaskCluster:
         **kwargs: Any,
     ) -> "Future[Result]":
         number = next(self._call_numbers)
-        workers_on_host = max(1, len(self._on_host(worker.role, worker.address)))
         future: Future[Result] = self._client.submit(
             call_stage,
-            *(setup, worker, workers_on_host, function, *args),
+            *(setup, worker, self._place(setup, worker), function, *args),
             **kwargs,
             key=(f"{function.__name__}-{setup.run_id}", number),  # one Dask group for each function
             priority=-number,
@@ -135,6 +134,9 @@ class DaskCluster:
             resources={worker.role: 1},
         )
         return future
+
+    def _place(self, setup: Setup, worker: Worker) -> Place:
+        return Place(worker.number, setup.engine.replicas or 1)
 
     def _started(self, setup: Setup, workers: list[Worker]) -> list[Worker]:
         """Those that have built their stage. A shard at a new one would hold up all behind it."""

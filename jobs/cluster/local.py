@@ -12,11 +12,12 @@ import dask
 from distributed import Client, LocalCluster
 
 from mmbatch.jobs.cluster.client import DaskCluster, hide_closed_connections
-from mmbatch.jobs.cluster.on_worker import host_cores
 from mmbatch.jobs.cluster.room import more_decoders_in_memory, spare_cores
 from mmbatch.jobs.cluster.supervisor import DASK_SETTINGS, LOOPBACK, SERVED
+from mmbatch.jobs.cluster.threads import chosen_threads
 from mmbatch.jobs.cluster.workers import DECODE, MODEL, Role, Worker
 from mmbatch.models.errors import RunError
+from mmbatch.pipeline.host.topology import current_topology
 
 
 class LocalDaskCluster(DaskCluster):
@@ -52,7 +53,8 @@ class LocalDaskCluster(DaskCluster):
             self._resources = stack.pop_all()
 
     def begin(self, replicas: int, decode_workers: int) -> None:
-        self._grow(MODEL, replicas, threads=_chosen_threads() or max(1, host_cores() // replicas))
+        threads = chosen_threads() or max(1, current_topology().threads // replicas)
+        self._grow(MODEL, replicas, threads)
         self._grow(DECODE, decode_workers, threads=1)
 
     def room_for_decoders(self) -> int:
@@ -92,11 +94,6 @@ class LocalDaskCluster(DaskCluster):
         with suppress(ProcessLookupError):
             os.killpg(self._supervisor.pid, signal.SIGKILL)
         self._supervisor.communicate()
-
-
-def _chosen_threads() -> int | None:
-    chosen = os.environ.get("OMP_NUM_THREADS", "")
-    return int(chosen) if chosen.isdigit() else None
 
 
 def _worker_environment() -> dict[str, str]:

@@ -1,19 +1,32 @@
 """What runs inside a Dask worker: it builds its stage on a run's first call, and keeps it."""
 
 import dataclasses
+import functools
 import gc
-import os
 import threading
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
-import psutil
-from dask.system import CPU_COUNT
-
-from mmbatch.jobs.cluster.workers import MODEL, Result, Role, Stage, Worker, build_stage
+from mmbatch.jobs.cluster.threads import (
+    chosen_threads,
+    openmp_binds_threads,
+    pin_process,
+    set_threads,
+)
+from mmbatch.jobs.cluster.workers import (
+    MODEL,
+    Result,
+    Role,
+    Stage,
+    Worker,
+    build_stage,
+    with_replicas,
+)
 from mmbatch.models.cache_folder import default_store
 from mmbatch.models.checkpoint import find_checkpoint
 from mmbatch.models.errors import JobError, RunError
+from mmbatch.pipeline.host.shares import Share, divide
+from mmbatch.pipeline.host.topology import Topology, cpus_of, current_topology
 from mmbatch.pipeline.protocol import Remote, Setup, refusal_to_load
 
 THREADS_BESIDE_GPU = 2
@@ -23,6 +36,13 @@ class CannotStart(JobError):
     """This worker can't serve the job."""
 
 
+class Place(NamedTuple):
+    """A replica's place among those that have the same cores."""
+
+    number: int
+    replicas: int
+
+
 class _Serving(NamedTuple):
     run_id: str
     stage: Stage
@@ -30,24 +50,26 @@ class _Serving(NamedTuple):
 
 _serving: dict[Role, _Serving] = {}
 _ended_runs: set[tuple[str, Role]] = set()
+_pinned_to: frozenset[int] | None = None
 _starting = threading.Lock()  # a worker in both roles must not import transformers in two threads
 
 
 def call_stage(
     setup: Setup,
     worker: Worker,
-    workers_on_host: int,
+    place: Place,
     function: Callable[..., Result],
     *args: Any,
     **kwargs: Any,
 ) -> Result:
-    """A worker serves one run at a time. `workers_on_host` counts those in its own role."""
+    """A worker serves one run at a time. Its `place` changes as others come and go."""
     if (setup.run_id, worker.role) in _ended_runs:
         raise RunError(f"Another job has taken the worker {worker.name}. Give each job its own.")
     if not _serves(setup.run_id, worker.role):
         _end_stage(worker.role)  # a killed driver's model would otherwise stay in memory
         with _starting:
-            _serving[worker.role] = _Serving(setup.run_id, _start(setup, worker, workers_on_host))
+            _serving[worker.role] = _Serving(setup.run_id, _start(setup, worker, place))
+    _take_cores(setup, worker, place)
     return function(_serving[worker.role].stage, *args, **kwargs)
 
 
@@ -63,8 +85,10 @@ def gpus_here() -> list[str]:
         return visible_gpus()
 
 
-def host_cores() -> int:
-    return min(CPU_COUNT, psutil.cpu_count(logical=False) or CPU_COUNT)
+@functools.cache
+def own_topology() -> Topology:
+    """As it was before this worker pinned itself."""
+    return current_topology()
 
 
 def _serves(run_id: str, role: Role) -> bool:
@@ -76,20 +100,22 @@ def _end_stage(role: Role) -> None:
         return
     _ended_runs.add((_serving[role].run_id, role))
     _serving.pop(role).stage.close()
+    if role == MODEL and _pinned_to:  # the worker goes on to other work
+        _pin(cpus_of(own_topology().cores))
     gc.unfreeze()
     gc.collect()
 
 
-def _start(setup: Setup, worker: Worker, workers_on_host: int) -> Stage:
+def _start(setup: Setup, worker: Worker, place: Place) -> Stage:
     # Imports make millions of lasting objects, which the collector would scan again and again.
     gc.disable()
     try:
         if setup.server:
             return build_stage(setup, worker)
-        stage = build_stage(_for_this_host(setup, setup.remote) if setup.remote else setup, worker)
-        if worker.role == MODEL:
-            _share_cores(setup, workers_on_host)
-        return stage
+        if setup.remote:
+            setup = with_replicas(_for_this_host(setup, setup.remote), place.replicas)
+        _take_cores(setup, worker, place)  # first, so that the weights land in its node's memory
+        return build_stage(setup, worker)
     except Exception as error:
         where = f"On the worker {worker.name}: " if setup.remote else ""
         raise CannotStart(where + refusal_to_load(error)) from error
@@ -111,14 +137,41 @@ def _for_this_host(setup: Setup, remote: Remote) -> Setup:
     return dataclasses.replace(setup, checkpoint=checkpoint, store=remote.store or default_store())
 
 
-def _share_cores(setup: Setup, workers_on_host: int) -> None:
+def _take_cores(setup: Setup, worker: Worker, place: Place) -> None:
+    if setup.server:
+        return
+    chosen = chosen_threads()
+    if setup.remote and chosen == 1:  # Dask's nanny sets that; any other is the user's choice
+        chosen = None
+    if worker.role != MODEL:
+        if setup.remote and MODEL not in _serving:
+            set_threads(chosen or 1)
+    elif _uses_gpu(setup.device):
+        # Its threads only copy pixels. More would spin on the decode workers' cores.
+        set_threads(chosen or min(own_topology().threads, THREADS_BESIDE_GPU))
+    elif not openmp_binds_threads():
+        share = _share_of(place)
+        threads = chosen or share.threads
+        _pin(share.cpus if threads <= len(share.cpus) else cpus_of(own_topology().cores))
+        set_threads(threads)
+    elif setup.remote:  # a local one keeps its threads: OpenMP has cut the mask that it inherits
+        set_threads(chosen or _share_of(place).threads)
+
+
+def _pin(cpus: frozenset[int]) -> None:
+    """A worker that has all of its cores is left alone."""
+    global _pinned_to
+    if cpus != (_pinned_to or cpus_of(own_topology().cores)):
+        pin_process(cpus)
+        _pinned_to = cpus
+
+
+@functools.cache
+def _share_of(place: Place) -> Share:
+    return divide(own_topology(), place.replicas)[place.number % place.replicas]
+
+
+def _uses_gpu(device: str) -> bool:
     import torch
 
-    # Dask's nanny sets one thread; any other number is the user's choice.
-    if os.environ.get("OMP_NUM_THREADS", "1") != "1":
-        return
-    if setup.device != "cpu" and torch.cuda.is_available():
-        # Its threads only copy pixels. More would spin on the decode workers' cores.
-        torch.set_num_threads(min(torch.get_num_threads(), THREADS_BESIDE_GPU))
-    elif setup.remote:
-        torch.set_num_threads(max(1, host_cores() // workers_on_host))
+    return device != "cpu" and torch.cuda.is_available()

@@ -10,11 +10,13 @@ from distributed import Client, Future, KilledWorker, fire_and_forget
 
 from mmbatch.jobs.cluster.client import DaskCluster, hide_closed_connections, host_of
 from mmbatch.jobs.cluster.gpus import assign_gpus
-from mmbatch.jobs.cluster.on_worker import CannotStart, end_run, gpus_here
+from mmbatch.jobs.cluster.on_worker import CannotStart, Place, end_run, gpus_here, own_topology
 from mmbatch.jobs.cluster.supervisor import CLIENT_SETTINGS
 from mmbatch.jobs.cluster.workers import MODEL, Worker
 from mmbatch.jobs.spec.locations import without_secrets
 from mmbatch.models.errors import JobError, cause_of
+from mmbatch.pipeline.host.topology import Topology
+from mmbatch.pipeline.protocol import Setup
 
 MUST_MATCH = ("mmbatch", "transformers")
 logger = logging.getLogger("mmbatch")
@@ -31,6 +33,7 @@ class RemoteDaskCluster(DaskCluster):
         self._without_gpu: dict[Worker, Future[list[str]]] = {}  # each with the GPUs that it sees
         self._warned: set[Worker] = set()
         self._gpus: dict[Worker, str] = {}
+        self._topologies: dict[str, Topology] = {}  # of model workers, by address
         self._settings = ExitStack()
         self._settings.enter_context(dask.config.set(CLIENT_SETTINGS))
         try:
@@ -91,12 +94,25 @@ class RemoteDaskCluster(DaskCluster):
                 )
                 self.cannot_start(worker, CannotStart(refusal))
                 return None
+        if worker.role == MODEL:
+            replies = self._client.run(own_topology, workers=[worker.address], on_error="return")
+            if isinstance(replies.get(worker.address), Topology):  # or it has left
+                self._topologies[worker.address] = replies[worker.address]
         if worker.role == MODEL and self._uses_gpus:
             self._without_gpu[worker] = self._client.submit(
                 gpus_here, pure=False, workers=[worker.address], resources={MODEL: 1}
             )
             return None
         return worker
+
+    def _place(self, setup: Setup, worker: Worker) -> Place:
+        """Workers that were given different cores, as by Slurm or numactl, each keep their own."""
+        own = self._topologies.get(worker.address)
+        numbers = {worker.number}
+        for other in self._on_host(MODEL, worker.address):
+            if self._topologies.get(other.address) == own:
+                numbers.add(other.number)
+        return Place(sorted(numbers).index(worker.number), len(numbers))
 
     def _waiting_addresses(self) -> set[str]:
         return {worker.address for worker in self._without_gpu}

@@ -1,8 +1,10 @@
 """What the driver needs of a cluster, whether that is Dask or its own process."""
 
 from collections.abc import Callable
+from dataclasses import replace
 from typing import Concatenate, Final, Literal, NamedTuple, ParamSpec, Protocol, TypeVar
 
+from mmbatch.jobs.cluster.threads import keep_threads_within_quota
 from mmbatch.pipeline.backends import make_backend, make_preparer
 from mmbatch.pipeline.protocol import Backend, Preparer, Setup
 
@@ -89,10 +91,18 @@ class Cluster(Protocol):
     def close(self) -> None: ...
 
 
+def with_replicas(setup: Setup, replicas: int) -> Setup:
+    """For a stage, `engine.replicas` is how many share its cores and memory, if it is on a CPU."""
+    return replace(setup, engine=setup.engine.model_copy(update={"replicas": replicas}))
+
+
 def build_stage(setup: Setup, worker: Worker) -> Stage:
     if worker.role == DECODE:
         from mmbatch.pipeline.media.isolated import DECODER
 
         DECODER.start()  # it comes up during the imports below
+    if not setup.server:
+        keep_threads_within_quota()
+    if worker.role == DECODE:
         return make_preparer(setup)
     return make_backend(setup, worker.number, worker.gpu)

@@ -24,6 +24,7 @@ from mmbatch.jobs.run.feeding.backlog import Backlog
 from mmbatch.jobs.run.feeding.decode_pool import DecodePool
 from mmbatch.jobs.run.feeding.dispatch import Dispatcher, Emit, Event, Routines
 from mmbatch.jobs.run.feeding.feeder import GPU_PACE, SLOW_PACE, Feeder
+from mmbatch.jobs.run.feeding.replicas import replicas_on, with_cpu_replicas
 from mmbatch.jobs.run.ingest import Ingestion, collecting_rarely
 from mmbatch.jobs.run.preflight import CheckedJob, check_job, make_setup
 from mmbatch.jobs.run.progress import ProgressDisplay
@@ -135,13 +136,15 @@ class _Driver:
         self._breaker.end_scan(self._ledger.row_count, self._stats.counts["rows_reused"])
 
     def _start_workers(self) -> None:
+        rows = self._stats.counts["rows"] - self._stats.counts["rows_reused"]
+        self._setup = with_cpu_replicas(self._setup, self._job, rows, self._queue.content_count)
         hardware = load_model(self._cluster, self._setup, self._dispatcher, self._progress)
         self._setup = settled(self._setup, hardware)
         if hardware.obstacle:
             note_fallback(hardware.obstacle)
         if not self._setup.server:  # which does not say what it runs on
             self._stats.hardware = hardware
-        replicas = min(hardware.replicas, self._ledger.row_count)
+        replicas = replicas_on(hardware, self._setup, self._job, rows)
         self._decode_pool.start(hardware.device, replicas, self._queue.content_count)
 
     def _answer(self) -> None:
@@ -202,6 +205,7 @@ class _Driver:
             report.update(score_tasks(self._job.all_tasks, self._ledger))
         report["backend"] = self._setup.backend
         report["columns"] = self._checked.columns.kinds
+        report["replicas"] = len(self._cluster.workers(MODEL))
         report["decode_workers"] = len(self._cluster.workers(DECODE))
         report["bottleneck"] = bottleneck(self._stats, self._job, report["decode_workers"])
         if self._folder:

@@ -7,6 +7,7 @@ from typing import Any
 
 import pyarrow as pa
 
+from mmbatch.jobs.cluster.threads import keep_threads_within_quota
 from mmbatch.jobs.output.earlier_answers import fingerprint_to_go_on_with, load_answers
 from mmbatch.jobs.output.folder import OutputFiles
 from mmbatch.jobs.output.kept import KeptColumns
@@ -34,6 +35,7 @@ COSTLY_TOKENS = {"image": 2_000, "video": 8_000}  # of one item
 
 
 def plan_job(job: Job) -> dict[str, Any]:
+    keep_threads_within_quota()
     with scratch_errors_explained(), ExitStack() as resources:
         return _DryRun(check_job(job, job.output), resources).run()
 

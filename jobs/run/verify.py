@@ -11,6 +11,7 @@ from typing import Any, NamedTuple
 
 import pyarrow.parquet as pq
 
+from mmbatch.jobs.cluster.threads import keep_threads_within_quota
 from mmbatch.jobs.run.driver import run_job
 from mmbatch.jobs.run.preflight import check_job, make_setup
 from mmbatch.jobs.scan.scanner import Scanned
@@ -115,6 +116,7 @@ def _plain_answers(job: Job, excluded: Location | None, wanted: set[int]) -> lis
 
     from mmbatch.models.hardware import choose_placement
 
+    keep_threads_within_quota()
     transformers.logging.set_verbosity_error()
     transformers.logging.disable_progress_bar()
     checked = check_job(job, excluded)

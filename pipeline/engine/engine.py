@@ -71,7 +71,7 @@ class Engine:
         sizes = StepSizes.choose(settings, decoder.placement)
         self._block_tokens = settings.block_tokens
         batch_tokens, max_sequences = sizes.halved(halvings)
-        free_bytes = decoder.placement.free_bytes()
+        free_bytes = memory.own_free_bytes(decoder.placement, settings)
         states = None
         if decoder.state_shape:
             slot_bytes = decoder.state_shape.slot_bytes(decoder.placement.dtype)

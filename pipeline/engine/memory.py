@@ -6,7 +6,7 @@ from collections.abc import Callable
 import torch
 
 from mmbatch.models.errors import JobError
-from mmbatch.models.hardware import is_out_of_memory, return_freed_memory
+from mmbatch.models.hardware import Placement, is_out_of_memory, return_freed_memory
 from mmbatch.models.inputs.layout import Prompt
 from mmbatch.models.nn.packed import PackedDecoder
 from mmbatch.pipeline.engine.active_embeddings import MOST_BYTES, ActiveEmbeddings
@@ -16,10 +16,18 @@ from mmbatch.pipeline.engine.model_runner import ModelRunner
 from mmbatch.pipeline.engine.sampler import Sampler
 from mmbatch.pipeline.engine.scheduler import Scheduler
 from mmbatch.pipeline.engine.sequence import Sequence
-from mmbatch.pipeline.settings import Sampling
+from mmbatch.pipeline.host.limits import free_memory
+from mmbatch.pipeline.settings import EngineSettings, Sampling
 
 ENCODER_SHARE = 8  # of a GPU, an eighth is for the encoder, which loads only on the first miss
 LEAST_SHARE = 4  # of what is free, the KV cache gets a quarter whatever a step needs
+
+
+def own_free_bytes(placement: Placement, settings: EngineSettings) -> int:
+    """What a replica sizes its caches by. On a CPU, all of their KV caches take at most half."""
+    if placement.device.type != "cpu" or settings.kv_tokens:
+        return placement.free_bytes()
+    return min(placement.free_bytes(), free_memory()) * 2 // max(settings.replicas or 1, 2)
 
 
 def token_bytes(decoder: PackedDecoder) -> int:

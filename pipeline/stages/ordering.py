@@ -95,7 +95,7 @@ class RequestQueue:
             assert fallback
             return fallback
 
-    def next_shard(self, most_items: int) -> list[Request]:
+    def next_shard(self, most_items: int, enough_requests: int = SHARD_REQUESTS) -> list[Request]:
         """The next requests in order. A shard ends where a new item begins, if it can."""
         with self._lock:
             shard: list[Request] = []
@@ -105,6 +105,8 @@ class RequestQueue:
                 new = set(self._next.distinct_items()) - items
                 size += sum(self._size(item.digest) for item in new)
                 if shard and new and (len(items) >= most_items or size > SHARD_BYTES):
+                    break
+                if len(shard) >= enough_requests and (new or not items):
                     break
                 shard.append(self._next)
                 items |= new

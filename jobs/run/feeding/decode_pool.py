@@ -1,10 +1,10 @@
 """Chooses the number of decode workers, and raises it while the replicas wait for them."""
 
 import math
-import os
 
 from mmbatch.jobs.cluster.workers import Cluster
 from mmbatch.jobs.run.feeding.dispatch import Event, Fed
+from mmbatch.pipeline.host.topology import current_topology
 from mmbatch.pipeline.protocol import Encoded, Generated
 
 FIRST_PER_REPLICA = 4
@@ -29,15 +29,17 @@ class DecodePool:
         self._measure_afresh()
 
     def start(self, device: str, replicas: int, items: int) -> None:
-        """On a CPU the model needs the cores; beside a GPU they are free for decoding."""
+        """A lone replica on a CPU needs the cores. Several leave some, and a GPU leaves all."""
         self._replicas = replicas
         self._items_left = items
-        self._may_grow = device != "cpu" and not self._chosen
+        self._may_grow = (device != "cpu" or replicas > 1) and not self._chosen
         self._cluster.begin(replicas, self._chosen or 1)
-        if self._may_grow:
+        if self._chosen:
+            return
+        if device == "cpu":
+            self._grow(max(replicas, current_topology().usable_cpus // CORES_PER_WORKER_ON_CPU))
+        else:
             self._grow(FIRST_PER_REPLICA * replicas)
-        elif not self._chosen:
-            self._grow((os.cpu_count() or 1) // CORES_PER_WORKER_ON_CPU)
 
     def watch(self, event: Event | None) -> None:
         if isinstance(event, Encoded):

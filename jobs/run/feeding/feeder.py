@@ -27,8 +27,10 @@ from mmbatch.pipeline.protocol import (
 )
 from mmbatch.pipeline.request import Answer, Item, Request, RequestHash, distinct_items
 from mmbatch.pipeline.stages.key_cache import Sender
+from mmbatch.pipeline.stages.ordering import SHARD_REQUESTS
 
 MOST_SENDINGS = 4
+SHARED_CPU_REQUESTS = 32  # in a shard; with more, one replica may be left with the end of the job
 
 
 class Pace(NamedTuple):
@@ -87,6 +89,9 @@ class Feeder:
         self._unanswered: dict[RequestHash, Request] = {}
         self._misses: Counter[RequestHash] = Counter()
         self._shard_items = 2
+        self._shard_requests = SHARD_REQUESTS
+        if pace is not GPU_PACE and (replica.setup.engine.replicas or 1) > 1:
+            self._shard_requests = SHARED_CPU_REQUESTS
         self._isolating = False  # suspects run with no other request
 
     def run(self) -> None:
@@ -149,7 +154,7 @@ class Feeder:
             return self._to_resend.popleft()
         if self._isolating:
             return []
-        return self._backlog.next_shard(self._shard_items)
+        return self._backlog.next_shard(self._shard_items, self._shard_requests)
 
     def _send(self, requests: list[Request], lookup: StoreLookup) -> None:
         self._emit(lookup)

@@ -49,8 +49,8 @@ def test_the_pool_grows_to_the_measured_need():
     assert pool_sizes([STARVED, STARVED], replicas=2, most=60) == [1, 8, 20]
 
 
-def test_the_pool_keeps_to_its_limits(monkeypatch):
-    monkeypatch.setattr(os, "cpu_count", lambda: 16)
+def test_the_pool_keeps_to_its_limits(described):
+    described.host(cores=16)
     assert pool_sizes([STARVED], most=6) == [1, 4, 6]
     assert pool_sizes([STARVED], most=0) == [1]
     assert pool_sizes([STARVED], items=170) == [1, 4, 5]
@@ -58,14 +58,22 @@ def test_the_pool_keeps_to_its_limits(monkeypatch):
     assert pool_sizes([STARVED], device="cpu") == [1]
 
 
-def test_a_containers_quotas_bound_the_room(monkeypatch):
-    monkeypatch.setattr(room, "CPU_COUNT", 8)
-    monkeypatch.setattr(room, "_own_bytes", lambda process: 1 << 30)
+def test_on_a_cpu_each_replica_gets_a_decode_worker(described):
+    described.host(cores=64)
+    assert pool_sizes([STARVED], device="cpu") == [1, 4]
+    assert pool_sizes([BUSY] * 8, device="cpu", replicas=8) == [1, 8]
+    assert pool_sizes([STARVED] * 8, device="cpu", replicas=8) == [1, 8, 14]
+    described.container(cpus=2.5)
+    assert pool_sizes([STARVED], device="cpu") == [1]
+
+
+def test_a_containers_quotas_bound_the_room(described, monkeypatch):
+    described.host(cores=64, free_gib=10)
+    described.container(cpus=8)
     monkeypatch.setattr(psutil.Process, "children", lambda self: [])
-    monkeypatch.setattr(psutil, "virtual_memory", lambda: SimpleNamespace(available=10 << 30))
     assert (room.spare_cores(replicas=2), room.spare_cores(replicas=8)) == (5, 0)
-    for limit, more in {100: 8, 6: 4, 1: 0}.items():
-        monkeypatch.setattr(room, "MEMORY_LIMIT", limit << 30)
+    for limit, more in {100: 8, 5: 4, 1: 0}.items():
+        described.container(memory_gib=limit)
         assert room.more_decoders_in_memory(os.getpid()) == more
 
 

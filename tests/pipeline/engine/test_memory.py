@@ -1,5 +1,7 @@
 """The engine's memory, in bytes. A GPU's figures are stand-ins."""
 
+from types import SimpleNamespace
+
 import pytest
 import torch
 
@@ -10,6 +12,7 @@ from mmbatch.models.nn.decoder import Decoder
 from mmbatch.pipeline.engine import active_embeddings, memory
 from mmbatch.pipeline.engine.engine import Engine
 from mmbatch.pipeline.engine.model_runner import ModelRunner
+from mmbatch.pipeline.settings import EngineSettings
 from tests.support.graphs import as_on_a_gpu
 from tests.support.jobs import questions
 
@@ -22,6 +25,21 @@ GIB = 1 << 30
 )
 def test_the_kv_cache_gets_what_a_step_leaves(free, step, halvings, expected):
     assert memory.gpu_kv_bytes(free * GIB, 80 * GIB, step * GIB, halvings) == expected * GIB
+
+
+@pytest.mark.parametrize(
+    ("settings", "expected"),
+    [({}, 1024), ({"replicas": 2}, 1024), ({"replicas": 8}, 256), ({"kv_tokens": 8192}, 8192)],
+)
+def test_kv_caches_on_a_cpu_share_the_containers_memory(checkpoint, described, settings, expected):
+    folder = checkpoint("llama")
+    family = find_checkpoint(str(folder)).family.family_class()(folder, {})
+    decoder = family.load_decoder(Placement(torch.device("cpu"), torch.float32))
+    described.container()
+    described.write({"sys/fs/cgroup/memory.max": 4096 * memory.token_bytes(decoder)})
+    sampler = SimpleNamespace(end_tokens=frozenset())
+    engine = Engine(decoder, EngineSettings(**settings), sampler, "")
+    assert engine._scheduler.pool.size * engine._block_tokens == expected
 
 
 @pytest.mark.parametrize("name", ["llama", "qwen3_5_text"])

@@ -32,6 +32,13 @@ def test_shards_end_where_a_new_item_begins():
     assert [len({r.media()[0].item for r in shard}) for shard in found] == [2, 2, 2, 2, 1]
 
 
+def test_a_shard_with_enough_requests_still_keeps_an_items_rows_together():
+    texts = queued([[f"question {n}"] for n in range(9)])
+    assert len(texts.next_shard(8, enough_requests=4)) == 4
+    photos = queued([[b"%d" % image, f"question {n}"] for image in range(9) for n in range(3)])
+    assert len(photos.next_shard(8, enough_requests=4)) == 6
+
+
 def test_texts_that_begin_alike_are_neighbours():
     documents = [f"Read this document, and answer. Number {n}. " + "words " * 60 for n in range(8)]
     queue = queued([[f"{document} Question {n}?"] for document in documents for n in range(5)])
