@@ -65,7 +65,7 @@ class Sampler:
     def pick(self, logits: Tensor, sequences: list[Sequence]) -> Tensor:
         """Minus infinity only rules a token out, and any NaN becomes its row's largest logit."""
         logits = self._penalties(logits, sequences)
-        largest, tokens = logits.max(-1)  # several times as fast as argmax on a CPU
+        largest, tokens = _largest(logits)
         rows_by_settings: dict[tuple[Sampling, float], list[int]] = defaultdict(list)
         for row, sequence in enumerate(sequences):
             settings = sequence.sampling or self.settings
@@ -76,6 +76,14 @@ class Sampler:
             probabilities = _probabilities(logits[places].float(), settings, min_p)
             tokens[places] = _drawn(probabilities, [sequences[row] for row in rows])
         return torch.where(largest.isfinite(), tokens, NO_TOKEN)
+
+
+def _largest(logits: Tensor) -> tuple[Tensor, Tensor]:
+    """Each row's value and its first place."""
+    if not logits.is_cpu:
+        return logits.max(-1)
+    places = torch.from_numpy(logits.float().numpy().argmax(-1))  # torch's is not vectorised
+    return logits.gather(1, places.unsqueeze(1)).squeeze(1), places
 
 
 def _within_grammars(logits: Tensor, sequences: list[Sequence]) -> Tensor:

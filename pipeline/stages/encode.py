@@ -1,6 +1,7 @@
 """Looks items up in the store, and encodes the missing ones for it and for the engine."""
 
 import dataclasses
+import math
 import time
 from collections import defaultdict
 from collections.abc import Callable
@@ -147,9 +148,9 @@ def _are_finite(entries: list[Embeddings]) -> list[bool]:
     finite = [True] * len(entries)
     for number, entry in enumerate(entries):
         for name, tensor in entry.items():
-            if tensor.is_cpu:
-                finite[number] &= bool(tensor.isfinite().all())
-            else:
+            if tensor.is_cpu and tensor.is_floating_point() and tensor.numel():
+                finite[number] &= all(map(math.isfinite, tensor.aminmax()))  # it copies nothing
+            elif not tensor.is_cpu:
                 on_device[number, name] = tensor.isfinite().all()
     if on_device:
         flags = torch.stack(list(on_device.values())).tolist()
