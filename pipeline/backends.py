@@ -3,7 +3,23 @@
 from mmbatch.pipeline.protocol import Backend, Preparer, Setup
 
 
-def make_preparer(setup: Setup) -> Preparer:
+def make_preparer(setup: Setup, number: int) -> Preparer:
+    """`number` counts the decode workers of this host.
+
+    The first waits to see whether the store holds every item. Not so on a remote cluster: a worker
+    in both roles must import transformers now, while no other thread does.
+    """
+    if setup.backend == "engine" and not number and not setup.remote:
+        return _preparer(setup)
+    from mmbatch.pipeline.media.isolated import DECODER
+
+    DECODER.start()  # it comes up during the imports below
+    preparer = _preparer(setup)
+    preparer.expect_media()
+    return preparer
+
+
+def _preparer(setup: Setup) -> Preparer:
     if setup.backend == "server":
         from mmbatch.pipeline.server.prepare import ServerPreparer
 

@@ -2,12 +2,14 @@
 
 import enum
 from dataclasses import dataclass, field, replace
+from functools import partial
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, Literal, Protocol
 
 from mmbatch.models.checkpoint import Checkpoint
 from mmbatch.models.errors import JobError, cause_of
 from mmbatch.models.families import GENERIC_FAMILY, PLAIN_FAMILY
+from mmbatch.models.families.memo import Memo
 from mmbatch.models.inputs.layout import ItemKey, ItemLayout
 from mmbatch.models.inputs.processed import Processed
 from mmbatch.pipeline.keys import ItemKeys
@@ -109,6 +111,8 @@ class Setup:
         adapter = self.checkpoint.adapter_folder
         family = family_class(self.checkpoint.folder, self.processor, audio, adapter=adapter)
         family.max_pixels = self.image.max_pixels
+        if class_path is None:  # the other families run transformers' own models
+            family.memo = Memo(self.checkpoint.folder, adapter, self.fingerprint)
         return family
 
     def decoding(self, family: "Family", item: Item) -> Decoding:
@@ -120,7 +124,9 @@ class Setup:
 
     def item_keys(self, arithmetic: str) -> ItemKeys:
         """`arithmetic` is the precision that the replica's hardware makes of the job's."""
-        fingerprint = self.checkpoint.encoder_fingerprint(self.fingerprint)
+        fingerprint = self.family().recall(
+            "encoder fingerprint", partial(self.checkpoint.encoder_fingerprint, self.fingerprint)
+        )
         if self.generic:  # a family's own code lays its items out differently
             arithmetic += " in the generic family"
         return ItemKeys(fingerprint, arithmetic, self.processor, self.image, self.video)
@@ -195,6 +201,9 @@ class Generated:
 
 class Preparer(Protocol):
     """The stage of a decode worker."""
+
+    def expect_media(self) -> None:
+        """Loads what only items that come as content need. Otherwise the first of them does."""
 
     def prepare(self, shard: Shard) -> Prepared:
         """Decodes and processes the items that come as content, and lays out the prompts."""

@@ -97,12 +97,8 @@ def with_replicas(setup: Setup, replicas: int) -> Setup:
 
 
 def build_stage(setup: Setup, worker: Worker) -> Stage:
-    if worker.role == DECODE:
-        from mmbatch.pipeline.media.isolated import DECODER
-
-        DECODER.start()  # it comes up during the imports below
     if not setup.server:
         keep_threads_within_quota()
     if worker.role == DECODE:
-        return make_preparer(setup)
+        return make_preparer(setup, worker.number)
     return make_backend(setup, worker.number, worker.gpu)

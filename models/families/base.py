@@ -7,13 +7,15 @@ from collections.abc import Callable, Sequence
 from contextlib import suppress
 from functools import cached_property
 from pathlib import Path
-from typing import Any, ClassVar
+from typing import Any, ClassVar, TypeVar
 
 import torch
-import transformers
 from PIL import ImageOps
 from torch import Tensor
 
+from mmbatch.models.families.memo import Memo
+from mmbatch.models.families.memo.config import config_record, remembered_config
+from mmbatch.models.families.memo.tokenizer import RememberedTokenizer, tokenizer_record
 from mmbatch.models.families.reference import Reference
 from mmbatch.models.hardware import Placement
 from mmbatch.models.inputs.chat import ChatFormat, LaidOutItem, TemplateOptions
@@ -23,7 +25,6 @@ from mmbatch.models.inputs.processed import Processed
 from mmbatch.models.inputs.processor_settings import settings_by_modality, within_pixels
 from mmbatch.models.nn.decoder import context_tokens
 from mmbatch.models.nn.packed import PackedDecoder
-from mmbatch.models.nn.pretrained import load_pretrained
 from mmbatch.models.nn.weights import Weights
 from mmbatch.models.nn.whisper.decoder import SpeechDecoder
 
@@ -35,10 +36,15 @@ Embeddings = dict[str, Tensor]
 needs other rows finds them under the adapter's name."""
 
 Encoder = Callable[[Sequence[Processed]], list[Embeddings]]
+Value = TypeVar("Value")
 
 
 class Family(ABC):
-    """How to process, lay out and encode one family's items. Every part loads on first use."""
+    """How to process, lay out and encode one family's items. Every part loads on first use.
+
+    With a `memo`, the configurations and tokenizers are stand-ins for transformers' own, and only
+    a new item loads the processor. That is why transformers is imported inside methods.
+    """
 
     plain_class: ClassVar[str] = "AutoModelForImageTextToText"
     head_name: ClassVar[str] = "lm_head"
@@ -57,6 +63,7 @@ class Family(ABC):
         self._processor_settings = processor
         self.audio_settings = audio or {}
         self.max_pixels: int | None = None  # the job's, for images
+        self.memo: Memo | None = None
 
     @abstractmethod
     def placeholders(self) -> dict[str, str]:
@@ -75,8 +82,20 @@ class Family(ABC):
 
     def check(self) -> None:
         """Refuse the job's settings, or the model's files, before any work."""
-        _ = self.settings, self.chat
+        self.check_processor_once()
+        _ = self.chat
         self.check_adapter()
+
+    def check_processor_once(self) -> None:
+        """Settings that have passed need no processor. Wrong ones are refused each time."""
+        self.recall(f"check {self._processor_settings!r} {self.max_pixels}", self.check_processor)
+
+    def check_processor(self) -> None:
+        _ = self.settings
+
+    def recall(self, name: str, compute: Callable[[], Value]) -> Value:
+        """`name` must hold whatever the value depends on, beside the model's files."""
+        return self.memo.recall(name, compute) if self.memo else compute()
 
     def check_adapter(self) -> None:
         if self.adapter:
@@ -131,8 +150,8 @@ class Family(ABC):
         return math.inf
 
     def chat_template(self) -> str | None:
-        template: str | None = self.processor.chat_template or self.chat_tokenizer.chat_template
-        return template
+        template: str | None = self.processor.chat_template
+        return template or self._processors_tokenizer().chat_template
 
     def reference(self, placement: Placement) -> Reference:
         """The same model in plain transformers."""
@@ -149,32 +168,53 @@ class Family(ABC):
         return self.plain_class
 
     def plain_model(self, placement: Placement) -> Any:
+        import transformers
+
+        from mmbatch.models.nn.pretrained import load_pretrained
+
         model_class = getattr(transformers, self.model_class_name())
         return load_pretrained(model_class, self.folder, self.adapter, placement)
 
     @cached_property
     def config(self) -> Any:
-        return transformers.AutoConfig.from_pretrained(self.folder, trust_remote_code=False)
+        return self._light_config("config", lambda: self.original_config)
+
+    @cached_property
+    def original_config(self) -> Any:
+        """transformers' own object, which its modules need."""
+        from transformers import AutoConfig
+
+        return AutoConfig.from_pretrained(self.folder, trust_remote_code=False)
 
     @cached_property
     def processor(self) -> Any:
-        return transformers.AutoProcessor.from_pretrained(self.folder, trust_remote_code=False)
+        from transformers import AutoProcessor
+
+        return AutoProcessor.from_pretrained(self.folder, trust_remote_code=False)
 
     @cached_property
     def tokenizer(self) -> Any:
         """Loaded alone, it spares the model's process the processor's imports."""
-        return transformers.AutoTokenizer.from_pretrained(self.folder, trust_remote_code=False)
+        return self._light_tokenizer("tokenizer", lambda: self.original_tokenizer)
 
-    @property
+    @cached_property
+    def original_tokenizer(self) -> Any:
+        from transformers import AutoTokenizer
+
+        return AutoTokenizer.from_pretrained(self.folder, trust_remote_code=False)
+
+    @cached_property
     def chat_tokenizer(self) -> Any:
-        return getattr(self.processor, "tokenizer", self.processor)
+        """The processor's, which may have added tokens of its own."""
+        return self._light_tokenizer("chat tokenizer", self._processors_tokenizer)
 
     @cached_property
     def chat(self) -> ChatFormat:
-        return self.chat_format(self.chat_template())
+        return self.chat_format(self.recall("chat template", self.chat_template))
 
     def chat_format(self, template: str | None) -> ChatFormat:
-        return ChatFormat(self.chat_tokenizer, template, self.placeholders(), self.context_tokens)
+        placeholders = self.recall("placeholders", self.placeholders)
+        return ChatFormat(self.chat_tokenizer, template, placeholders, self.context_tokens)
 
     @property
     def context_tokens(self) -> int:
@@ -182,9 +222,15 @@ class Family(ABC):
 
     @cached_property
     def generation(self) -> Any:
+        return self._light_config("generation", lambda: self._original_generation)
+
+    @cached_property
+    def _original_generation(self) -> Any:
+        from transformers import GenerationConfig
+
         if (self.folder / "generation_config.json").exists():
-            return transformers.GenerationConfig.from_pretrained(self.folder)
-        return transformers.GenerationConfig.from_model_config(self.config)
+            return GenerationConfig.from_pretrained(self.folder)
+        return GenerationConfig.from_model_config(self.original_config)
 
     @property
     def end_tokens(self) -> frozenset[int]:
@@ -208,3 +254,16 @@ class Family(ABC):
         before, token_ids, after = self.chat.cut_item(expansion)
         runs = find_runs(token_ids, embedding_id, self.chat.control_ids - {embedding_id})
         return ItemLayout(tuple(token_ids), runs, before, after)
+
+    def _processors_tokenizer(self) -> Any:
+        return getattr(self.processor, "tokenizer", self.processor)
+
+    def _light_config(self, name: str, original: Callable[[], Any]) -> Any:
+        if not self.memo:
+            return original()
+        record = self.memo.recall(name, lambda: config_record(original()))
+        return remembered_config(record, original)
+
+    def _light_tokenizer(self, name: str, original: Callable[[], Any]) -> Any:
+        record = self.memo and self.memo.recall(name, lambda: tokenizer_record(original()))
+        return RememberedTokenizer(record) if record else original()

@@ -33,8 +33,8 @@ class SmolVLM(Family):
     def placeholders(self) -> dict[str, str]:
         return {"image": self.processor.image_token, "video": self.processor.video_token}
 
-    def check(self) -> None:
-        super().check()
+    def check_processor(self) -> None:
+        super().check_processor()
         side = self.config.vision_config.image_size
         if self.setting("image", "max_image_size") != {"longest_edge": side}:
             raise JobError(
@@ -52,9 +52,7 @@ class SmolVLM(Family):
     @cached_property
     def _video_chat(self) -> ChatFormat:
         """The published template drops videos, so the processor swaps in this one for them."""
-        from transformers.models.smolvlm.processing_smolvlm import DEFAULT_CHAT_TEMPLATE
-
-        return self.chat_format(DEFAULT_CHAT_TEMPLATE)
+        return self.chat_format(self.recall("video template", _video_template))
 
     def video_defaults(self) -> tuple[float, int]:
         return self.setting("video", "fps") or 1.0, self.setting("video", "num_frames") or 64
@@ -126,6 +124,12 @@ class TileEncoder:
         merge = self._merge
         squares = patches.view(len(tiles), side, merge, side, merge, -1).transpose(2, 3)
         return self._projection(squares.flatten(3).flatten(0, 2)).view(len(tiles), side**2, -1)
+
+
+def _video_template() -> str:
+    from transformers.models.smolvlm.processing_smolvlm import DEFAULT_CHAT_TEMPLATE
+
+    return DEFAULT_CHAT_TEMPLATE
 
 
 def _digests(tiles: Pixels) -> NDArray[np.uint8]:

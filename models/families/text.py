@@ -15,7 +15,7 @@ class TextModel(Family):
 
     @cached_property
     def processor(self) -> Any:
-        return self.tokenizer
+        return self.original_tokenizer
 
     def placeholders(self) -> dict[str, str]:
         return {}

@@ -4,7 +4,6 @@ import math
 from typing import Any
 
 import torch
-from huggingface_hub.dataclasses import validate_typed_dict
 
 from mmbatch.models.errors import JobError, cause_of, suggest
 from mmbatch.models.inputs.processed import Video
@@ -15,6 +14,8 @@ SAMPLING_KEYS = ("fps", "num_frames", "min_frames", "max_frames", "do_sample_fra
 
 def settings_by_modality(given: dict[str, Any], processor: Any) -> dict[str, dict[str, Any]]:
     """As in transformers, a setting reaches every part that knows it. Wrong ones are refused."""
+    from huggingface_hub.dataclasses import validate_typed_dict
+
     by_modality: dict[str, dict[str, Any]] = {}
     known: set[str] = set()
     for modality, group in GROUPS.items():

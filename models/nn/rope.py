@@ -4,7 +4,6 @@ from typing import Any
 
 import torch
 from torch import Tensor
-from transformers.modeling_rope_utils import ROPE_INIT_FUNCTIONS
 
 from mmbatch.models.errors import JobError
 from mmbatch.models.hardware import Placement
@@ -27,11 +26,13 @@ class Rope:
             width = int(head_size * parameters.get("partial_rotary_factor", 1.0))
             exponents = torch.arange(0, width, 2, dtype=torch.float32) / width
             regimes = [(1.0 / parameters["rope_theta"] ** exponents, 1.0)]
-        elif rope_type in ROPE_INIT_FUNCTIONS:
+        else:
+            from transformers.modeling_rope_utils import ROPE_INIT_FUNCTIONS  # slow
+
+            if rope_type not in ROPE_INIT_FUNCTIONS:
+                raise JobError(f"The model's RoPE type {rope_type} is not supported.")
             lengths = [None, self._switch + 1] if self._switch else [None]
             regimes = [ROPE_INIT_FUNCTIONS[rope_type](config, seq_len=length) for length in lengths]
-        else:
-            raise JobError(f"The model's RoPE type {rope_type} is not supported.")
         self._frequencies = torch.stack([regime[0] for regime in regimes]).to(placement.device)
         self._scale: float = regimes[0][1]
         self._axes = torch.tensor(axes or [0] * self._frequencies.shape[1]).to(placement.device)

@@ -3,7 +3,8 @@
 from functools import cached_property
 from typing import Any
 
-import llguidance.hf
+from llguidance import LLTokenizer
+from tokenizers import Tokenizer
 
 from mmbatch.models.families.base import Family
 from mmbatch.models.inputs import reasoning
@@ -46,8 +47,13 @@ class Vocabulary:
 
     @cached_property
     def for_grammars(self) -> Any:
-        ends = sorted(self._family.end_tokens) or None
-        return llguidance.hf.from_tokenizer(self._family.tokenizer, eos_token=ends)
+        """`llguidance.hf` does the same, but it imports transformers."""
+        tokenizer = self._family.tokenizer
+        backend = Tokenizer.from_str(tokenizer.backend_tokenizer.to_str())
+        backend.no_padding()
+        backend.no_truncation()
+        ends = sorted(self._family.end_tokens) or tokenizer.eos_token_id
+        return LLTokenizer(backend.to_str(), eos_token=ends)
 
     @cached_property
     def _hidden_tokens(self) -> set[int]:

@@ -9,6 +9,7 @@ from mmbatch.models.errors import cause_of
 from mmbatch.models.inputs.layout import ItemLayout
 from mmbatch.models.inputs.processed import Processed
 from mmbatch.pipeline.media.content import Content, check_unchanged
+from mmbatch.pipeline.media.isolated import DECODER
 from mmbatch.pipeline.protocol import SHIPMENT_BYTES, Prepared, Setup, Shard
 from mmbatch.pipeline.request import Answer, Item, Request, View
 from mmbatch.pipeline.server import media
@@ -29,6 +30,9 @@ class ServerPreparer:
         assert setup.server
         self._setup = setup
         self._server = setup.server
+
+    def expect_media(self) -> None:
+        DECODER.start()
 
     def prepare(self, shard: Shard) -> Prepared:
         started = time.perf_counter()

@@ -46,6 +46,11 @@ class RequestQueue:
     def has_more(self) -> bool:
         return self._next is not None
 
+    @property
+    def next_items(self) -> list[Item]:
+        """Those of the next request, which stays in the queue."""
+        return self._next.distinct_items() if self._next else []
+
     def add(
         self, request: Request, contents: Mapping[Digest, Content | Callable[[], bytes]]
     ) -> None:

@@ -1,5 +1,6 @@
 """The CPU stage: decodes and processes the missing items, and lays out the prompts."""
 
+import gc
 import time
 from typing import Any, NamedTuple
 
@@ -49,9 +50,26 @@ class PrepareStage:
         self._setup = setup
         self._context_tokens = self.family.context_tokens
         self._is_local = setup.remote is None
+        self._takes_media = False
+
+    def expect_media(self) -> None:
+        """Loads the processor, which a run on a warm store does without."""
+        if self._takes_media:
+            return
+        DECODER.start()  # it comes up during the imports
+        was_collecting = gc.isenabled()
+        gc.disable()  # they make millions of lasting objects, which it would scan again and again
+        try:
+            _ = self.family.processor
+        finally:
+            if was_collecting:
+                gc.enable()
+        self._takes_media = True
 
     def prepare(self, shard: Shard) -> Prepared:
         """Only items of rows that can be answered are shipped, and no more than a cap of bytes."""
+        if shard.contents:
+            self.expect_media()  # before the clock starts, since a shard's seconds set the pace
         started = time.perf_counter()
         prepared = Prepared(keys=shard.keys)
         work = _ShardWork(shard)

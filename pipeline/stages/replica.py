@@ -60,6 +60,7 @@ class Replica(DeviceBackend):
         self, family: Family, setup: Setup, events: EventLog | None
     ) -> GenerateStage:
         answerers = Answerers(family, setup.answering)
+        _ = family.tokenizer  # now, while the decode worker starts too, and not at the first answer
         decoder = family.load_decoder(self._placement)
         return_freed_memory()
         sampler = make_sampler(family, setup)

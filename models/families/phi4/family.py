@@ -9,7 +9,6 @@ from typing import Any
 
 import numpy as np
 import torch.nn.functional as F
-import transformers
 from numpy.typing import NDArray
 
 from mmbatch.models.errors import JobError
@@ -86,7 +85,7 @@ class Phi4(Family):
             return ImageEncoder(self.config.vision_config, weights)
         from transformers.models.phi4_multimodal import modeling_phi4_multimodal as modeling
 
-        module = weights.encoder_module(modeling.Phi4MultimodalAudioEmbedding, self.config)
+        module = weights.encoder_module(modeling.Phi4MultimodalAudioEmbedding, self.original_config)
         # One at a time: padding beside a longer clip would change a clip's embeddings.
         return lambda items: [_encode_audio(module, placement, item) for item in items]
 
@@ -98,8 +97,10 @@ class Phi4(Family):
         )
 
     def reference(self, placement: Placement) -> Reference:
+        from transformers import Phi4MultimodalModel
+
         weights = self.weights(placement)
-        model = weights.under("model").module(transformers.Phi4MultimodalModel, self.config)
+        model = weights.under("model").module(Phi4MultimodalModel, self.original_config)
         head = weights.head(tied=self.config.tie_word_embeddings)
         return Phi4Reference(self, model, head, self._adapters(placement))
 
@@ -122,16 +123,16 @@ class OfficialPhi4(Phi4):
     """The official repository's layout, read without its remote code."""
 
     @cached_property
-    def config(self) -> Any:
-        return official.read_config(self.folder, self.tokenizer)
+    def original_config(self) -> Any:
+        return official.read_config(self.folder, self.original_tokenizer)
 
     @cached_property
-    def tokenizer(self) -> Any:
+    def original_tokenizer(self) -> Any:
         return official.read_tokenizer(self.folder)
 
     @cached_property
     def processor(self) -> Any:
-        return official.read_processor(self.folder, self.tokenizer)
+        return official.read_processor(self.folder, self.original_tokenizer)
 
     @property
     def end_tokens(self) -> frozenset[int]:

@@ -5,8 +5,6 @@ import re
 from pathlib import Path
 from typing import Any
 
-import transformers
-
 MEDIA_TOKENS = {"image_token": "<|endoftext10|>", "audio_token": "<|endoftext11|>"}
 END_OF_TURN = "<|end|>"
 RENAMED_PARTS = {
@@ -45,10 +43,14 @@ def native_name(name: str) -> str:
 
 
 def read_tokenizer(folder: Path) -> Any:
+    import transformers
+
     return transformers.PreTrainedTokenizerFast.from_pretrained(folder, **MEDIA_TOKENS)
 
 
 def read_config(folder: Path, tokenizer: Any) -> Any:
+    import transformers
+
     keys = json.loads((folder / "config.json").read_bytes())
     for name in ("model_type", "architectures", "auto_map", "_attn_implementation"):
         keys.pop(name, None)
@@ -76,6 +78,8 @@ def read_config(folder: Path, tokenizer: Any) -> Any:
 
 
 def read_processor(folder: Path, tokenizer: Any) -> Any:
+    import transformers
+
     keys = json.loads((folder / "preprocessor_config.json").read_bytes())
     image = {name: value for name, value in keys.items() if name == "dynamic_hd"}
     audio = {name: value for name, value in keys.items() if name.startswith("audio_")}

@@ -6,7 +6,6 @@ from typing import Any
 import torch
 import torch.nn.functional as F
 from torch import Tensor
-from transformers import RepetitionPenaltyLogitsProcessor
 
 from mmbatch.models.families.base import Family
 from mmbatch.models.families.reference import Reference, TransformersMessages, parts_of
@@ -53,6 +52,8 @@ class Phi4Reference(Reference):
 
     @torch.inference_mode()
     def generate(self, inputs: Any, max_tokens: int) -> Any:
+        from transformers import RepetitionPenaltyLogitsProcessor
+
         token_ids = inputs.pop("input_ids")
         inputs.pop("attention_mask", None)
         hidden = self.model.embed_tokens_extend(

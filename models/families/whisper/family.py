@@ -42,7 +42,8 @@ class Whisper(Family):
         return {}
 
     def check(self) -> None:
-        _ = self.settings, self.start_tokens
+        self.check_processor_once()
+        _ = self.start_tokens
         self.check_adapter()
 
     @property
@@ -52,12 +53,11 @@ class Whisper(Family):
     @cached_property
     def start_tokens(self) -> list[int]:
         """Without a language, its place holds the first token again until it is detected."""
-        from transformers.models.whisper.tokenization_whisper import TO_LANGUAGE_CODE
-
+        by_name = self.recall("language codes", _language_codes)
         generation = self.generation
         start = generation.decoder_start_token_id
         language = self.audio_settings.get("language", "").lower()
-        code = TO_LANGUAGE_CODE.get(language, language)
+        code = by_name.get(language, language)
         task = self.audio_settings.get("task", "transcribe")
         if not getattr(generation, "is_multilingual", hasattr(generation, "lang_to_id")):
             if code not in ("", "en") or task != "transcribe":
@@ -65,7 +65,7 @@ class Whisper(Family):
             return [start, generation.no_timestamps_token_id]
         codes = {token.strip("<|>"): number for token, number in generation.lang_to_id.items()}
         if code and code not in codes:
-            known = [*codes, *(name for name, short in TO_LANGUAGE_CODE.items() if short in codes)]
+            known = [*codes, *(name for name, short in by_name.items() if short in codes)]
             raise JobError(f"The model knows no language '{language}'. {suggest(language, known)}")
         return [
             start,
@@ -105,6 +105,12 @@ class Whisper(Family):
 
     def reference(self, placement: Placement) -> Reference:
         return WhisperReference(self.plain_model(placement), self, len(self.start_tokens))
+
+
+def _language_codes() -> dict[str, str]:
+    from transformers.models.whisper.tokenization_whisper import TO_LANGUAGE_CODE
+
+    return TO_LANGUAGE_CODE
 
 
 def _features(extractor: Any, window: Samples) -> NDArray[np.float32]:
