@@ -9,6 +9,7 @@ import psutil
 
 from mmbatch import Job
 from mmbatch.jobs.cluster.calls import ReplicaClient
+from mmbatch.jobs.cluster.launch import SupervisorProcess
 from mmbatch.jobs.cluster.local import LocalDaskCluster
 from mmbatch.jobs.cluster.workers import MODEL
 from mmbatch.jobs.run.preflight import make_setup
@@ -20,7 +21,7 @@ TARGET = 5.0
 
 
 def start_seconds(setup: Setup, replicas: int) -> float:
-    with closing(LocalDaskCluster()) as cluster:
+    with closing(LocalDaskCluster(SupervisorProcess())) as cluster:
         cluster.begin(replicas, 1)
         while len(cluster.workers(MODEL)) < replicas:
             time.sleep(0.1)

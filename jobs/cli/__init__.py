@@ -1,32 +1,19 @@
-"""The `mmbatch` command. Each command imports what is heavy only when it runs."""
+"""The `mmbatch` command. It starts the supervisor before it imports anything slow."""
 
+import atexit
+import gc
 import signal
 import sys
+from contextlib import ExitStack
 from typing import NoReturn
 
-import typer
-
-from mmbatch.jobs.cli import demo, encode, plan, report, run, store, verify
 from mmbatch.jobs.cli.exit_codes import BROKE_OFF, REFUSED
-from mmbatch.jobs.cli.job_flags import with_job_flags
+from mmbatch.jobs.cluster.launch import supervisor_started_early
 from mmbatch.jobs.cluster.logs import prepare_log
 from mmbatch.models.errors import JobError, RunError
 
 STOPPING_SIGNALS = (signal.SIGINT, signal.SIGTERM)
-
-app = typer.Typer(
-    help="Run a multimodal model over a whole dataset, doing each piece of work once.",
-    add_completion=False,
-    no_args_is_help=True,
-    pretty_exceptions_enable=False,
-)
-app.command()(with_job_flags(run.run))
-app.command()(with_job_flags(plan.plan))
-app.command()(with_job_flags(encode.encode))
-app.command()(with_job_flags(verify.verify))
-app.command()(report.report)
-app.command()(demo.demo)
-app.add_typer(store.app, name="store")
+SUPERVISED = ("run", "encode", "demo")  # the commands that start a local cluster by default
 
 
 class _Interrupted(BaseException):
@@ -37,15 +24,25 @@ def main() -> None:
     for number in STOPPING_SIGNALS:
         signal.signal(number, _interrupt)
     prepare_log()
+    atexit.register(gc.freeze)  # spares the collector its last passes over every library
     try:
-        app()
+        _run_command()
     except JobError as error:
-        typer.echo(f"mmbatch: {error}", err=True)
+        print(f"mmbatch: {error}", file=sys.stderr)
         sys.exit(REFUSED)
     except RunError as error:
         _break_off(str(error))
     except _Interrupted as interruption:
         _break_off(f"Stopped by {interruption}.")
+
+
+def _run_command() -> None:
+    with ExitStack() as stack:
+        if sys.argv[1:] and sys.argv[1] in SUPERVISED:
+            stack.enter_context(supervisor_started_early())
+        from mmbatch.jobs.cli.commands import app
+
+        app()
 
 
 def _interrupt(number: int, frame: object) -> None:
@@ -56,5 +53,5 @@ def _interrupt(number: int, frame: object) -> None:
 
 
 def _break_off(cause: str) -> NoReturn:
-    typer.echo(f"mmbatch: {cause}\nWhat was committed stays; the same command resumes.", err=True)
+    print(f"mmbatch: {cause}\nWhat was committed stays; the same command resumes.", file=sys.stderr)
     sys.exit(BROKE_OFF)

@@ -1,8 +1,7 @@
 """What a command's exit code tells a scheduler."""
 
+import sys
 from typing import Any
-
-import typer
 
 BROKE_OFF = 1
 REFUSED = 2
@@ -11,4 +10,4 @@ ROWS_FAILED = 3
 
 def exit_if_rows_failed(report: dict[str, Any], allow_failed: float) -> None:
     if report["rows_failed"] and report["rows_failed"] / report["rows"] > allow_failed:
-        raise typer.Exit(ROWS_FAILED)
+        sys.exit(ROWS_FAILED)

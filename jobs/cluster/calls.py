@@ -58,6 +58,9 @@ class DecodeClient:
     def ready(self) -> Pending[None]:
         return self.cluster.submit(self.setup, None, ready)
 
+    def expect_media(self) -> Pending[None]:
+        return self.cluster.submit(self.setup, None, expect_media)
+
     def prepare(self, shard: Shard) -> Pending[Prepared]:
         return self.cluster.submit(self.setup, None, prepare, shard)
 
@@ -92,6 +95,10 @@ def flush(backend: Backend) -> None:
 
 def ready(preparer: Preparer) -> None:
     """A worker builds its stage on the first call, which refuses a bad processor or template."""
+
+
+def expect_media(preparer: Preparer) -> None:
+    preparer.expect_media()
 
 
 def prepare(preparer: Preparer, shard: Shard) -> Prepared:

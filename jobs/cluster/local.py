@@ -1,19 +1,15 @@
 """The local Dask cluster: a scheduler in the driver, and workers under a supervisor."""
 
 import logging
-import os
-import signal
-import subprocess
-import sys
-import tempfile
-from contextlib import ExitStack, suppress
+from contextlib import ExitStack
 
 import dask
 from distributed import Client, LocalCluster
 
 from mmbatch.jobs.cluster.client import DaskCluster, hide_closed_connections
+from mmbatch.jobs.cluster.launch import SupervisorProcess
 from mmbatch.jobs.cluster.room import more_decoders_in_memory, spare_cores
-from mmbatch.jobs.cluster.supervisor import DASK_SETTINGS, LOOPBACK, SERVED
+from mmbatch.jobs.cluster.supervisor import DASK_SETTINGS, LOOPBACK
 from mmbatch.jobs.cluster.threads import chosen_threads
 from mmbatch.jobs.cluster.workers import DECODE, MODEL, Role, Worker
 from mmbatch.models.errors import RunError
@@ -23,12 +19,12 @@ from mmbatch.pipeline.host.topology import current_topology
 class LocalDaskCluster(DaskCluster):
     """Dask's own way to start workers would run the caller's script again in each."""
 
-    def __init__(self, *, served: bool = False) -> None:
+    def __init__(self, supervisor: SupervisorProcess) -> None:
+        self._supervisor = supervisor
         hide_closed_connections()
         self._counts: dict[Role, int] = {MODEL: 0, DECODE: 0}
         with ExitStack() as stack:
             stack.enter_context(dask.config.set(DASK_SETTINGS))
-            scratch = stack.enter_context(tempfile.TemporaryDirectory(prefix="mmbatch-"))
             cluster = LocalCluster(
                 n_workers=0,
                 dashboard_address=None,
@@ -37,17 +33,8 @@ class LocalDaskCluster(DaskCluster):
                 **LOOPBACK,
             )
             address = stack.enter_context(cluster).scheduler_address
-            arguments = [address, scratch, SERVED] if served else [address, scratch]
-            self._supervisor = subprocess.Popen(
-                # -P keeps files in the working directory from shadowing libraries.
-                [sys.executable, "-P", "-m", "mmbatch.jobs.cluster.supervisor", *arguments],
-                stdin=subprocess.PIPE,
-                stdout=2,  # standard output is for the summary
-                bufsize=0,
-                start_new_session=True,  # Ctrl-C is for the driver, which commits first
-                env=_worker_environment(),
-            )
-            stack.callback(self._end_processes)
+            stack.callback(self._supervisor.close)  # the workers end before their scheduler
+            self._supervisor.order(f"join {address}")
             self.begin(replicas=1, decode_workers=1)
             super().__init__(stack.enter_context(Client(cluster, set_as_default=False)))
             self._resources = stack.pop_all()
@@ -69,7 +56,7 @@ class LocalDaskCluster(DaskCluster):
 
     def lose(self, worker: Worker) -> None:
         super().lose(worker)
-        self._order_supervisor(f"end {worker.name}")  # the scheduler also drops one that is frozen
+        self._supervisor.order(f"end {worker.name}")  # the scheduler also drops one that is frozen
 
     def close(self) -> None:
         self._resources.close()
@@ -81,31 +68,5 @@ class LocalDaskCluster(DaskCluster):
 
     def _grow(self, role: Role, count: int, threads: int) -> None:
         while self._counts[role] < count:
-            self._order_supervisor(f"start {role} {self._counts[role]} {threads}")
+            self._supervisor.order(f"start {role} {self._counts[role]} {threads}")
             self._counts[role] += 1
-
-    def _order_supervisor(self, line: str) -> None:
-        assert self._supervisor.stdin
-        with suppress(BrokenPipeError):  # the next poll reports it
-            self._supervisor.stdin.write(f"{line}\n".encode())
-
-    def _end_processes(self) -> None:
-        # Its own process group holds only it and its workers. It may still be importing.
-        with suppress(ProcessLookupError):
-            os.killpg(self._supervisor.pid, signal.SIGKILL)
-        self._supervisor.communicate()
-
-
-def _worker_environment() -> dict[str, str]:
-    defaults = {
-        "TRANSFORMERS_VERBOSITY": "error",
-        "TOKENIZERS_PARALLELISM": "false",
-        # oneDNN keeps compiled code for each number of rows it has seen: 400 MB by default.
-        "ONEDNN_PRIMITIVE_CACHE_CAPACITY": "96",
-        "LRU_CACHE_CAPACITY": "96",
-        # glibc would map and unmap each large activation, and pay its page faults every time.
-        "MALLOC_MMAP_THRESHOLD_": str(32 << 20),
-        "MALLOC_TRIM_THRESHOLD_": str(128 << 20),
-        "GLIBC_TUNABLES": "glibc.malloc.hugetlb=1",  # huge pages, where the system offers them
-    }
-    return {**defaults, **os.environ, "OPENBLAS_NUM_THREADS": "1"}

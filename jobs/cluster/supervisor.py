@@ -1,9 +1,15 @@
-"""The local cluster's workers: one process imports torch and transformers, and forks them all.
+"""The local cluster's workers: one process imports torch, and forks them all.
 
 So the libraries are loaded and held once, and a worker that dies is back in a moment. The arguments
-are the scheduler's address, a scratch folder and, where a server answers the job, `served`: then
-neither library is imported. Each line of input is `start ROLE NUMBER THREADS` or `end NAME`. The
-input closes however the driver dies, and that ends every worker.
+are a scratch folder and, where a server answers the job, `served`: then torch is not imported.
+Each line of input is an order:
+
+    import                       several workers will need transformers' models and processors
+    join ADDRESS                 the scheduler's; it comes before the first `start`
+    start ROLE NUMBER THREADS
+    end NAME
+
+The input closes however the driver dies, and that ends every worker.
 """
 
 import asyncio
@@ -16,15 +22,18 @@ import shutil
 import signal
 import sys
 import time
+from collections.abc import Iterator
 from concurrent.futures import ThreadPoolExecutor
-from contextlib import suppress
+from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import Any, NamedTuple, NoReturn
 
 import dask
 from distributed import Worker
 
+from mmbatch.jobs.cluster.launch import SERVED
 from mmbatch.jobs.cluster.logs import add_times
+from mmbatch.jobs.cluster.workers import DECODE
 from mmbatch.models.kernels.native.build import compiled
 
 LOOPBACK: dict[str, Any] = {"host": "127.0.0.1", "protocol": "tcp://"}
@@ -44,7 +53,6 @@ DASK_SETTINGS = {
     "distributed.scheduler.allowed-failures": 0,  # a call's worker died: say so at once
 }
 RESTART_SECONDS = 0.1
-SERVED = "served"
 
 
 class _Slot(NamedTuple):
@@ -63,9 +71,9 @@ class _Child(NamedTuple):
 class Supervisor:
     """It starts no thread and touches no GPU, so that forking it is safe."""
 
-    def __init__(self, address: str, scratch: str, *, served: bool) -> None:
+    def __init__(self, scratch: str, *, served: bool) -> None:
         self._served = served
-        self._address = address
+        self._address = ""
         self._scratch = scratch
         self._workers: dict[int, _Child] = {}  # by process id
         self._serials = itertools.count(1)
@@ -89,8 +97,16 @@ class Supervisor:
             os.waitpid(pid, 0)
 
     def _obey(self, order: str, *details: str) -> None:
-        if order == "start":
-            self._fork(_Slot(*details))
+        if order == "import":
+            _import_transformers()
+        elif order == "join":
+            (self._address,) = details
+            _follow_standard_error()
+        elif order == "start":
+            slot = _Slot(*details)
+            if slot.role == DECODE and slot.number != "0" and not self._served:
+                _import_transformers()  # or each would import its own processor
+            self._fork(slot)
         elif order == "end":
             for pid, child in self._workers.items():
                 if child.name == details[0]:
@@ -140,19 +156,39 @@ class Supervisor:
             await worker.finished()
 
 
-def _import_libraries() -> None:
-    # They make millions of lasting objects. The collector would scan them again and again, and
-    # in a fork that would also copy their pages.
-    gc.disable()
-    import transformers
+def _follow_standard_error() -> None:
+    """Since this process began, the driver may have put a pipe there, to keep its bar whole."""
+    drivers = f"/proc/{os.getppid()}/fd/2"
+    with suppress(OSError):
+        if not os.path.samestat(os.stat(drivers), os.fstat(2)):
+            with open(drivers, "ab") as stream:
+                os.dup2(stream.fileno(), 1)
+                os.dup2(stream.fileno(), 2)
 
+
+@contextmanager
+def _importing() -> Iterator[None]:
+    """Imports make millions of lasting objects. The collector would scan them again and again,
+    and in a fork that would also copy their pages.
+    """
+    gc.disable()
+    yield
+    gc.freeze()
+    gc.enable()
+
+
+@_importing()
+def _import_stages() -> None:
     import mmbatch.jobs.cluster.on_worker
     import mmbatch.pipeline.stages.prepare
     import mmbatch.pipeline.stages.replica  # noqa: F401
 
+
+@_importing()
+def _import_transformers() -> None:
+    import transformers
+
     _ = transformers.AutoConfig, transformers.AutoProcessor, transformers.AutoTokenizer
-    gc.freeze()
-    gc.enable()
 
 
 def main() -> None:
@@ -161,13 +197,13 @@ def main() -> None:
         logging.getLogger(name).setLevel(logging.CRITICAL)
     add_times()
     dask.config.set(DASK_SETTINGS)
-    address, scratch, *flags = sys.argv[1:]
+    scratch, *flags = sys.argv[1:]
     served = SERVED in flags
     if not served:
         with ThreadPoolExecutor(1) as beside:  # its thread has ended before the first fork
             beside.submit(compiled)  # a worker that finds no kernels tries again, and says why
-            _import_libraries()
-    supervisor = Supervisor(address, scratch, served=served)
+            _import_stages()
+    supervisor = Supervisor(scratch, served=served)
     try:
         supervisor.run()
     finally:

@@ -8,7 +8,10 @@ from dataclasses import replace
 from functools import partial
 from typing import Any
 
+import pyarrow as pa
+
 from mmbatch.jobs.cluster.calls import DecodeClient, ReplicaClient
+from mmbatch.jobs.cluster.launch import SupervisorProcess, start_supervisor
 from mmbatch.jobs.cluster.workers import DECODE, MODEL, Worker
 from mmbatch.jobs.output.answer_columns import AnswerColumns
 from mmbatch.jobs.output.earlier_answers import fingerprint_to_go_on_with
@@ -29,7 +32,7 @@ from mmbatch.jobs.run.ingest import Ingestion, collecting_rarely
 from mmbatch.jobs.run.preflight import CheckedJob, check_job, make_setup
 from mmbatch.jobs.run.progress import ProgressDisplay
 from mmbatch.jobs.run.rates import remember_rates
-from mmbatch.jobs.run.startup import load_model, settled, start_cluster
+from mmbatch.jobs.run.startup import load_model, load_processor_if_needed, settled, start_cluster
 from mmbatch.jobs.run.stats import RunStats
 from mmbatch.jobs.sources.features import kept_schema
 from mmbatch.jobs.spec.job import Job
@@ -46,12 +49,21 @@ def run_job(job: Job, mode: Mode = Mode.ANSWER, excluded: Outputs = None) -> dic
     if mode is not Mode.ENCODE and not job.output:
         raise JobError("The job has no `output`. Set it in the job file, or pass --output.")
     with scratch_errors_explained(), ExitStack() as resources:
+        supervisor = start_supervisor(job.scheduler, served=bool(job.used_server))
+        if supervisor:
+            resources.callback(supervisor.close)
         checked = check_job(job, excluded or job.output)
-        return _Driver(checked, mode, resources).run()
+        return _Driver(checked, supervisor, mode, resources).run()
 
 
 class _Driver:
-    def __init__(self, checked: CheckedJob, mode: Mode, resources: ExitStack) -> None:
+    def __init__(
+        self,
+        checked: CheckedJob,
+        supervisor: SupervisorProcess | None,
+        mode: Mode,
+        resources: ExitStack,
+    ) -> None:
         """What it opens is closed with `resources`."""
         job = checked.job
         self._job = job
@@ -72,9 +84,7 @@ class _Driver:
 
         # Started now, the workers come up while the model is hashed and the input scanned.
         run_id = uuid.uuid4().hex
-        self._cluster = start_cluster(
-            job.scheduler, run_id, job.device, served=bool(job.used_server)
-        )
+        self._cluster = start_cluster(checked, supervisor, run_id)
         self._decode_pool = DecodePool(self._cluster, job.decode_workers)
         dispatcher = Dispatcher(self._cluster, job.timeout_seconds)
         self._dispatcher = resources.enter_context(closing(dispatcher))
@@ -105,6 +115,8 @@ class _Driver:
             self._scan()
         if self._queue.has_more:
             self._start_workers()
+            items = self._queue.next_items
+            load_processor_if_needed(self._cluster, self._setup, self._dispatcher, items)
         # Nothing before this line has changed the output.
         self._stats.seconds["startup"] = self._stats.elapsed
         try:
@@ -136,6 +148,7 @@ class _Driver:
         self._breaker.end_scan(self._ledger.row_count, self._stats.counts["rows_reused"])
 
     def _start_workers(self) -> None:
+        pa.array([])  # Arrow's first array imports pandas, and now the driver has time for that
         rows = self._stats.counts["rows"] - self._stats.counts["rows_reused"]
         self._setup = with_cpu_replicas(self._setup, self._job, rows, self._queue.content_count)
         hardware = load_model(self._cluster, self._setup, self._dispatcher, self._progress)

@@ -4,29 +4,50 @@ from dataclasses import replace
 
 from mmbatch.jobs.cluster.calls import DecodeClient, ReplicaClient
 from mmbatch.jobs.cluster.inline import InlineCluster
+from mmbatch.jobs.cluster.launch import SupervisorProcess
 from mmbatch.jobs.cluster.workers import DECODE, MODEL, Cluster, WorkerLost
+from mmbatch.jobs.run.backend_choice import uses_generic_family
 from mmbatch.jobs.run.feeding.dispatch import Dispatcher, Emit, Routines
+from mmbatch.jobs.run.preflight import CheckedJob
 from mmbatch.jobs.run.progress import ProgressDisplay
 from mmbatch.jobs.spec.job import INLINE
 from mmbatch.models.errors import RunError
+from mmbatch.models.families.memo import has_memo
 from mmbatch.pipeline.protocol import Hardware, Setup
+from mmbatch.pipeline.request import Item
 
 MOST_FAILED_LOADS = 3
 
 
 def start_cluster(
-    scheduler: str | None, run_id: str, device: str, *, served: bool = False
+    checked: CheckedJob, supervisor: SupervisorProcess | None, run_id: str
 ) -> Cluster:
-    """Dask is slow to import, so an inline run does without. A `served` job needs no torch."""
-    if scheduler == INLINE:
+    """Dask is slow to import, so an inline run does without."""
+    job = checked.job
+    if supervisor:
+        if _all_need_transformers(checked):
+            supervisor.order("import")
+        from mmbatch.jobs.cluster.local import LocalDaskCluster
+
+        return LocalDaskCluster(supervisor)
+    assert job.scheduler
+    if job.scheduler == INLINE:
         return InlineCluster()
-    if scheduler:
-        from mmbatch.jobs.cluster.remote import RemoteDaskCluster
+    from mmbatch.jobs.cluster.remote import RemoteDaskCluster
 
-        return RemoteDaskCluster(scheduler, run_id, uses_gpus=device != "cpu" and not served)
-    from mmbatch.jobs.cluster.local import LocalDaskCluster
+    uses_gpus = job.device != "cpu" and not job.used_server
+    return RemoteDaskCluster(job.scheduler, run_id, uses_gpus=uses_gpus)
 
-    return LocalDaskCluster(served=served)
+
+def _all_need_transformers(checked: CheckedJob) -> bool:
+    """Whether the replica does, and not only a decode worker that meets a new item."""
+    checkpoint = checked.checkpoint
+    if checked.job.used_server:
+        return False
+    if checked.job.backend == "transformers" or checkpoint.engine_obstacle():
+        return True
+    is_remembered = has_memo(checkpoint.folder, checkpoint.adapter_folder)
+    return uses_generic_family(checkpoint) or not is_remembered
 
 
 def load_model(
@@ -64,6 +85,24 @@ def load_model(
             )
     assert hardware
     return hardware
+
+
+def load_processor_if_needed(
+    cluster: Cluster, setup: Setup, dispatcher: Dispatcher, first_items: list[Item]
+) -> None:
+    """The first request shows whether the store is warm. A wrong guess only delays a shard."""
+    if setup.backend != "engine" or not first_items:
+        return
+
+    def load(emit: Emit) -> None:
+        for replica in cluster.workers(MODEL)[:1]:  # its feeder's first call drops the pin
+            lookup = ReplicaClient(cluster, setup, replica).look_up(first_items).result()
+            if len(lookup.layouts) < len(lookup.keys):
+                DecodeClient(cluster, setup).expect_media().result()
+
+    once: list[Routines] = [{"processor": load}]
+    for _ in dispatcher.stream(lambda: once.pop() if once else None):
+        pass
 
 
 def settled(setup: Setup, first: Hardware) -> Setup:

@@ -5,7 +5,7 @@ import pytest
 import safetensors.torch
 from typer.testing import CliRunner
 
-from mmbatch.jobs.cli import app
+from mmbatch.jobs.cli.commands import app
 from mmbatch.jobs.run.dry_run import plan_job
 from mmbatch.jobs.spec.load import load_job
 from mmbatch.models.nn.weights import Weights

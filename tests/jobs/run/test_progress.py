@@ -103,7 +103,7 @@ def test_the_log_of_a_day_is_short(monkeypatch, capsys):
 
 
 def test_the_bar_comes_before_the_workers(jobs, monkeypatch):
-    """They inherit the standard error that is there when they start."""
+    """They take the standard error that is there when the cluster starts."""
     made = []
     for name in ("ProgressDisplay", "start_cluster"):
         real = getattr(driver, name)
