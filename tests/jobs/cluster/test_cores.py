@@ -36,7 +36,7 @@ needs_two_cores = pytest.mark.skipif(
 )
 # Each worker notes its threads and their masks before it loads weights, and before each step.
 WATCHER = """
-import json, os, sys
+import glob, json, os, sys, time
 
 def watch(owner, name):
     method = getattr(owner, name)
@@ -46,6 +46,10 @@ def watch(owner, name):
         masks = {{frozenset(os.sched_getaffinity(thread)) for thread in threads}}
         with open(f"{folder}/{{method.__qualname__}}-{{os.getpid()}}", "w") as file:
             json.dump([torch.get_num_threads(), sorted(map(sorted, masks))], file)
+        deadline = time.monotonic() + 60  # the first must leave rows for the second
+        while name == "step" and len(glob.glob("{folder}/Replica.*")) < 2:
+            assert time.monotonic() < deadline
+            time.sleep(0.05)
         return method(*args, **kwargs)
 
     setattr(owner, name, noting)
@@ -208,8 +212,8 @@ def assert_halves(seen):
 @needs_two_cores
 def test_two_replicas_are_pinned_before_they_load(jobs, background, watched):
     environment, seen = watched
-    rows = [{"question": f"Is there {number}?"} for number in range(70)]
-    keys = {"prompt": "{question}", "max_tokens": 4}
+    rows = [{"question": f"Is there {number}?"} for number in range(130)]
+    keys = {"prompt": "{question}", "max_tokens": 2}
     job = write_job(jobs, rows, scheduler=None, engine={"replicas": 2, "max_sequences": 2}, **keys)
     assert background.start(*COMMAND, "run", job, env=environment).wait(300) == 0
     assert_halves(seen("Replica.__init__"))
