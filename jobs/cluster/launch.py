@@ -96,4 +96,8 @@ def _worker_environment() -> dict[str, str]:
         "MALLOC_TRIM_THRESHOLD_": str(128 << 20),
         "GLIBC_TUNABLES": "glibc.malloc.hugetlb=1",  # huge pages, where the system offers them
     }
+    # OpenMP would spin for milliseconds at each barrier, on a core that the thread which it waits
+    # for may need. This is about 0.1 ms, which still spans the gaps within a step.
+    if "OMP_WAIT_POLICY" not in os.environ:
+        defaults["GOMP_SPINCOUNT"] = "3000"
     return {**defaults, **os.environ, "OPENBLAS_NUM_THREADS": "1"}

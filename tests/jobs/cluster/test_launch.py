@@ -65,3 +65,16 @@ def test_it_writes_to_the_standard_error_that_the_driver_has_at_the_join():
             os.dup2(own, 2)
             for descriptor in (reading, writing, own):
                 os.close(descriptor)
+
+
+@pytest.mark.parametrize(
+    ("chosen", "spins"),
+    [({}, "3000"), ({"GOMP_SPINCOUNT": "7"}, "7"), ({"OMP_WAIT_POLICY": "ACTIVE"}, None)],
+)
+def test_idle_threads_soon_sleep_unless_the_user_says_otherwise(monkeypatch, chosen, spins):
+    for name in ("GOMP_SPINCOUNT", "OMP_WAIT_POLICY"):
+        monkeypatch.delenv(name, raising=False)
+    for name, value in chosen.items():
+        monkeypatch.setenv(name, value)
+    with closing(SupervisorProcess(served=True)) as supervisor:
+        assert psutil.Process(supervisor.pid).environ().get("GOMP_SPINCOUNT") == spins

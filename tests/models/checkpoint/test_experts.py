@@ -99,7 +99,7 @@ def test_fp8(jobs, checkpoint, tmp_path, layout, grain):
 
 def test_torchs_grouped_product(jobs, checkpoint, monkeypatch):
     """A GPU takes this path."""
-    monkeypatch.setattr(mlp, "make_grouped_linear", grouped.StackedLinear)
+    monkeypatch.setattr(mlp, "make_grouped_linear", lambda one, int8: grouped.StackedLinear(one))
     assert_matches(run(jobs, checkpoint("qwen3_moe")), checkpoint("qwen3_moe"), CHATS)
 
 
