@@ -129,7 +129,7 @@ class TileEncoder:
 def _video_template() -> str:
     from transformers.models.smolvlm.processing_smolvlm import DEFAULT_CHAT_TEMPLATE
 
-    return DEFAULT_CHAT_TEMPLATE
+    return str(DEFAULT_CHAT_TEMPLATE)
 
 
 def _digests(tiles: Pixels) -> NDArray[np.uint8]:

@@ -110,7 +110,7 @@ class Whisper(Family):
 def _language_codes() -> dict[str, str]:
     from transformers.models.whisper.tokenization_whisper import TO_LANGUAGE_CODE
 
-    return TO_LANGUAGE_CODE
+    return dict(TO_LANGUAGE_CODE)
 
 
 def _features(extractor: Any, window: Samples) -> NDArray[np.float32]:
