@@ -51,7 +51,9 @@ JOBS = {
 def main_command():
     (entry,) = entry_points(group="console_scripts", name="mmbatch")
     assert entry.value == "mmbatch.jobs.cli:main"
-    return typer.main.get_command(inspect.getmodule(entry.load()).app)
+    from mmbatch.jobs.cli.commands import app
+
+    return typer.main.get_command(app)
 
 
 def parameters_by_command(command, name="mmbatch"):

@@ -61,6 +61,8 @@ def save_sensitive(model, folder, seed=0, gain=1.5):
     embeddings = {id(m.weight) for m in model.modules() if isinstance(m, torch.nn.Embedding)}
     norms = ("Qwen3_5RMSNorm", "Qwen3_5MoeRMSNorm")
     zero_centred = {id(m.weight) for m in model.modules() if type(m).__name__ in norms}
+    if zero_centred:  # at 1.5, rounding alone moves transformers' own logits by over 1e-4
+        gain = 1.2
     for name, parameter in model.named_parameters():
         noise = torch.randn(parameter.shape, generator=generator)
         if id(parameter) in embeddings:

@@ -131,7 +131,7 @@ def test_a_captured_step_advances_its_states_once(jobs, checkpoint, monkeypatch,
 
 def test_no_step_reads_from_the_device(checkpoint, monkeypatch):
     """The meta device has no values to give, and shows tensors that were left on the CPU."""
-    monkeypatch.setattr(mlp, "make_grouped_linear", StackedLinear)
+    monkeypatch.setattr(mlp, "make_grouped_linear", lambda one, int8: StackedLinear(one))
     placement, states = Placement(torch.device("meta"), torch.bfloat16), StatePool(8, 4)
     decoder = Qwen35Text(checkpoint("qwen3_5_moe_text"), {}).load_decoder(placement)
     runner = ModelRunner(decoder, 32, 16, states.size)
