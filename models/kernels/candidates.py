@@ -130,32 +130,38 @@ LINEAR_MANY_ROWS: Operation[Linear] = Operation(
     TORCH_LINEAR,
 )
 
-LINEAR_INT8: Operation[Linear] = Operation(
-    "linear_int8",
-    trials.linear,
-    (
-        Candidate(
-            "compiled_int8",
-            int8.CompiledInt8Linear,
-            "cpu",
-            COMPILED_TYPES,
-            with_features=AVX2,
-            without_features=AMX,
-            needs_compiler=True,
+
+def _linear_int8(compiled: type[Linear]) -> Operation[Linear]:
+    return Operation(
+        "linear_int8",
+        trials.linear,
+        (
+            Candidate(
+                "compiled_int8",
+                compiled,
+                "cpu",
+                COMPILED_TYPES,
+                with_features=AVX2,
+                without_features=AMX,
+                needs_compiler=True,
+            ),
+            Candidate(
+                "onednn_int8",
+                int8.OnednnInt8Linear,
+                "cpu",
+                COMPILED_TYPES,
+                needs_compiler=True,
+                has_operator=int8.has_onednn_int8,
+            ),
+            Candidate("torch_int8", int8.Int8Linear, is_portable=True),
+            *LINEAR_MANY_ROWS.candidates,  # without an integer product, layers stay in floats
         ),
-        Candidate(
-            "onednn_int8",
-            int8.OnednnInt8Linear,
-            "cpu",
-            COMPILED_TYPES,
-            needs_compiler=True,
-            has_operator=int8.has_onednn_int8,
-        ),
-        Candidate("torch_int8", int8.Int8Linear, is_portable=True),
-        *LINEAR_MANY_ROWS.candidates,  # where torch has no integer product, layers stay in floats
-    ),
-    TORCH_LINEAR,
-)
+        TORCH_LINEAR,
+    )
+
+
+LINEAR_INT8_FEW_ROWS = _linear_int8(int8.FineInt8Linear)
+LINEAR_INT8_MANY_ROWS = _linear_int8(int8.CompiledInt8Linear)
 
 # On AVX2, attention by blocks or by embedding bags gained nothing when written in torch.
 ENCODER_ATTENTION: Operation[EncoderAttention] = Operation(

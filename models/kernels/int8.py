@@ -1,11 +1,12 @@
 """Linear layers in int8: weights scaled by output feature, and inputs row by row as they come.
 
 A few features of a row are often far larger than the rest, and would leave those no precision.
-So both sides first take a Hadamard transform of each block of features, which spreads an outlier
-over its block and leaves the product as it was.
+So both sides first take a Hadamard transform within each block of features, and then between the
+blocks. That spreads an outlier over its row, and leaves the product as it was.
 """
 
 import functools
+import math
 
 import torch
 import torch.nn.functional as F
@@ -29,6 +30,7 @@ class Int8Linear(Linear):
     def __init__(self, weight: Tensor, bias: Tensor | None) -> None:
         self._outputs = len(weight)
         self._hadamard = hadamard().to(weight.device)
+        self._mixing = block_mixing(math.ceil(weight.shape[1] / BLOCK)).to(weight.device)
         rounded, scales = self._quantise(weight, _largest_weight(weight))
         self._scales = scales.flatten() / BLOCK
         super().__init__(F.pad(rounded, (0, 0, 0, -len(weight) % OUTPUT_ALIGNMENT)), bias)
@@ -47,7 +49,7 @@ class Int8Linear(Linear):
 
     def _quantise(self, rows: Tensor, largest: int) -> tuple[Tensor, Tensor]:
         blocks = F.pad(rows.float(), (0, -rows.shape[1] % BLOCK)).unflatten(1, (-1, BLOCK))
-        spread = (blocks @ self._hadamard).flatten(1)
+        spread = (self._mixing @ blocks @ self._hadamard).flatten(1)
         scales = (spread.abs().amax(1, keepdim=True) / largest).clamp_(min=1e-20)
         return spread.div_(scales).round_().to(torch.int8), scales
 
@@ -58,7 +60,7 @@ class CompiledInt8Linear(DotLinear):
     def __init__(self, weight: Tensor, bias: Tensor | None) -> None:
         super().__init__(weight)
         reach = _reach(0)
-        call("weight_reach", reach)
+        call("weight_reach", reach, self.RUN)
         raised, scales = _quantise(weight, reach)
         self._pack(raised, INT8, bias, scales / BLOCK)
 
@@ -67,6 +69,15 @@ class CompiledInt8Linear(DotLinear):
         room = torch.empty(rows * (self._words + 1) + 16, dtype=torch.float32)
         call("product", self._address, x, room, out, rows, finish)
         return out
+
+
+class FineInt8Linear(CompiledInt8Linear):
+    """For decoders, whose answers rounding moves far more than an encoder's.
+
+    Without VNNI, its shorter runs allow larger bytes, and take a sixth longer.
+    """
+
+    RUN = 32
 
 
 class OnednnInt8Linear(FusedLinear):
@@ -109,7 +120,7 @@ def has_onednn_int8(dtype: torch.dtype) -> bool:
 
 def _reach(largest: int) -> Tensor:
     """The `Reach` of int8.h, with a limit on single bytes only."""
-    return torch.tensor([largest, 0, 0], dtype=torch.float32)
+    return torch.tensor([largest, 0, 0, BLOCK], dtype=torch.int32)
 
 
 def _quantise(rows: Tensor, reach: Tensor) -> tuple[Tensor, Tensor]:
@@ -124,6 +135,18 @@ def _quantise(rows: Tensor, reach: Tensor) -> tuple[Tensor, Tensor]:
 def hadamard() -> Tensor:
     pair = torch.tensor([[1.0, 1.0], [1.0, -1.0]])
     return functools.reduce(torch.kron, [pair] * (BLOCK.bit_length() - 1))
+
+
+@functools.cache
+def block_mixing(blocks: int) -> Tensor:
+    """Orthogonal, for any number of blocks: one that has no partner is left as it is."""
+    mixing = torch.eye(blocks)
+    for gap in reversed([1 << bit for bit in range((blocks - 1).bit_length())]):
+        lows = [block for block in range(blocks - gap) if not block & gap]
+        highs = [block + gap for block in lows]
+        low, high = mixing[lows] * 0.5**0.5, mixing[highs] * 0.5**0.5
+        mixing[lows], mixing[highs] = low + high, low - high
+    return mixing
 
 
 def _largest_weight(weight: Tensor) -> int:

@@ -26,7 +26,9 @@ def make_linear(
     """`many_rows` promises hundreds of rows a call."""
     operation = candidates.LINEAR_MANY_ROWS if many_rows else candidates.LINEAR_FEW_ROWS
     if int8:
-        operation = candidates.LINEAR_INT8
+        operation = (
+            candidates.LINEAR_INT8_MANY_ROWS if many_rows else candidates.LINEAR_INT8_FEW_ROWS
+        )
     kernel = choose(operation, Placement(weight.device, weight.dtype), weight)
     return kernel(weight, bias)
 

@@ -1,4 +1,4 @@
-// From floats to bytes, after a Hadamard transform that spreads each outlier over a block.
+// From floats to bytes, after a Hadamard transform that spreads each outlier over its row.
 #include "int8.h"
 
 #include <math.h>
@@ -39,14 +39,51 @@ INLINE void transform(floats block[VECTORS]) {
       }
 }
 
+// The same between a row's blocks, of which one that has no partner is left as it is.
+INLINE void mix_blocks(float *values, int64_t count) {
+  int64_t gap = BLOCK;
+  while (gap < count) gap *= 2;
+  while ((gap /= 2) >= BLOCK)
+    for (int64_t first = 0; first + gap < count; first += 2 * gap)
+      for (int64_t n = first; n < MIN(first + gap, count - gap); n += BLOCK)
+        UNROLLED for (int v = 0; v < VECTORS; v++) {
+          float *low = values + n + v * LANES, *high = low + gap;
+          const floats half = AT(low) * (float)M_SQRT1_2, other = AT(high);
+          AT(low) = half + other * (float)M_SQRT1_2;
+          AT(high) = half - other * (float)M_SQRT1_2;
+        }
+}
+
+// The least difference between two neighbouring bytes' values that keeps all within `reach`.
+INLINE float step_for(const float *values, int64_t count, Reach reach) {
+  floats singles = {0}, pairs = {0}, half_runs = {0};
+  for (int64_t first = 0; first < count; first += reach.run) {
+    floats squares = {0};
+    for (int n = 0; n < reach.run; n += LANES) {
+      const floats sizes = magnitude(AT(values + first + n));
+      singles = larger(singles, sizes);
+      if (reach.pair) pairs = larger(pairs, sizes + partners(sizes, 1));
+      if (reach.half_run) squares += sizes * sizes;
+    }
+    if (!reach.half_run) continue;
+    UNROLLED for (int gap = 1; gap < LANES; gap *= 2)
+      if (gap != 2) squares += partners(squares, gap);
+    half_runs = larger(half_runs, squares);
+  }
+  float step = fmaxf(largest(singles) / reach.single, 1e-20f);
+  if (reach.pair) step = fmaxf(step, largest(pairs) / reach.pair);
+  if (reach.half_run) step = fmaxf(step, sqrtf(largest(half_runs) / (reach.run / 2)) / reach.half_run);
+  return step;
+}
+
 // The transformed row is scale * (byte - 128). Zeros fill its `count` features up to whole blocks.
 void quantise_row(const void *x, int64_t start, uint8_t *restrict bytes, float *scale, int64_t count,
                   Reach reach, int64_t type) {
   const int64_t padded = PIECES(count, BLOCK) * BLOCK;
   float values[padded] __attribute__((aligned(64)));
-  floats singles = {0}, pairs = {0}, half_blocks = {0}, faults = {0};
+  floats faults = {0};
   for (int64_t first = 0; first < padded; first += BLOCK) {
-    floats block[VECTORS], squares = {0};
+    floats block[VECTORS];
     if (first + BLOCK > count) {
       memset(values + first, 0, BLOCK * sizeof(float));
       load(values + first, x, start + first, count - first, type);
@@ -58,22 +95,10 @@ void quantise_row(const void *x, int64_t start, uint8_t *restrict bytes, float *
     }
     transform(block);
     faults += block[0] * 0;  // each result depends on the whole block
-    UNROLLED for (int v = 0; v < VECTORS; v++) {
-      AT(values + first + v * LANES) = block[v];
-      const floats sizes = magnitude(block[v]);
-      singles = larger(singles, sizes);
-      if (reach.pair) pairs = larger(pairs, sizes + partners(sizes, 1));
-      if (reach.half_block) squares += sizes * sizes;
-    }
-    if (!reach.half_block) continue;
-    UNROLLED for (int gap = 1; gap < LANES; gap *= 2)
-      if (gap != 2) squares += partners(squares, gap);
-    half_blocks = larger(half_blocks, squares);
+    UNROLLED for (int v = 0; v < VECTORS; v++) AT(values + first + v * LANES) = block[v];
   }
-  float step = fmaxf(largest(singles) / reach.single, 1e-20f);
-  if (reach.pair) step = fmaxf(step, largest(pairs) / reach.pair);
-  if (reach.half_block) step = fmaxf(step, sqrtf(largest(half_blocks) / (BLOCK / 2)) / reach.half_block);
-  const float inverse = 1 / step;
+  mix_blocks(values, padded);
+  const float step = step_for(values, padded, reach), inverse = 1 / step;
   for (int64_t n = 0; n < padded; n += LANES) store_bytes(bytes + n, AT(values + n) * inverse + 128);
   *scale = step + total(faults);  // bytes hold no NaN, so the scale passes it on
 }

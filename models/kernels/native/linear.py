@@ -67,13 +67,15 @@ class PanelLinear(FusedLinear):
 class DotLinear(FusedLinear):
     """On the instructions that multiply and add all the numbers in a 32-bit word."""
 
+    RUN = 64  # features whose products int8 sums in 16 bits, where there is no VNNI
+
     def _pack(
         self, stored: Tensor, stored_type: int, bias: Tensor | None, scales: Tensor | None = None
     ) -> None:
         """`stored` is [outputs, inputs], with a whole number of words in each row."""
         self._words = stored.shape[1] * stored.element_size() // 4
         padded = self._outputs + -self._outputs % call("product_width")
-        steps = call("product_steps", self._words, stored_type)
+        steps = call("product_steps", self._words, stored_type, self.RUN)
         self.weight = torch.empty(padded, steps, dtype=torch.int32)
         # Kept, because the kernel is given only their addresses.
         self._by_output = torch.zeros(3, padded)
@@ -84,7 +86,7 @@ class DotLinear(FusedLinear):
             starts = own_bias
         else:
             own_scales[: self._outputs] = scales
-        sizes = (self._outputs, self._words, stored_type)
+        sizes = (self._outputs, self._words, stored_type, self.RUN)
         call("pack_words", stored.contiguous(), self.weight, starts, *sizes)
         layer = (self.weight, own_bias, own_scales, starts, self._inputs, *sizes)
         self._layer = np.array([*map(word, layer), TYPES[self._dtype]], np.int64)

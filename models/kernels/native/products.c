@@ -8,27 +8,28 @@
 #define STEP (4 * PANEL)               // bytes: a word of weights for each of them
 #define DEPTH 384                      // words of a row in one pass
 #define STRIPS 32                      // of ROWS rows, in one task
-#define BLOCK_WORDS (BLOCK / 4)
 
 #ifdef HAS_NARROW_SUMS
-// Sums stay in 16 bits for a whole block, which takes two instructions for each word and not three.
-// Rounded, a half block's 32 bytes have a root mean square of at most 31.5. So by Cauchy and
-// Schwarz their products add up to at most 32 * 31.5 * 31.5, which fits. A pair's sum is at most
-// 255 * 128, and so doesn't saturate.
-static const Reach INPUTS = {127, 0, 31}, WEIGHTS = {127, 127, 31};
+// Sums stay in 16 bits for a run of features, which takes two instructions for each word and not
+// three. Rounding adds at most 0.5 to a root mean square. So by Cauchy and Schwarz, the products of
+// half a run add up to at most 32 * 31.5 * 31.5 or 16 * 50.5 * 39.5, which fit. A pair's sum is at
+// most 255 * 128, and so doesn't saturate.
+#define INPUTS(run) ((Reach){127, 0, (run) == BLOCK ? 31 : 50, run})
+#define WEIGHTS(run) ((Reach){127, 127, (run) == BLOCK ? 31 : 39, run})
 #define IS_NARROW(type) ((type) == INT8)
 #else
-static const Reach INPUTS = {127}, WEIGHTS = {127};
+#define INPUTS(run) ((Reach){127, 0, 0, run})
+#define WEIGHTS INPUTS
 #define IS_NARROW(type) 0
 #endif
-// With narrow sums, each block of weights follows a word with the start of its sums.
-#define STEPS(words, type) ((words) + IS_NARROW(type) * (words) / BLOCK_WORDS)
+// With narrow sums, each run of weights follows a word with the start of its sums.
+#define STEPS(words, type, run) ((words) + (IS_NARROW(type) ? 4 * (words) / (run) : 0))
 
 // What stays the same from call to call. In int8, `starts` undoes the 128 that inputs are raised by.
 typedef struct {
   const char *weights;  // [panels, steps, PANEL]
   const float *bias, *scales, *starts;
-  int64_t inputs, outputs, words, stored_type, type;
+  int64_t inputs, outputs, words, stored_type, run, type;
 } Layer;
 
 typedef struct {
@@ -42,13 +43,13 @@ typedef struct {
 typedef struct {
   const char *x, *weights, *ahead;
   const float *starts;
-  int64_t x_stride, start_stride, depth, ahead_step;
+  int64_t x_stride, start_stride, depth, ahead_step, run;
   float *sums;
 } Tile;
 
 int64_t product_width(void) { return PANEL; }
-int64_t product_steps(int64_t words, int64_t type) { return STEPS(words, type); }
-void weight_reach(Reach *reach) { *reach = WEIGHTS; }
+int64_t product_steps(int64_t words, int64_t type, int64_t run) { return STEPS(words, type, run); }
+void weight_reach(Reach *reach, int64_t run) { *reach = WEIGHTS(run); }
 
 // What the 128 of the inputs adds to the sum of one half of `count` words, with its sign turned.
 static int32_t start_of(const uint32_t *raised, int64_t count, int half) {
@@ -60,22 +61,23 @@ static int32_t start_of(const uint32_t *raised, int64_t count, int half) {
 
 // [outputs, words] to [panels, steps, PANEL]. Bytes come raised by 128, as `quantise` gives them.
 void pack_words(const uint32_t *weight, uint32_t *packed, int32_t *starts, int64_t outputs,
-                int64_t words, int64_t type, int64_t threads) {
+                int64_t words, int64_t type, int64_t run, int64_t threads) {
   const uint32_t raised = type == INT8 ? 0x80808080 : 0;
+  const int64_t steps = STEPS(words, type, run), run_words = run / 4;
 #pragma omp parallel for num_threads(threads)
   for (int64_t first = 0; first < outputs; first += PANEL) {
-    uint32_t *panel = packed + first * STEPS(words, type);
-    if (outputs - first < PANEL) memset(panel, 0, STEPS(words, type) * STEP);
-    for (int64_t k = 0; k < words; k += BLOCK_WORDS)  // a cache line of each row
+    uint32_t *panel = packed + first * steps;
+    if (outputs - first < PANEL) memset(panel, 0, steps * STEP);
+    for (int64_t k = 0; k < words; k += run_words)
       for (int64_t n = 0; n < MIN(PANEL, outputs - first); n++) {
         const uint32_t *from = weight + (first + n) * words + k;
-        uint32_t *to = panel + STEPS(k, type) * PANEL + n;
+        uint32_t *to = panel + STEPS(k, type, run) * PANEL + n;
         if (type == INT8) {
-          const int32_t low = start_of(from, BLOCK_WORDS, 0), high = start_of(from, BLOCK_WORDS, 1);
+          const int32_t low = start_of(from, run_words, 0), high = start_of(from, run_words, 1);
           if (IS_NARROW(type)) *to = (uint16_t)low | (uint32_t)high << 16, to += PANEL;
           else starts[first + n] += low + high;
         }
-        for (int64_t at = 0; at < MIN(BLOCK_WORDS, words - k); at++) to[at * PANEL] = from[at] ^ raised;
+        for (int64_t at = 0; at < MIN(run_words, words - k); at++) to[at * PANEL] = from[at] ^ raised;
       }
   }
 }
@@ -83,7 +85,7 @@ void pack_words(const uint32_t *weight, uint32_t *packed, int32_t *starts, int64
 #ifdef HAS_NARROW_SUMS
 INLINE void multiply_narrow(const Tile *t, const int rows) {
   const char *x = t->x, *ahead = t->ahead, *weights = t->weights;
-  const int64_t stride = t->x_stride, ahead_step = t->ahead_step;
+  const int64_t stride = t->x_stride, ahead_step = t->ahead_step, run = t->run;
   float *const wide = t->sums;
   if (!t->start_stride) UNROLLED for (int n = 0; n < rows * VECTORS; n++) AT(wide + n * LANES) = all(0);
   for (const char *end = x + 4 * t->depth; x < end;) {
@@ -92,7 +94,7 @@ INLINE void multiply_narrow(const Tile *t, const int rows) {
       UNROLLED for (int v = 0; v < VECTORS; v++) sums[r][v] = loaded(weights + 4 * v * LANES);
     weights += STEP;
     __builtin_prefetch(ahead += ahead_step, 0, 2);
-    _Pragma("GCC unroll 1") for (const char *stop = x + BLOCK; x < stop; weights += STEP, x += 4) {
+    _Pragma("GCC unroll 1") for (const char *stop = x + run; x < stop; weights += STEP, x += 4) {
       words lanes[VECTORS];
       __builtin_prefetch(ahead += ahead_step, 0, 2);
       UNROLLED for (int v = 0; v < VECTORS; v++) lanes[v] = WORDS_AT(weights + 4 * v * LANES);
@@ -177,11 +179,11 @@ static void multiply_panel(const Product *p, int64_t panel, int64_t top, int64_t
   static __thread float sums[STRIPS * ROWS * PANEL] __attribute__((aligned(64)));
   const Layer *layer = p->layer;
   const int64_t words = layer->words, first = panel * PANEL, strips = PIECES(bottom - top, ROWS);
-  const int64_t depth = PIECES(words, PIECES(words, DEPTH) * BLOCK_WORDS) * BLOCK_WORDS;
+  const int64_t depth = PIECES(words, PIECES(words, DEPTH) * BLOCK / 4) * BLOCK / 4;
   const int64_t element = BYTES(layer->type), type = layer->stored_type;
   for (int64_t k = 0; k < words; k += depth) {
-    Tile tile = {.x_stride = 4 * words, .depth = MIN(depth, words - k)};
-    tile.weights = layer->weights + STEPS(panel * words + k, type) * STEP;
+    Tile tile = {.x_stride = 4 * words, .depth = MIN(depth, words - k), .run = layer->run};
+    tile.weights = layer->weights + STEPS(panel * words + k, type, tile.run) * STEP;
     tile.ahead_step = PIECES(STEP, strips);
     tile.start_stride = k ? PANEL : 0;
     for (int64_t strip = 0; strip < strips; strip++) {
@@ -189,7 +191,7 @@ static void multiply_panel(const Product *p, int64_t panel, int64_t top, int64_t
       const int64_t rows = top + (bottom - top) * (strip + 1) / strips - row;
       const int is_last = k + depth >= words;
       tile.x = p->x + 4 * (row * words + k);
-      tile.ahead = tile.weights + STEPS(tile.depth, type) * (STEP + strip * tile.ahead_step);
+      tile.ahead = tile.weights + STEPS(tile.depth, type, tile.run) * (STEP + strip * tile.ahead_step);
       tile.sums = sums + (depth < words ? (row - top) * PANEL : 0);
       tile.starts = k ? tile.sums : layer->starts + first;
       for (int64_t r = 0; is_last && r < rows; r++)
@@ -216,7 +218,7 @@ void product(const Layer *layer, const void *x, float *room, void *out, int64_t 
 #pragma omp for
       for (int64_t row = 0; row < rows; row++)
         quantise_row(x, row * layer->inputs, bytes + 4 * row * layer->words, room + row,
-                     layer->inputs, INPUTS, layer->type);
+                     layer->inputs, INPUTS(layer->run), layer->type);
     }
     // Taken as they come, so that no core waits for one that another process has slowed.
 #pragma omp for schedule(dynamic) nowait

@@ -11,8 +11,10 @@ from mmbatch.models.kernels.cross_attention import CompiledCrossAttention, Cross
 from mmbatch.models.kernels.gathered import GatheredAttention
 from mmbatch.models.kernels.int8 import (
     CompiledInt8Linear,
+    FineInt8Linear,
     Int8Linear,
     OnednnInt8Linear,
+    block_mixing,
     hadamard,
     has_onednn_int8,
 )
@@ -69,7 +71,7 @@ def test_linear_in_bfloat16(lanes):
             torch.testing.assert_close([one.float() for one in ours], plain, atol=1e-3, rtol=2**-8)
 
 
-@pytest.fixture(params=[CompiledInt8Linear, OnednnInt8Linear, Int8Linear])
+@pytest.fixture(params=[CompiledInt8Linear, FineInt8Linear, OnednnInt8Linear, Int8Linear])
 def int8_kind(request, lanes):
     if request.param is OnednnInt8Linear and not has_onednn_int8(torch.float32):
         pytest.skip("torch lacks oneDNN's int8 product")
@@ -92,13 +94,30 @@ def test_int8_is_close_even_beside_an_outlier(int8_kind, dtype):
         assert (ours - plain).abs().max() < 0.15 * size
 
 
+@pytest.mark.parametrize("features", [576, 1536])
+def test_int8_spreads_an_outlier_beyond_its_block(int8_kind, features):
+    """Within its own block alone, it would leave the other blocks few levels."""
+    x, weight = torch.randn(40, features), torch.randn(64, features) / features**0.5
+    x[:, 70] = 300
+    error = int8_kind(weight, None)(x) - x @ weight.T
+    assert error.square().mean().sqrt() < 0.023 * x.square().mean().sqrt()
+
+
 def test_int8_sums_do_not_overflow_where_inputs_equal_weights(int8_kind):
     """That makes each sum as large as it can be. Rows are given as they are once transformed."""
     places = torch.arange(1600)
-    rows = [places >= 0, places < 2, places % 4 < 2, places % 4 > 1, places < 64, places % 64 < 9]
+    rows = [
+        places >= 0,
+        places < 2,
+        places % 4 < 2,
+        places % 4 > 1,
+        places < 32,
+        places < 64,
+        places % 64 < 9,
+    ]
     rows = torch.stack(rows).float()
     rows = torch.cat([rows, -rows, rows * torch.randn(1600), rows * torch.randn(1600).sign()])
-    x = (rows.unflatten(1, (-1, 64)) @ hadamard()).flatten(1)
+    x = (block_mixing(25).T @ rows.unflatten(1, (-1, 64)) @ hadamard()).flatten(1)
     x /= x.norm(dim=1, keepdim=True)
     torch.testing.assert_close(int8_kind(x, None)(x), x @ x.T, atol=0.02, rtol=0)
 

@@ -71,7 +71,7 @@ def kernels_on(monkeypatch):
         for operation, subject in [
             (candidates.LINEAR_FEW_ROWS, weight),
             (candidates.LINEAR_MANY_ROWS, weight),
-            (candidates.LINEAR_INT8, weight),
+            (candidates.LINEAR_INT8_MANY_ROWS, weight),
             (candidates.ENCODER_ATTENTION, head_size),
             (candidates.PAGED_ATTENTION, head_size),
             (candidates.ROWWISE, None),
