@@ -30,7 +30,9 @@ class Int8Linear(Linear):
     def __init__(self, weight: Tensor, bias: Tensor | None) -> None:
         self._outputs = len(weight)
         self._hadamard = hadamard().to(weight.device)
-        self._mixing = block_mixing(math.ceil(weight.shape[1] / BLOCK)).to(weight.device)
+        blocks = math.ceil(weight.shape[1] / BLOCK)
+        self._signs = signs(blocks).to(weight.device)
+        self._mixing = block_mixing(blocks).to(weight.device)
         rounded, scales = self._quantise(weight, _largest_weight(weight))
         self._scales = scales.flatten() / BLOCK
         super().__init__(F.pad(rounded, (0, 0, 0, -len(weight) % OUTPUT_ALIGNMENT)), bias)
@@ -49,7 +51,7 @@ class Int8Linear(Linear):
 
     def _quantise(self, rows: Tensor, largest: int) -> tuple[Tensor, Tensor]:
         blocks = F.pad(rows.float(), (0, -rows.shape[1] % BLOCK)).unflatten(1, (-1, BLOCK))
-        spread = (self._mixing @ blocks @ self._hadamard).flatten(1)
+        spread = (self._mixing @ (blocks * self._signs) @ self._hadamard).flatten(1)
         scales = (spread.abs().amax(1, keepdim=True) / largest).clamp_(min=1e-20)
         return spread.div_(scales).round_().to(torch.int8), scales
 
@@ -135,6 +137,13 @@ def _quantise(rows: Tensor, reach: Tensor) -> tuple[Tensor, Tensor]:
 def hadamard() -> Tensor:
     pair = torch.tensor([[1.0, 1.0], [1.0, -1.0]])
     return functools.reduce(torch.kron, [pair] * (BLOCK.bit_length() - 1))
+
+
+def signs(blocks: int) -> Tensor:
+    """[blocks, BLOCK]. Without them, the transform would make an outlier of a row's mean."""
+    by_feature = [(-1) ** (feature & feature >> 3).bit_count() for feature in range(BLOCK)]
+    by_block = [(-1) ** (block * block * 2654435761 >> 31 & 1) for block in range(blocks)]
+    return torch.outer(torch.tensor(by_block), torch.tensor(by_feature)).float()
 
 
 @functools.cache

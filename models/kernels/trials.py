@@ -8,7 +8,7 @@ from torch import Tensor
 
 from mmbatch.models.hardware import Placement
 from mmbatch.models.kernels.attention import EncoderAttention
-from mmbatch.models.kernels.int8 import hadamard
+from mmbatch.models.kernels.int8 import hadamard, signs
 from mmbatch.models.kernels.linear import Linear
 from mmbatch.models.kernels.paged import (
     CAUSAL,
@@ -38,7 +38,7 @@ def linear(kernel: type[Linear], placement: Placement) -> Tensor:
     narrow sum.
     """
     noise = _Noise(placement)
-    transform = hadamard().to(placement.device, placement.dtype)
+    transform = (hadamard() * signs(1)).to(placement.device, placement.dtype)
     weight = noise(48, 64).sign() @ transform / 32
     x = noise(45, 64).sign() @ transform / 32
     layer = kernel(weight, noise(48).sign() / 4)

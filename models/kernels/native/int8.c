@@ -24,6 +24,16 @@ INLINE floats partners(floats values, const int gap) {
 #endif
 }
 
+// Turns some features' signs, as `signs` in int8.py does.
+INLINE void scramble(floats block[VECTORS], uint32_t number) {
+  const uint32_t own = number * number * 2654435761u;
+  UNROLLED for (int v = 0; v < VECTORS; v++) {
+    const words feature = (words)lane_numbers() + v * LANES, both = feature & feature >> 3;
+    const words turned = (both ^ both >> 1 ^ both >> 2) << 31 ^ (own & 0x80000000);
+    block[v] = (floats)((words)block[v] ^ turned);
+  }
+}
+
 // The block's sums and differences, by butterflies within the vectors and then between them.
 INLINE void transform(floats block[VECTORS]) {
   UNROLLED for (int gap = 1; gap < LANES; gap *= 2) {
@@ -93,6 +103,7 @@ void quantise_row(const void *x, int64_t start, uint8_t *restrict bytes, float *
     } else {
       UNROLLED for (int v = 0; v < VECTORS; v++) block[v] = vector_at(x, start + first + v * LANES, BFLOAT16);
     }
+    scramble(block, first / BLOCK);
     transform(block);
     faults += block[0] * 0;  // each result depends on the whole block
     UNROLLED for (int v = 0; v < VECTORS; v++) AT(values + first + v * LANES) = block[v];

@@ -17,6 +17,7 @@ from mmbatch.models.kernels.int8 import (
     block_mixing,
     hadamard,
     has_onednn_int8,
+    signs,
 )
 from mmbatch.models.kernels.linear import Linear
 from mmbatch.models.kernels.native import attention, build
@@ -79,7 +80,7 @@ def int8_kind(request, lanes):
 
 
 @pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])
-def test_int8_is_close_even_beside_an_outlier(int8_kind, dtype):
+def test_int8_is_close_even_with_a_mean_and_an_outlier(int8_kind, dtype):
     for rows, inputs, outputs in [(1, 7, 5), (33, 200, 296), (200, 1700, 70)]:
         x, residual = (torch.randn(rows, size).add_(1).to(dtype) for size in (inputs, outputs))
         weight = (torch.randn(outputs, inputs) / inputs**0.5).to(dtype)
@@ -117,7 +118,7 @@ def test_int8_sums_do_not_overflow_where_inputs_equal_weights(int8_kind):
     ]
     rows = torch.stack(rows).float()
     rows = torch.cat([rows, -rows, rows * torch.randn(1600), rows * torch.randn(1600).sign()])
-    x = (block_mixing(25).T @ rows.unflatten(1, (-1, 64)) @ hadamard()).flatten(1)
+    x = (block_mixing(25).T @ rows.unflatten(1, (-1, 64)) @ hadamard() * signs(25)).flatten(1)
     x /= x.norm(dim=1, keepdim=True)
     torch.testing.assert_close(int8_kind(x, None)(x), x @ x.T, atol=0.02, rtol=0)
 
