@@ -10,6 +10,7 @@ from mmbatch.models.hardware import Placement
 from mmbatch.models.kernels.candidates import COMPILED_TYPES, Candidate, Operation
 from mmbatch.models.kernels.native.calls import TYPES, call
 from mmbatch.models.kernels.selection import choose
+from mmbatch.models.kernels.trials import Noise
 
 WIDTH_STEP = 64  # the most features that the compiled kernel takes at once
 
@@ -70,11 +71,7 @@ def make_cross_attention(key: Tensor, value: Tensor, value_bias: Tensor) -> Cros
 
 
 def _trial(kernel: type[CrossAttention], placement: Placement) -> Tensor:
-    generator = torch.Generator().manual_seed(0)
-
-    def drawn(*shape: int) -> Tensor:
-        return torch.randn(shape, generator=generator).to(placement.device, placement.dtype)
-
+    drawn = Noise(placement)
     attention = kernel(drawn(4, 32, 128) / 8, drawn(4, 32, 128) / 8, drawn(128) / 8)
     return attention(drawn(4, 128), drawn(2, 301, 128))
 

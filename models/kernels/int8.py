@@ -93,9 +93,10 @@ class OnednnInt8Linear(FusedLinear):
         self.bias = torch.zeros_like(scales) if bias is None else bias.float()
         self._scales = scales / BLOCK
         self._zero_points = torch.zeros(self._outputs, dtype=torch.int64)
+        self._input_reach = _reach(LARGEST_INPUT)
 
     def _product(self, x: Tensor, finish: int, out: Tensor) -> Tensor:
-        raised, scales = _quantise(x, _reach(LARGEST_INPUT))
+        raised, scales = _quantise(x, self._input_reach)
         products = torch.ops.onednn.qlinear_pointwise(
             raised,
             1.0,  # the input's scale: `rescale` applies each row's own

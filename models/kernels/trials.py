@@ -21,7 +21,7 @@ from mmbatch.models.kernels.paged import (
 from mmbatch.models.kernels.rowwise import Rotation, Rowwise
 
 
-class _Noise:
+class Noise:
     """The same numbers for every kernel."""
 
     def __init__(self, placement: Placement) -> None:
@@ -37,7 +37,7 @@ def linear(kernel: type[Linear], placement: Placement) -> Tensor:
     """On numbers that int8 holds exactly once they are transformed, and that would overflow a
     narrow sum.
     """
-    noise = _Noise(placement)
+    noise = Noise(placement)
     transform = (hadamard() * signs(1)).to(placement.device, placement.dtype)
     weight = noise(48, 64).sign() @ transform / 32
     x = noise(45, 64).sign() @ transform / 32
@@ -48,12 +48,12 @@ def linear(kernel: type[Linear], placement: Placement) -> Tensor:
 def encoder_attention(
     kernel: type[EncoderAttention], placement: Placement, head_size: int
 ) -> Tensor:
-    qkv = _Noise(placement)(2, 150, 3, 2, head_size).permute(2, 0, 3, 1, 4)
+    qkv = Noise(placement)(2, 150, 3, 2, head_size).permute(2, 0, 3, 1, 4)
     return kernel()(*qkv)
 
 
 def rowwise(kernel: type[Rowwise], placement: Placement) -> Tensor:
-    noise = _Noise(placement)
+    noise = Noise(placement)
     steps = kernel()
     x = steps.normalise(noise(10, 72), noise(72), 0.5)
     steps.rotate_(x[:, None], Rotation(noise(10, 24), noise(10, 24)))
@@ -71,7 +71,7 @@ def paged_attention(
     head_size: int,
 ) -> Tensor:
     """One step with all that a kernel may treat apart, under two forms of attention."""
-    noise = _Noise(placement)
+    noise = Noise(placement)
     index = _mixed_step(block_tokens)
     blocks = int(index.block_table.max()) + 1
     cache = KVCache(blocks, block_tokens, (1, kv_heads, head_size), placement)
