@@ -96,7 +96,7 @@ def _in_own_process(rows: Path) -> tuple[float, float]:
 
 
 def scan_and_order(path: str) -> None:
-    """Prints rows a second up to the first shard, and the peak resident MiB."""
+    """Prints rows a second up to the first parcel, and the peak resident MiB."""
     started = time.perf_counter()
     job = Job(input=path, model="none", prompt=PROMPT)
     rows, columns = open_input(job, None)
@@ -104,7 +104,7 @@ def scan_and_order(path: str) -> None:
     progress = ProgressDisplay(enabled=False)
     ingestion = Ingestion(Ledger(), RequestQueue(), kept, RunStats(started), progress)
     ingestion.run(rows, make_scanner(job, rows, columns, {}), None)
-    assert ingestion.queue.next_shard(8)
+    assert ingestion.queue.next_parcel(8)
     status = dict(line.split(":") for line in Path("/proc/self/status").read_text().splitlines())
     print(
         ingestion.ledger.row_count / (time.perf_counter() - started),

@@ -30,7 +30,7 @@ if TYPE_CHECKING:
     from mmbatch.models.families.base import Family
 
 SHIPMENT_BYTES = 64 << 20
-"""Once a shard's processed items pass this, its other requests are deferred."""
+"""Once a parcel's processed items pass this, its other requests are deferred."""
 
 BackendName = Literal["engine", "transformers", "server"]
 Layouts = dict[Item, ItemLayout]
@@ -150,7 +150,7 @@ class StoreLookup:
 
 
 @dataclass(frozen=True)
-class Shard:
+class Parcel:
     """Requests to prepare. Each of their items has a layout or its content, never both."""
 
     requests: list[Request]
@@ -161,7 +161,7 @@ class Shard:
 
 @dataclass
 class Prepared:
-    """A shard on its way. Each request is in one of `handoffs`, `failures` and `deferred`."""
+    """A parcel on its way. Each request is in one of `handoffs`, `failures` and `deferred`."""
 
     handoffs: Handoffs = field(default_factory=dict)
     failures: dict[RequestHash, Answer] = field(default_factory=dict)
@@ -205,14 +205,14 @@ class Preparer(Protocol):
     def expect_media(self) -> None:
         """Loads what only items that come as content need. Otherwise the first of them does."""
 
-    def prepare(self, shard: Shard) -> Prepared:
+    def prepare(self, parcel: Parcel) -> Prepared:
         """Decodes and processes the items that come as content, and lays out the prompts."""
 
     def close(self) -> None: ...
 
 
 class Backend(Protocol):
-    """The stages of a model worker. Each shard passes `look_up`, `encode` and `generate`."""
+    """The stages of a model worker. Each parcel passes `look_up`, `encode` and `generate`."""
 
     def hardware(self) -> Hardware: ...
 

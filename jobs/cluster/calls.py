@@ -10,10 +10,10 @@ from mmbatch.pipeline.protocol import (
     Handoffs,
     Hardware,
     Layouts,
+    Parcel,
     Prepared,
     Preparer,
     Setup,
-    Shard,
     StoreLookup,
 )
 from mmbatch.pipeline.request import Item
@@ -61,11 +61,11 @@ class DecodeClient:
     def expect_media(self) -> Pending[None]:
         return self.cluster.submit(self.setup, None, expect_media)
 
-    def prepare(self, shard: Shard) -> Pending[Prepared]:
-        return self.cluster.submit(self.setup, None, prepare, shard)
+    def prepare(self, parcel: Parcel) -> Pending[Prepared]:
+        return self.cluster.submit(self.setup, None, prepare, parcel)
 
     def layouts(self, prepared: Pending[Prepared]) -> Pending[Layouts]:
-        """Taken where the shard lies, so that its pixels don't come to the driver."""
+        """Taken where the parcel lies, so that its pixels don't come to the driver."""
         return self.cluster.submit_after(self.setup, prepared.worker, layouts, prepared)
 
 
@@ -101,8 +101,8 @@ def expect_media(preparer: Preparer) -> None:
     preparer.expect_media()
 
 
-def prepare(preparer: Preparer, shard: Shard) -> Prepared:
-    return preparer.prepare(shard)
+def prepare(preparer: Preparer, parcel: Parcel) -> Prepared:
+    return preparer.prepare(parcel)
 
 
 def layouts(preparer: Preparer, prepared: Prepared) -> Layouts:

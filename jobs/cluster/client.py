@@ -139,7 +139,7 @@ class DaskCluster:
         return Place(worker.number, setup.engine.replicas or 1)
 
     def _started(self, setup: Setup, workers: list[Worker]) -> list[Worker]:
-        """Those that have built their stage. A shard at a new one would hold up all behind it."""
+        """Those that have built their stage. A parcel at a new one would hold up all behind it."""
         self._first_calls = {
             worker: self._first_calls.get(worker) or self._send(setup, worker, ready)
             for worker in workers

@@ -30,7 +30,7 @@ def bottleneck(stats: RunStats, job: Job, decode_workers: int) -> dict[str, Any]
 def _seconds_by_stage(stats: RunStats) -> dict[str, float]:
     """Stages overlap, so each second of the run goes to the one that the run was waiting for.
 
-    While shards flow, that is what the replicas did: encode, generate, or wait for a shard.
+    While parcels flow, that is what the replicas did: encode, generate, or wait for a parcel.
     """
     at_work = stats.seconds
     feeding = _feeding_seconds(stats)
@@ -70,7 +70,7 @@ def _decode_advice(stats: RunStats, job: Job, decode_workers: int) -> str:
         return "Leave out `scheduler: inline`, so that media is decoded while the model works."
     if stats.seconds["decode"] < BUSY_DECODERS * decode_workers * _feeding_seconds(stats):
         return (
-            "The decode workers had time to spare, so the model waited for shards on their way. "
+            "The decode workers had time to spare, so the model waited for parcels on their way. "
             "Lower `image.max_pixels`, or give media as files and not as cells."
         )
     if job.scheduler:

@@ -28,7 +28,7 @@ from mmbatch.pipeline.stages.forecast import Forecast, Measured
 from mmbatch.pipeline.stages.ordering import RequestQueue
 
 PLAN_VERSION = 1
-SHARD_ITEMS = 64
+PARCEL_ITEMS = 64
 ROWS_TRIED = 8  # for the first prompt
 WORTH_ADVICE = 0.05  # of the tokens to compute
 COSTLY_TOKENS = {"image": 2_000, "video": 8_000}  # of one item
@@ -68,7 +68,7 @@ class _DryRun:
         ingestion.run(self._checked.rows, self._checked.scanner(settings), job.limit)
         backend_reason = self._settle_backend(tuple(sorted(ingestion.modalities)))
         counts = self._stats.counts
-        while requests := self._queue.next_shard(SHARD_ITEMS):
+        while requests := self._queue.next_parcel(PARCEL_ITEMS):
             for measured in self._forecast.measure(requests, self._queue.content):
                 self._record(measured)
             done = counts["rows_answered"] + counts["rows_failed"]

@@ -90,7 +90,7 @@ def load_model(
 def load_processor_if_needed(
     cluster: Cluster, setup: Setup, dispatcher: Dispatcher, first_items: list[Item]
 ) -> None:
-    """The first request shows whether the store is warm. A wrong guess only delays a shard."""
+    """The first request shows whether the store is warm. A wrong guess only delays a parcel."""
     if setup.backend != "engine" or not first_items:
         return
 

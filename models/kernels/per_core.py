@@ -11,7 +11,7 @@ from torch import Tensor
 from mmbatch.models.hardware import Placement
 
 T = TypeVar("T")
-MOST_CORES = 4  # with more, a shard has too few tiles to go round
+MOST_CORES = 4  # with more, a parcel has too few tiles to go round
 
 
 def map_groups(

@@ -65,7 +65,7 @@ class PlainBackend(DeviceBackend):
         super().reset(halvings)
 
     def look_up(self, items: list[Item]) -> StoreLookup:
-        """Without keys, the shard's rows are prepared whole."""
+        """Without keys, the parcel's rows are prepared whole."""
         self._use_device()  # a proof runs the model
         modalities = sorted({item.modality for item in items})
         lacking = [modality for modality in modalities if not self._takes_embeddings(modality)]

@@ -6,18 +6,18 @@ from mmbatch.models.inputs.layout import ItemKey, Prompt
 from mmbatch.pipeline.plain.embed import lays_out_alike
 from mmbatch.pipeline.plain.prepare import PlainPreparer
 from mmbatch.pipeline.plain.proofs import Proofs, plain_keys
-from mmbatch.pipeline.protocol import Prepared, Setup, Shard
+from mmbatch.pipeline.protocol import Parcel, Prepared, Setup
 from mmbatch.pipeline.request import Answer, Item, Request
 from mmbatch.pipeline.stages.forecast import Forecast, PrepareWithoutArrays
 
 
 class _PreparerWithoutArrays(PlainPreparer, PrepareWithoutArrays):
-    def prepare(self, shard: Shard) -> Prepared:
+    def prepare(self, parcel: Parcel) -> Prepared:
         """Nothing is shipped, so what would be deferred is prepared at once."""
-        whole = Prepared(keys=shard.keys)
-        requests = shard.requests
+        whole = Prepared(keys=parcel.keys)
+        requests = parcel.requests
         while requests:
-            part = super().prepare(Shard(requests, shard.keys, shard.layouts, shard.contents))
+            part = super().prepare(Parcel(requests, parcel.keys, parcel.layouts, parcel.contents))
             whole.handoffs |= part.handoffs
             whole.failures |= part.failures
             whole.shipped |= part.shipped

@@ -11,7 +11,7 @@ from mmbatch.models.families.plain import PlainFamily
 from mmbatch.models.inputs.layout import ItemKey, Prompt, check_fits
 from mmbatch.models.inputs.message import Message
 from mmbatch.models.inputs.plain_chat import DecodedItem
-from mmbatch.pipeline.protocol import SHIPMENT_BYTES, Prepared, Shard
+from mmbatch.pipeline.protocol import SHIPMENT_BYTES, Parcel, Prepared
 from mmbatch.pipeline.request import Answer, Item, Request, RequestHash
 from mmbatch.pipeline.stages.handoff import Handoff
 from mmbatch.pipeline.stages.prepare import PrepareStage, item_cause
@@ -25,24 +25,24 @@ class PreparedRows(Prepared):
 class PlainPreparer(PrepareStage):
     family: PlainFamily
 
-    def prepare(self, shard: Shard) -> Prepared:
-        """The replica gives a shard keys only if the model takes all its items' embeddings."""
-        if shard.keys or not any(request.media() for request in shard.requests):
-            return super().prepare(shard)
+    def prepare(self, parcel: Parcel) -> Prepared:
+        """The replica gives a parcel keys only if the model takes all its items' embeddings."""
+        if parcel.keys or not any(request.media() for request in parcel.requests):
+            return super().prepare(parcel)
         started = time.perf_counter()
         prepared = PreparedRows()
         decoded: dict[Item, DecodedItem | str] = {}  # or why it can't be
         uses: Counter[Item] = Counter()
-        for request in shard.requests:
+        for request in parcel.requests:
             uses.update(request.distinct_items())
-        for request in shard.requests:
+        for request in parcel.requests:
             items = request.distinct_items()
             is_full = sum(map(len, prepared.inputs.values())) > SHIPMENT_BYTES
-            # An item comes without content while another shard takes it to the store.
-            if is_full or not all(item in shard.contents for item in items):
+            # An item comes without content while another parcel takes it to the store.
+            if is_full or not all(item in parcel.contents for item in items):
                 prepared.deferred.append(request.hash)
                 continue
-            failure = self._decode_items(request, shard, decoded, prepared)
+            failure = self._decode_items(request, parcel, decoded, prepared)
             failure = failure or self._add_row(request, decoded, prepared)
             if failure:
                 prepared.failures[request.hash] = failure
@@ -56,14 +56,14 @@ class PlainPreparer(PrepareStage):
     def _decode_items(
         self,
         request: Request,
-        shard: Shard,
+        parcel: Parcel,
         decoded: dict[Item, DecodedItem | str],
         prepared: Prepared,
     ) -> Answer | None:
         for item, column in request.media():
             if item not in decoded:
                 try:
-                    media = self._decode(item, shard.contents[item])
+                    media = self._decode(item, parcel.contents[item])
                     decoded[item] = DecodedItem(item.modality, media)
                     prepared.decoded.append(item)
                 except Exception as error:  # a decoder may raise anything

@@ -1,4 +1,4 @@
-"""A server as a `Backend`. In place of a store, it holds the files of the shards on their way."""
+"""A server as a `Backend`. In place of a store, it holds the files of the parcels on their way."""
 
 import asyncio
 import json

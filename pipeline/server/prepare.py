@@ -10,7 +10,7 @@ from mmbatch.models.inputs.layout import ItemLayout
 from mmbatch.models.inputs.processed import Processed
 from mmbatch.pipeline.media.content import Content, check_unchanged
 from mmbatch.pipeline.media.isolated import DECODER
-from mmbatch.pipeline.protocol import SHIPMENT_BYTES, Prepared, Setup, Shard
+from mmbatch.pipeline.protocol import SHIPMENT_BYTES, Parcel, Prepared, Setup
 from mmbatch.pipeline.request import Answer, Item, Request, View
 from mmbatch.pipeline.server import media
 from mmbatch.pipeline.server.media import Upload
@@ -34,13 +34,13 @@ class ServerPreparer:
     def expect_media(self) -> None:
         DECODER.start()
 
-    def prepare(self, shard: Shard) -> Prepared:
+    def prepare(self, parcel: Parcel) -> Prepared:
         started = time.perf_counter()
-        prepared = Prepared(keys=shard.keys)
-        unread = dict(shard.contents)
+        prepared = Prepared(keys=parcel.keys)
+        unread = dict(parcel.contents)
         causes: dict[Item, str] = {}
         shipped_bytes = 0
-        for request in shard.requests:
+        for request in parcel.requests:
             items = [item for item in request.distinct_items() if item in unread]
             if items and shipped_bytes > SHIPMENT_BYTES:
                 prepared.deferred.append(request.hash)

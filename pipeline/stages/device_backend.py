@@ -34,7 +34,7 @@ class DeviceBackend:
     def __init__(self, setup: Setup, gpu: int) -> None:
         """`gpu` counts the GPUs that this process sees."""
         self._placement = choose_placement(setup.device, setup.precision, gpu)
-        self._pins: list[bytes] = []  # of shards that have reached the last stage
+        self._pins: list[bytes] = []  # of parcels that have reached the last stage
         self._obstacle = setup.obstacle
         self._use_device()
 

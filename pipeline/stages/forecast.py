@@ -22,7 +22,7 @@ from mmbatch.pipeline.engine.scheduler import Scheduler
 from mmbatch.pipeline.engine.sequence import Sequence
 from mmbatch.pipeline.keys import Digest, hash_fields
 from mmbatch.pipeline.media.content import Content
-from mmbatch.pipeline.protocol import Layouts, Prepared, Setup, Shard
+from mmbatch.pipeline.protocol import Layouts, Parcel, Prepared, Setup
 from mmbatch.pipeline.request import Answer, Item, Request, distinct_items
 from mmbatch.pipeline.scratch import DistinctCounter
 from mmbatch.pipeline.stages.handoff import Handoff
@@ -40,7 +40,7 @@ class Measured(NamedTuple):
     passes: int = 1  # how often the prompt is computed
 
 
-class _PreparedShard(NamedTuple):
+class _PreparedParcel(NamedTuple):
     prepared: Prepared
     layouts: Layouts  # of every item that could be read
     hits: set[Item]
@@ -130,7 +130,7 @@ class Forecast:
             states = StatePool(sizes.max_sequences, sizes.useful_snapshots())
         return Scheduler(pool, block_tokens, *sizes, frozenset(), states)
 
-    def _prepare(self, requests: list[Request], content_of: ContentOf) -> _PreparedShard:
+    def _prepare(self, requests: list[Request], content_of: ContentOf) -> _PreparedParcel:
         items = distinct_items(requests)
         keys = self._keys_of(items)
         stored = self._store.layouts(keys.values()) if self._store else {}
@@ -147,10 +147,10 @@ class Forecast:
                 self._prepare_stage.note_cost(item.modality, stored[key])
             else:
                 contents[item] = content_of(item.digest)
-        prepared = self._prepare_stage.prepare(Shard(requests, keys, layouts, contents))
+        prepared = self._prepare_stage.prepare(Parcel(requests, keys, layouts, contents))
         self._recent.update(prepared.shipped)
         hits = {item for item, key in keys.items() if key in stored}
-        return _PreparedShard(prepared, layouts | prepared.shipped_layouts(), hits)
+        return _PreparedParcel(prepared, layouts | prepared.shipped_layouts(), hits)
 
     def _keys_of(self, items: list[Item]) -> dict[Item, ItemKey]:
         return {item: self._keys(item.modality, item.identity) for item in items}
@@ -191,7 +191,7 @@ class Forecast:
         return prompt
 
     def _schedule_arrived(self) -> None:
-        """A shard's rows wait together, as in a run, so the scheduler sees where they part."""
+        """A parcel's rows wait together, as in a run, so the scheduler sees where they part."""
         self._scheduler.waiting += self._arrived
         self._arrived = []
         while len(self._scheduler):

@@ -69,7 +69,7 @@ class _OpenRequest(NamedTuple):
 
 
 class GenerateStage:
-    """Requests stay in the engine between calls, so a batch never drains at a shard's end."""
+    """Requests stay in the engine between calls, so a batch never drains at a parcel's end."""
 
     def __init__(
         self,

@@ -12,14 +12,14 @@ from mmbatch.pipeline.media.content import Content
 from mmbatch.pipeline.request import Item, Request
 from mmbatch.pipeline.scratch import Appender, scratch_database
 
-SHARD_REQUESTS = 256
-SHARD_BYTES = 64 << 20
+PARCEL_REQUESTS = 256
+PARCEL_BYTES = 64 << 20
 PIECE_BYTES = 256 << 20  # SQLite holds no value over 1 GB
 REMEMBERED_CONTENTS = 1_000_000
 
 
 class RequestQueue:
-    """Filled in one pass over the input, sealed, then read in shards by any number of threads.
+    """Filled in one pass over the input, sealed, then read in parcels by any number of threads.
 
     Filling only appends to a file, which is then sorted, so memory does not grow with the input.
     Bytes from cells are copied there; media files are read where they are.
@@ -100,23 +100,23 @@ class RequestQueue:
             assert fallback
             return fallback
 
-    def next_shard(self, most_items: int, enough_requests: int = SHARD_REQUESTS) -> list[Request]:
-        """The next requests in order. A shard ends where a new item begins, if it can."""
+    def next_parcel(self, most_items: int, enough_requests: int = PARCEL_REQUESTS) -> list[Request]:
+        """The next requests in order. A parcel ends where a new item begins, if it can."""
         with self._lock:
-            shard: list[Request] = []
+            parcel: list[Request] = []
             items: set[Item] = set()
             size = 0
-            while self._next and len(shard) < SHARD_REQUESTS:
+            while self._next and len(parcel) < PARCEL_REQUESTS:
                 new = set(self._next.distinct_items()) - items
                 size += sum(self._size(item.digest) for item in new)
-                if shard and new and (len(items) >= most_items or size > SHARD_BYTES):
+                if parcel and new and (len(items) >= most_items or size > PARCEL_BYTES):
                     break
-                if len(shard) >= enough_requests and (new or not items):
+                if len(parcel) >= enough_requests and (new or not items):
                     break
-                shard.append(self._next)
+                parcel.append(self._next)
                 items |= new
                 self._next = next(self._sorted, None)
-            return shard
+            return parcel
 
     def close(self) -> None:
         with self._lock:

@@ -12,7 +12,7 @@ from mmbatch.models.inputs.processed import Processed
 from mmbatch.pipeline.answers.line_settings import template_options
 from mmbatch.pipeline.media.content import Content, check_unchanged
 from mmbatch.pipeline.media.isolated import DECODER
-from mmbatch.pipeline.protocol import SHIPMENT_BYTES, Prepared, Setup, Shard
+from mmbatch.pipeline.protocol import SHIPMENT_BYTES, Parcel, Prepared, Setup
 from mmbatch.pipeline.request import Answer, Item, Request
 from mmbatch.pipeline.stages.handoff import Handoff
 
@@ -22,22 +22,22 @@ class _ItemFailure(NamedTuple):
     cause: str
 
 
-class _ShardWork:
-    """What has become of a shard's items so far."""
+class _ParcelWork:
+    """What has become of a parcel's items so far."""
 
-    def __init__(self, shard: Shard) -> None:
-        self.shard = shard
+    def __init__(self, parcel: Parcel) -> None:
+        self.parcel = parcel
         self.processed: dict[Item, Processed] = {}
         self.failures: dict[Item, _ItemFailure] = {}
         self.processed_bytes = 0
 
     def needs_decoding(self, item: Item) -> bool:
         is_tried = item in self.processed or item in self.failures
-        return item in self.shard.contents and not is_tried
+        return item in self.parcel.contents and not is_tried
 
     def laid_out(self, item: Item) -> LaidOutItem:
-        layout = self.shard.layouts.get(item) or self.processed[item].layout
-        return LaidOutItem(item.modality, self.shard.keys[item], layout)
+        layout = self.parcel.layouts.get(item) or self.processed[item].layout
+        return LaidOutItem(item.modality, self.parcel.keys[item], layout)
 
 
 class PrepareStage:
@@ -66,14 +66,14 @@ class PrepareStage:
                 gc.enable()
         self._takes_media = True
 
-    def prepare(self, shard: Shard) -> Prepared:
+    def prepare(self, parcel: Parcel) -> Prepared:
         """Only items of rows that can be answered are shipped, and no more than a cap of bytes."""
-        if shard.contents:
-            self.expect_media()  # before the clock starts, since a shard's seconds set the pace
+        if parcel.contents:
+            self.expect_media()  # before the clock starts, since a parcel's seconds set the pace
         started = time.perf_counter()
-        prepared = Prepared(keys=shard.keys)
-        work = _ShardWork(shard)
-        for request in shard.requests:
+        prepared = Prepared(keys=parcel.keys)
+        work = _ParcelWork(parcel)
+        for request in parcel.requests:
             items = request.distinct_items()
             if work.processed_bytes > SHIPMENT_BYTES and any(map(work.needs_decoding, items)):
                 prepared.deferred.append(request.hash)
@@ -93,7 +93,7 @@ class PrepareStage:
     def close(self) -> None:
         """The decoder's process is kept for the next run."""
 
-    def _hand_off(self, request: Request, work: _ShardWork) -> Handoff | Answer:
+    def _hand_off(self, request: Request, work: _ParcelWork) -> Handoff | Answer:
         messages = []
         least_tokens = 0
         try:
@@ -123,10 +123,10 @@ class PrepareStage:
     def _template_options(self, request: Request) -> dict[str, Any]:
         return template_options(request.options, self._setup.answering[request.task])
 
-    def _decode_and_process(self, item: Item, work: _ShardWork) -> None:
+    def _decode_and_process(self, item: Item, work: _ParcelWork) -> None:
         stage = "decode"
         try:
-            media = self._decode(item, work.shard.contents[item])
+            media = self._decode(item, work.parcel.contents[item])
             stage = "process"
             work.processed[item] = self._process(item.modality, media)
             work.processed_bytes += work.processed[item].size

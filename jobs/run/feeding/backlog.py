@@ -28,10 +28,10 @@ class Backlog:
     def has_more(self) -> bool:
         return bool(self._returned or self._suspects or self.queue.has_more)
 
-    def next_shard(self, most_items: int, enough_requests: int) -> list[Request]:
+    def next_parcel(self, most_items: int, enough_requests: int) -> list[Request]:
         with self._lock:
             if not self._returned:
-                return self.queue.next_shard(most_items, enough_requests)
+                return self.queue.next_parcel(most_items, enough_requests)
             # As many requests as items: their sizes are no longer known.
             count = min(most_items, len(self._returned))
             return [self._returned.popleft() for _ in range(count)]

@@ -12,7 +12,7 @@ ITEMS_PER_WORKER = 32  # fewer would not pay for its start
 CORES_PER_WORKER_ON_CPU = 16
 MEASURED_SECONDS = 2.0  # for each replica, before each decision
 BUSY_ENOUGH = 0.95
-HEADROOM = 1.25  # shards differ, and shipping them takes a worker's time too
+HEADROOM = 1.25  # parcels differ, and shipping them takes a worker's time too
 
 
 class DecodePool:

@@ -14,7 +14,7 @@ from mmbatch.pipeline.protocol import Encoded, Generated, Hardware, StoreLookup
 
 
 class Fed(NamedTuple):
-    """One round of a feeder, by `time.perf_counter`. Its replica worked, or waited for shards."""
+    """One round of a feeder, by `time.perf_counter`. Its replica worked, or waited for parcels."""
 
     started: float
     ended: float

@@ -1,4 +1,4 @@
-"""Takes shards through look-up, prepare, encode and generate, for one replica."""
+"""Takes parcels through look-up, prepare, encode and generate, for one replica."""
 
 import math
 import time
@@ -27,14 +27,14 @@ from mmbatch.pipeline.protocol import (
 )
 from mmbatch.pipeline.request import Answer, Item, Request, RequestHash, distinct_items
 from mmbatch.pipeline.stages.key_cache import Sender
-from mmbatch.pipeline.stages.ordering import SHARD_REQUESTS
+from mmbatch.pipeline.stages.ordering import PARCEL_REQUESTS
 
 MOST_SENDINGS = 4
-SHARED_CPU_REQUESTS = 32  # in a shard; with more, one replica may be left with the end of the job
+SHARED_CPU_REQUESTS = 32  # in a parcel; with more, one replica may be left with the end of the job
 
 
 class Pace(NamedTuple):
-    """The most that a shard should hold, and how many shards go to the encoder ahead of time."""
+    """The most that a parcel should hold, and how many parcels go to the encoder ahead of time."""
 
     seconds: float  # of preparing, or of encoding
     items: int
@@ -44,7 +44,7 @@ class Pace(NamedTuple):
 
 SLOW_PACE = Pace(5.0, 128, SHIPMENT_BYTES // 2, encoded_ahead=1)
 GPU_PACE = Pace(2.0, 256, SHIPMENT_BYTES * 3 // 4, encoded_ahead=2)
-"""A round trip through Dask is long for a GPU. With two shards ahead, it encodes one while the
+"""A round trip through Dask is long for a GPU. With two parcels ahead, it encodes one while the
 driver sends the other's handoffs, and the next one's pixels are on their way."""
 
 
@@ -54,7 +54,7 @@ class _LookingUp(NamedTuple):
 
 
 @dataclass
-class _ShardInFlight:
+class _ParcelInFlight:
     requests: list[Request]
     pin: bytes
     files: dict[Item, Path]  # that its items are read from
@@ -63,7 +63,7 @@ class _ShardInFlight:
 
 
 class Feeder:
-    """Only a few shards are prepared and encoded ahead, and that bounds the memory in flight.
+    """Only a few parcels are prepared and encoded ahead, and that bounds the memory in flight.
 
     Everything that happens is passed to `emit`; each request's answer exactly once.
     """
@@ -83,15 +83,15 @@ class Feeder:
         self._limits = pace
         self._sender = Sender(self._content)
         self._looking_up: deque[_LookingUp] = deque()
-        self._in_flight: deque[_ShardInFlight] = deque()
+        self._in_flight: deque[_ParcelInFlight] = deque()
         self._to_resend: deque[list[Request]] = deque()
         self._in_engine: set[RequestHash] = set()
         self._unanswered: dict[RequestHash, Request] = {}
         self._misses: Counter[RequestHash] = Counter()
-        self._shard_items = 2
-        self._shard_requests = SHARD_REQUESTS
+        self._parcel_items = 2
+        self._parcel_requests = PARCEL_REQUESTS
         if pace is not GPU_PACE and (replica.setup.engine.replicas or 1) > 1:
-            self._shard_requests = SHARED_CPU_REQUESTS
+            self._parcel_requests = SHARED_CPU_REQUESTS
         self._isolating = False  # suspects run with no other request
 
     def run(self) -> None:
@@ -123,20 +123,20 @@ class Feeder:
             handoffs: Handoffs = {}
             pin = None
             if self._in_flight:
-                shard = self._in_flight.popleft()
-                handoffs = self._receive(shard)
-                pin = shard.pin
+                parcel = self._in_flight.popleft()
+                handoffs = self._receive(parcel)
+                pin = parcel.pin
             self._look_ahead()
             self._generate(handoffs, pin)
             self._emit(Fed(started, time.perf_counter()))
 
     def _look_ahead(self) -> None:
-        """Keeps a shard for each of this replica's decode workers, beside those for the encoder."""
+        """Keeps a parcel for each of this replica's decode workers, and some for the encoder."""
         decode_workers = len(self._replica.cluster.workers(DECODE)) or 1
         replicas = len(self._replica.cluster.workers(MODEL)) or 1
         wanted = math.ceil(decode_workers / replicas) + self._limits.encoded_ahead
         while len(self._in_flight) + len(self._looking_up) < wanted:
-            requests = self._next_shard()
+            requests = self._next_parcel()
             if not requests:
                 return
             for request in requests:
@@ -149,51 +149,51 @@ class Feeder:
             requests, lookup = self._looking_up.popleft()
             self._send(requests, lookup.result())
 
-    def _next_shard(self) -> list[Request]:
+    def _next_parcel(self) -> list[Request]:
         if self._to_resend:
             return self._to_resend.popleft()
         if self._isolating:
             return []
-        return self._backlog.next_shard(self._shard_items, self._shard_requests)
+        return self._backlog.next_parcel(self._parcel_items, self._parcel_requests)
 
     def _send(self, requests: list[Request], lookup: StoreLookup) -> None:
         self._emit(lookup)
-        shard = self._sender.pack(requests, lookup)
-        prepared = self._decoders.prepare(shard)
+        parcel = self._sender.pack(requests, lookup)
+        prepared = self._decoders.prepare(parcel)
 
         @cache
         def wait_for_layouts() -> Layouts:
             return self._decoders.layouts(prepared).result()
 
-        self._sender.sent(lookup.pin, shard, wait_for_layouts)
-        files = {item: file for item, file in shard.contents.items() if isinstance(file, Path)}
-        self._in_flight.append(_ShardInFlight(requests, lookup.pin, files, prepared))
+        self._sender.sent(lookup.pin, parcel, wait_for_layouts)
+        files = {item: file for item, file in parcel.contents.items() if isinstance(file, Path)}
+        self._in_flight.append(_ParcelInFlight(requests, lookup.pin, files, prepared))
 
     def _content(self, digest: Digest) -> Content:
         content = self._backlog.queue.content(digest)
         return as_bytes(content) if self._replica.setup.remote else content
 
     def _encode_ahead(self) -> None:
-        for shard in islice(self._in_flight, self._limits.encoded_ahead):
-            self._encode(shard)
+        for parcel in islice(self._in_flight, self._limits.encoded_ahead):
+            self._encode(parcel)
 
-    def _encode(self, shard: _ShardInFlight) -> Pending[Encoded]:
-        if shard.encoded is None:
-            shard.encoded = self._replica.encode(shard.prepared)
-        return shard.encoded
+    def _encode(self, parcel: _ParcelInFlight) -> Pending[Encoded]:
+        if parcel.encoded is None:
+            parcel.encoded = self._replica.encode(parcel.prepared)
+        return parcel.encoded
 
-    def _receive(self, shard: _ShardInFlight) -> Handoffs:
-        """Waits for the shard's embeddings, and returns the handoffs that go on to the engine."""
-        encoded = self._encode(shard).result()
-        self._sender.arrived(shard.pin)
+    def _receive(self, parcel: _ParcelInFlight) -> Handoffs:
+        """Waits for the parcel's embeddings, and returns the handoffs that go on to the engine."""
+        encoded = self._encode(parcel).result()
+        self._sender.arrived(parcel.pin)
         self._emit(encoded)
         self._pace(encoded)
         prepared = encoded.prepared
         handoffs = {}
         answers = dict(prepared.failures)
         again = list(prepared.deferred)
-        for request in shard.requests:
-            if request.hash in answers and self._has_other_copy(request, shard):
+        for request in parcel.requests:
+            if request.hash in answers and self._has_other_copy(request, parcel):
                 del answers[request.hash]
                 again.append(request.hash)
             if request.hash not in prepared.handoffs:
@@ -210,10 +210,10 @@ class Feeder:
         self._resend(again)
         return handoffs
 
-    def _has_other_copy(self, request: Request, shard: _ShardInFlight) -> bool:
+    def _has_other_copy(self, request: Request, parcel: _ParcelInFlight) -> bool:
         """Whether a file went after it was sent, and another has the same bytes."""
         for item in request.distinct_items():
-            file = shard.files.get(item)
+            file = parcel.files.get(item)
             if file and self._backlog.queue.content(item.digest) != file:
                 return True
         return False
@@ -259,13 +259,13 @@ class Feeder:
         self._emit(generated)
 
     def _pace(self, encoded: Encoded) -> None:
-        """Size shards to a few seconds of work: far above Dask's overhead, well below a commit."""
+        """Size parcels to a few seconds of work: far above Dask's overhead, well below a commit."""
         fitting = float(self._limits.items)
         if encoded.stored:
             by_time = self._limits.seconds / max(encoded.seconds, encoded.prepared.seconds)
             by_size = self._limits.shipped_bytes / max(encoded.shipped_bytes, 1)
             fitting = min(fitting, len(encoded.stored) * min(by_time, by_size))
-        self._shard_items = max(1, min(round(fitting), 2 * self._shard_items))
+        self._parcel_items = max(1, min(round(fitting), 2 * self._parcel_items))
 
 
 def _encoding_failure(request: Request, encoded: Encoded) -> Answer | None:

@@ -87,13 +87,13 @@ def test_a_warm_run_imports_no_processor_and_no_model(jobs):
     assert [module for module in modules if module.startswith((*slow, "av."))] == []
 
 
-def test_the_processor_loads_before_the_first_shard_only_if_an_item_is_new(jobs, monkeypatch):
+def test_the_processor_loads_before_the_first_parcel_only_if_an_item_is_new(jobs, monkeypatch):
     loaded = []
     prepare = PrepareStage.prepare
 
-    def watching(stage, shard):
+    def watching(stage, parcel):
         loaded.append("processor" in vars(stage.family))
-        return prepare(stage, shard)
+        return prepare(stage, parcel)
 
     jobs.run(questions(1, 1))
     monkeypatch.setattr(PrepareStage, "prepare", watching)

@@ -54,7 +54,7 @@ def test_every_distinct_prefix_is_computed_once(jobs, kv_tokens):
 
 
 @pytest.mark.parametrize("prompt", ["{image}{question}", "{question}{image}"])
-def test_each_item_is_decoded_once_even_across_shards(jobs, decodes, prompt):
+def test_each_item_is_decoded_once_even_across_parcels(jobs, decodes, prompt):
     assert work(jobs.run(questions(5, 4), prompt=prompt)) == (20, 5, 5, 5, 0)
     assert len(decodes) == 5
 
