@@ -169,6 +169,8 @@ class Prepared:
     keys: dict[Item, ItemKey] = field(default_factory=dict)
     shipped: dict[Item, Processed] = field(default_factory=dict)
     decoded: list[Item] = field(default_factory=list)
+    out_of_reach: list[Item] = field(default_factory=list)  # their requests are deferred
+    bytes_read: int = 0  # of media
     seconds: float = 0.0
 
     def shipped_layouts(self) -> Layouts:

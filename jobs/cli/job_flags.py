@@ -62,6 +62,9 @@ def _job_from_flags(
         str | None, typer.Option(help="A Dask scheduler's address, or 'inline'.")
     ] = None,
     limit: Annotated[int | None, typer.Option(help="Take only this many rows.")] = None,
+    shard: Annotated[
+        str | None, typer.Option(metavar="I/N", help="Be run I, from 0, of N that fill one output.")
+    ] = None,
     overwrite: Annotated[
         bool, typer.Option("--overwrite", help="Replace earlier answers.")
     ] = False,
@@ -82,6 +85,7 @@ def _job_from_flags(
         "precision": precision,
         "scheduler": scheduler,
         "limit": limit,
+        "shard": shard,
         "overwrite": overwrite or None,
     }
     given = {key: value for key, value in flags.items() if value is not None}

@@ -9,6 +9,7 @@ from contextlib import ExitStack, contextmanager
 from pathlib import Path
 from typing import BinaryIO
 
+import pyarrow as pa
 from filelock import FileLock, Timeout
 
 from mmbatch.jobs.output.object_lock import ObjectLock
@@ -20,6 +21,8 @@ OWN = "_mmbatch"
 DISCARDED = "discarded"
 """While this file is in `OWN`, all parts are void, and are being deleted."""
 Writer = Callable[[BinaryIO], object]
+OwnRows = Callable[[pa.Array], pa.Array]
+"""Tells for each of these row indices whether the row is this shard's."""
 
 
 def open_output(location: Location) -> "OutputFolder":
@@ -72,6 +75,18 @@ class OutputFiles:
     def parts_set_aside(self) -> list[str]:
         return self._own_files(".aside")
 
+    def borrowed_parts(self) -> list[str]:
+        """Other shards' files, whose answers may be reused. They may vanish at any time."""
+        return []
+
+    def records(self) -> list[str]:
+        """The files in which this shard's scans noted what they read."""
+        return self._own_files(".scan")
+
+    def borrowed_records(self) -> list[str]:
+        """Those that runs with another number of shards left. They may vanish at any time."""
+        return []
+
     def is_discarded(self) -> bool:
         """Whether a run was killed while it deleted the answers."""
         return f"{OWN}/{DISCARDED}" in self._own_files(DISCARDED)
@@ -120,6 +135,16 @@ class OutputFolder(OutputFiles, ABC):
         self.drop_staged()
         if self.is_discarded():
             self.discard()
+
+    def awaits_adoption(self) -> bool:
+        """Whether rows of this shard may lie in parts that are not yet among `parts`."""
+        return False
+
+    def adopt(self, own_rows: OwnRows, input_rows: int) -> None:
+        """After the scan: makes every part that holds a row of this shard one of `parts`."""
+
+    def add_record(self, write: Writer) -> None:
+        self._add(f"{OWN}/{uuid.uuid4().hex}.scan", write)
 
     def add_part(self, write: Writer) -> None:
         self._add(new_part_name(), write)

@@ -22,10 +22,13 @@ COUNTS = (
     "rows_reused",
     "rows_answered",
     "rows_failed",
+    "rows_unchecked",
+    "rows_cut_off",
     "media_items",
     "media_unique",
     "media_decoded",
     "media_encoded",
+    "media_bytes_read",
     "encoder_units",
     "store_hits",
     "late_misses",
@@ -139,6 +142,7 @@ class RunStats:
         self._count_distinct("media_decoded", encoded.prepared.decoded)
         self._count_distinct("media_encoded", encoded.stored)
         self.counts["shipped_bytes"] += encoded.shipped_bytes
+        self.counts["media_bytes_read"] += encoded.prepared.bytes_read
         self.counts["encoder_units"] += encoded.units
         self.seconds["decode"] += encoded.prepared.seconds
         self.seconds["encode"] += encoded.seconds

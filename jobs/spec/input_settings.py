@@ -1,10 +1,13 @@
 """The parts of a job that say how its input is read."""
 
 import codecs
+from typing import Literal
 
 from pydantic import ByteSize, Field, NonNegativeInt, PositiveFloat, PositiveInt, field_validator
 
 from mmbatch.pipeline.settings import Settings
+
+Recheck = Literal["changed", "all", "new"]
 
 
 class CsvSettings(Settings):

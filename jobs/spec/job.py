@@ -17,8 +17,9 @@ from pydantic import (
 )
 
 from mmbatch.jobs.spec.answer_settings import SHARED_KEYS
-from mmbatch.jobs.spec.input_settings import CsvSettings, DatasetSettings, FetchSettings
+from mmbatch.jobs.spec.input_settings import CsvSettings, DatasetSettings, FetchSettings, Recheck
 from mmbatch.jobs.spec.locations import Location, is_url, without_secrets
+from mmbatch.jobs.spec.shard import WHOLE, Shard
 from mmbatch.jobs.spec.task import Task
 from mmbatch.models.cache_folder import default_store
 from mmbatch.pipeline.server_settings import ServerSettings, base_url
@@ -53,6 +54,8 @@ class Job(Task):
     media_root: Location | None = None
     confine_media: bool = False
     fetch: FetchSettings = FetchSettings()
+    recheck: Recheck = "changed"
+    scratch_size: ByteSize = Field(default=ByteSize(10 * 10**9), ge=0)
     processor: dict[str, Any] = Field(default_factory=dict)
     image: ImageSettings = ImageSettings()
     video: VideoSettings = VideoSettings()
@@ -70,6 +73,7 @@ class Job(Task):
     allow_failed: float = Field(default=0.0, ge=0, le=1)
     limits: Limits = Limits()
     limit: NonNegativeInt | None = None
+    shard: str | None = None
     overwrite: bool = False
     progress: bool = True
 
@@ -86,6 +90,11 @@ class Job(Task):
         if is_url(folder):
             return str(folder).rstrip("/")
         return Path(folder)
+
+    @field_validator("shard")
+    @classmethod
+    def _shard_in_one_form(cls, shard: str | None) -> str | None:
+        return None if shard is None else str(Shard.parse(shard))
 
     @field_validator("keep", mode="before")
     @classmethod
@@ -122,6 +131,10 @@ class Job(Task):
     def used_server(self) -> ServerSettings | None:
         """None if the model runs here."""
         return self.server if self.backend in SERVER_BACKENDS else None
+
+    @property
+    def own_shard(self) -> Shard:
+        return Shard.parse(self.shard) if self.shard else WHOLE
 
     @property
     def all_tasks(self) -> dict[str, Task]:

@@ -21,7 +21,16 @@ from mmbatch.pipeline.server_settings import ServerSettings
 URL_KEYS = ("input", "output", "media_root")
 PATH_KEYS = (*URL_KEYS, "store")
 HUB_KEYS = ("model", "adapter")  # a folder, or a name on the hub
-TEXT_KEYS = (*PATH_KEYS, *HUB_KEYS, "revision", "prompt", "system", "scheduler", "csv.delimiter")
+TEXT_KEYS = (
+    *PATH_KEYS,
+    *HUB_KEYS,
+    "revision",
+    "prompt",
+    "system",
+    "scheduler",
+    "shard",
+    "csv.delimiter",
+)
 
 
 def load_job(
