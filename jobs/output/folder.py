@@ -14,6 +14,7 @@ from filelock import FileLock, Timeout
 
 from mmbatch.jobs.output.object_lock import ObjectLock
 from mmbatch.jobs.spec.locations import PART_NAME, Location, is_url, open_location, without_secrets
+from mmbatch.jobs.spec.shard import WHOLE, Shard
 from mmbatch.models.errors import JobError, RunError, cause_of
 
 OWN = "_mmbatch"
@@ -25,14 +26,14 @@ OwnRows = Callable[[pa.Array], pa.Array]
 """Tells for each of these row indices whether the row is this shard's."""
 
 
-def open_output(location: Location) -> "OutputFolder":
+def open_output(location: Location, shard: Shard = WHOLE) -> "OutputFolder":
     """Locked until it is closed."""
     folder: OutputFolder
     try:
         if is_url(location):
-            folder = ObjectStoreOutput(str(location))
+            folder = ObjectStoreOutput(str(location), shard)
         else:
-            folder = DiskOutput(Path(location))
+            folder = DiskOutput(Path(location), shard)
         with ExitStack() as on_failure:
             on_failure.callback(folder.close)
             folder.clear_up()
@@ -64,7 +65,8 @@ def _cause(error: Exception) -> str:
 class OutputFiles:
     """Reads an output. It takes no lock and changes nothing, so a run may be at work there."""
 
-    def __init__(self, location: Location) -> None:
+    def __init__(self, location: Location, shard: Shard | None = None) -> None:
+        self.shard = shard
         self.shown = without_secrets(str(location))
         self._filesystem, self._root = open_location(location)
 
@@ -121,8 +123,8 @@ class OutputFiles:
 class OutputFolder(OutputFiles, ABC):
     """Files are named from the folder. Each appears whole, or not at all."""
 
-    def __init__(self, location: Location) -> None:
-        super().__init__(location)
+    def __init__(self, location: Location, shard: Shard) -> None:
+        super().__init__(location, shard)
         for name in self._names(self._root):
             if not (name.startswith(("_", ".")) or PART_NAME.fullmatch(name)):
                 raise JobError(
@@ -230,9 +232,9 @@ class OutputFolder(OutputFiles, ABC):
 class DiskOutput(OutputFolder):
     """The lock dies with its process, so a killed run leaves none behind."""
 
-    def __init__(self, path: Path) -> None:
+    def __init__(self, path: Path, shard: Shard) -> None:
         self._path = path.absolute()
-        super().__init__(path)
+        super().__init__(path, shard)
         (path / OWN).mkdir(parents=True, exist_ok=True)
         self._lock = FileLock(path / OWN / "lock")
         try:
@@ -277,8 +279,8 @@ class DiskOutput(OutputFolder):
 class ObjectStoreOutput(OutputFolder):
     """An upload is atomic. A move is a copy and a delete, and a kill between them is harmless."""
 
-    def __init__(self, url: str) -> None:
-        super().__init__(url)
+    def __init__(self, url: str, shard: Shard) -> None:
+        super().__init__(url, shard)
         self._lock = ObjectLock(self._filesystem, f"{self._root}/{OWN}", self.shown)
 
     def close(self) -> None:
