@@ -47,10 +47,12 @@ def open_output(location: Location, shard: Shard = WHOLE) -> "OutputFolder":
 
 
 def new_part_name() -> str:
+    """Going away: a name says whose the file is, so use `OutputFolder.new_part_name`."""
     return f"part-{uuid.uuid4().hex}.parquet"
 
 
 def new_aside_name() -> str:
+    """Going away: use `OutputFolder.new_aside_name`."""
     return f"{OWN}/part-{uuid.uuid4().hex}.aside"
 
 
@@ -144,6 +146,12 @@ class OutputFolder(OutputFiles, ABC):
 
     def adopt(self, own_rows: OwnRows, input_rows: int) -> None:
         """After the scan: makes every part that holds a row of this shard one of `parts`."""
+
+    def new_part_name(self) -> str:
+        return new_part_name()
+
+    def new_aside_name(self) -> str:
+        return new_aside_name()
 
     def add_record(self, write: Writer) -> None:
         self._add(f"{OWN}/{uuid.uuid4().hex}.scan", write)
