@@ -15,7 +15,11 @@ from mmbatch.models.errors import RunError
 from mmbatch.pipeline.store.files import StoreFiles
 
 Result = TypeVar("Result")
-TABLES = ("meta", "descriptors", "tensors", "usage", "by_age", "pins")
+# These two only guide eviction, and a release that lacks them can share the store. So each has its
+# own version, in its name.
+PERIODS = "periods-1"
+EVICTED = "evicted-1"
+TABLES = ("meta", "descriptors", "tensors", "usage", "by_age", "pins", PERIODS, EVICTED)
 FIRST_MAP_BYTES = 256 << 20
 DAMAGE = (
     lmdb.CorruptedError,
@@ -69,6 +73,10 @@ class Environment:
                 del _open[self._files.folder]
                 self._lmdb.close()
                 self._files.close()
+
+    @property
+    def identity(self) -> bytes:
+        return self._files.identity
 
     def read(self, action: Callable[[Any], Result]) -> Result:
         """It waits for a write only if the map has to grow, or is damaged."""

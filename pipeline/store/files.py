@@ -2,6 +2,7 @@
 
 import fcntl
 import os
+import socket
 from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
@@ -9,7 +10,9 @@ from pathlib import Path
 import psutil
 
 from mmbatch.models.errors import JobError
+from mmbatch.pipeline.keys import hash_fields
 
+BOOT_ID = Path("/proc/sys/kernel/random/boot_id")
 NETWORK_FILESYSTEMS = (
     *("nfs", "cifs", "smb", "afs", "afpfs", "lustre", "gpfs", "ceph", "glusterfs", "beegfs"),
     *("wekafs", "panfs", "sshfs", "s3fs", "gcsfuse", "rclone", "mountpoint-s3", "juicefs"),
@@ -24,6 +27,7 @@ class StoreFiles:
         folder.mkdir(parents=True, exist_ok=True)
         self.folder = folder
         self.data = folder / "data.mdb"
+        self.identity = _identity(folder)
         self._users_lock = (folder / "users.lock").open("a")
         fcntl.flock(self._users_lock, fcntl.LOCK_SH)
 
@@ -61,6 +65,13 @@ class StoreFiles:
 
     def close(self) -> None:
         self._users_lock.close()
+
+
+def _identity(folder: Path) -> bytes:
+    """Containers that mount one folder agree on it. Copies, as in a disk image, differ."""
+    host = BOOT_ID.read_text() if BOOT_ID.exists() else socket.gethostname()
+    status = folder.stat()
+    return hash_fields(host, str(status.st_dev), str(status.st_ino))
 
 
 def _refuse_network_mount(folder: Path) -> None:

@@ -1,10 +1,9 @@
-"""Embeddings and their layouts by key, capped in size, evicted by least recent use."""
+"""Embeddings and their layouts by key, capped in size."""
 
 import logging
 from collections.abc import Iterable, Mapping
 from contextlib import suppress
 from functools import partial
-from itertools import takewhile
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -14,14 +13,15 @@ from blake3 import blake3
 
 from mmbatch.models.errors import JobError, RunError
 from mmbatch.models.inputs.layout import ItemKey, ItemLayout
-from mmbatch.pipeline.store.environment import TABLES, Environment
+from mmbatch.pipeline.store.accounts import KEY_BYTES, LAYOUTS, TENSORS, Accounts
+from mmbatch.pipeline.store.environment import EVICTED, PERIODS, TABLES, Environment
+from mmbatch.pipeline.store.eviction import Eviction
+from mmbatch.pipeline.store.key_filter import KeyFilter
+from mmbatch.pipeline.store.periods import StoreRun
 from mmbatch.pipeline.store.pins import add_pin, new_pin, pinned_keys
 
 STORE_VERSION = 1
 CHECKSUM_BYTES = 16
-KEY_BYTES = 32  # of an item's key; that of a window has its number after these
-LAYOUTS = "descriptors"  # the name under which format 1 stores that table
-TENSORS = "tensors"
 logger = logging.getLogger("mmbatch")
 
 
@@ -38,8 +38,9 @@ class Store:
     A long recording's windows are written before its entry, and used, pinned and deleted with it.
     """
 
-    def __init__(self, folder: Path, capacity: int) -> None:
-        self._capacity = capacity
+    def __init__(self, folder: Path, capacity: int, run: StoreRun | None = None) -> None:
+        """Without a `run`, it simply evicts the least recently used entries."""
+        self.capacity = capacity
         self._pins: set[bytes] = set()
         try:
             self._environment = Environment.acquire(folder)
@@ -49,6 +50,9 @@ class Store:
                 "delete that one: it is only a cache."
             ) from error
         self._tables = self._environment.tables
+        self.identity = self._environment.identity
+        self._accounts = Accounts(self._tables)
+        self._eviction = Eviction(self._accounts, run)
         found = self._environment.write(self._format_version)
         if found != STORE_VERSION:
             self.close()
@@ -66,10 +70,11 @@ class Store:
 
         def action(txn: Any) -> dict[ItemKey, ItemLayout]:
             layouts = self._layouts(txn, wanted)
+            self._eviction.note_look_up(txn, wanted)
             for key in layouts:
-                for own_key in self._with_windows(txn, key):
-                    size = self._unmark(txn, own_key)
-                    self._mark_used(txn, own_key, size)
+                for own_key in self._accounts.with_windows(txn, key):
+                    size = self._accounts.unmark(txn, own_key)
+                    self._accounts.mark_used(txn, own_key, size)
             add_pin(txn, self._tables["pins"], pin, wanted)
             return layouts
 
@@ -81,6 +86,22 @@ class Store:
         """Like `look_up`, but it pins nothing, and counts as no use."""
         return self._environment.read(partial(self._layouts, keys=list(keys)))
 
+    def sizes(self, keys: Iterable[ItemKey]) -> dict[ItemKey, int]:
+        """In bytes, of those that are here."""
+        return self._environment.read(partial(self._accounts.sizes, keys=list(keys)))
+
+    def key_filters(self, most_bytes: int) -> tuple[KeyFilter, KeyFilter]:
+        """Of the items that it holds, and of those that it remembers evicting."""
+
+        def filter_of(txn: Any, name: str, room: int) -> KeyFilter:
+            table = self._tables[name]
+            keys = txn.cursor(table).iternext(values=False)
+            return KeyFilter(keys, txn.stat(table)["entries"], room)
+
+        held = self._environment.read(lambda txn: filter_of(txn, "usage", most_bytes * 3 // 4))
+        room = most_bytes - held.size
+        return held, self._environment.read(lambda txn: filter_of(txn, EVICTED, room))
+
     def release(self, *pins: bytes) -> None:
         """Unpin, and evict down to the cap."""
         self._pins.difference_update(pins)
@@ -88,7 +109,7 @@ class Store:
         def action(txn: Any) -> None:
             for pin in pins:
                 txn.delete(pin, db=self._tables["pins"])
-            self._evict(txn)
+            self._eviction.evict(txn, self.capacity)
 
         self._environment.write(action)
 
@@ -100,10 +121,11 @@ class Store:
         """Write layouts and tensors (as safetensors) in one transaction."""
 
         def action(txn: Any) -> None:
+            sizes = {}
             for key, (layout, tensors) in entries.items():
-                record = msgpack.packb(layout.to_record())
-                self._write(txn, key, {LAYOUTS: record, TENSORS: tensors})
-            self._evict(txn)
+                values = {LAYOUTS: packed_layout(layout), TENSORS: tensors}
+                sizes[key] = self._write(txn, key, values)
+            self._eviction.make_room(txn, self.capacity, sizes)
 
         self._environment.write(action)
 
@@ -111,14 +133,14 @@ class Store:
         def action(txn: Any) -> None:
             for number, tensors in enumerate(windows, first_number):
                 self._write(txn, _window_key(key, number), {TENSORS: tensors})
-            self._evict(txn)
+            self._eviction.make_room(txn, self.capacity, {key: sum(map(len, windows))})
 
         self._environment.write(action)
 
     def tensors(self, key: ItemKey) -> bytes | None:
         found = self._environment.read(lambda txn: self._read(txn, TENSORS, key))
         if found is None:  # its layout must not promise a hit again
-            self._environment.write(lambda txn: self._delete(txn, key))
+            self._environment.write(lambda txn: self._accounts.delete(txn, key))
         return found
 
     def window(self, key: ItemKey, number: int) -> bytes | None:
@@ -128,7 +150,9 @@ class Store:
 
     def usage(self) -> Usage:
         def action(txn: Any) -> Usage:
-            return Usage(txn.stat(self._tables[LAYOUTS])["entries"], self._counter(txn, b"bytes"))
+            return Usage(
+                txn.stat(self._tables[LAYOUTS])["entries"], self._accounts.counter(txn, b"bytes")
+            )
 
         return self._environment.read(action)
 
@@ -136,7 +160,7 @@ class Store:
         """Drop every entry. A job that is running sends what it misses again."""
 
         def action(txn: Any) -> None:
-            for table in set(TABLES) - {"meta", "pins"}:
+            for table in set(TABLES) - {"meta", "pins", PERIODS}:
                 txn.drop(self._tables[table], delete=False)
             txn.delete(b"bytes", db=self._tables["meta"])
 
@@ -152,7 +176,7 @@ class Store:
         while entry := self._environment.read(partial(self._check_next, after=last_key)):
             key, is_whole = entry
             if not is_whole:
-                self._environment.write(partial(self._delete, key=key))
+                self._environment.write(partial(self._accounts.delete, key=key))
                 damaged += 1
             last_key = key
         return damaged
@@ -167,9 +191,9 @@ class Store:
 
     def _format_version(self, txn: Any) -> int:
         """The store's format. A new store is given this one's."""
-        version = self._counter(txn, b"version")
+        version = self._accounts.counter(txn, b"version")
         if not version:
-            version = self._add_to_counter(txn, b"version", STORE_VERSION)
+            version = self._accounts.add_to_counter(txn, b"version", STORE_VERSION)
         return version
 
     def _layouts(self, txn: Any, keys: list[ItemKey]) -> dict[ItemKey, ItemLayout]:
@@ -189,20 +213,14 @@ class Store:
         tables = [TENSORS] if len(key) > KEY_BYTES else [LAYOUTS, TENSORS]
         return key, all(self._read(txn, table, key) for table in tables)
 
-    def _with_windows(self, txn: Any, key: ItemKey) -> list[ItemKey]:
-        """The keys that are here of an item and its windows. `key` is any of them."""
-        item_key = key[:KEY_BYTES]
-        cursor = txn.cursor(self._tables["usage"])
-        if not cursor.set_range(item_key):
-            return []
-        following = cursor.iternext(values=False)
-        return list(takewhile(lambda found: found[:KEY_BYTES] == item_key, following))
-
-    def _write(self, txn: Any, key: ItemKey, values: dict[str, bytes]) -> None:
-        self._unmark(txn, key)
+    def _write(self, txn: Any, key: ItemKey, values: dict[str, bytes]) -> int:
+        """Returns the entry's size."""
+        self._accounts.unmark(txn, key)
         for table, value in values.items():
             txn.put(key, _checksum(key, value) + value, db=self._tables[table])
-        self._mark_used(txn, key, sum(map(len, values.values())))
+        size = sum(map(len, values.values()))
+        self._accounts.mark_used(txn, key, size)
+        return size
 
     def _read(self, txn: Any, table: str, key: ItemKey) -> bytes | None:
         stored: bytes | None = txn.get(key, db=self._tables[table])
@@ -214,46 +232,9 @@ class Store:
             return None
         return value
 
-    def _evict(self, txn: Any) -> None:
-        if self._counter(txn, b"bytes") <= self._capacity:
-            return
-        pinned = pinned_keys(txn, self._tables["pins"])
-        age = bytes(8)
-        cursor = txn.cursor(self._tables["by_age"])
-        while self._counter(txn, b"bytes") > self._capacity and cursor.set_range(age + b"\0"):
-            age, key = cursor.item()
-            if key[:KEY_BYTES] not in pinned:
-                self._delete(txn, key)
 
-    def _delete(self, txn: Any, key: ItemKey) -> None:
-        for own_key in {key, *self._with_windows(txn, key)}:
-            self._unmark(txn, own_key)
-            txn.delete(own_key, db=self._tables[LAYOUTS])
-            txn.delete(own_key, db=self._tables[TENSORS])
-
-    def _mark_used(self, txn: Any, key: ItemKey, size: int) -> None:
-        age = self._add_to_counter(txn, b"clock", 1).to_bytes(8)
-        txn.put(key, age + size.to_bytes(8), db=self._tables["usage"])
-        txn.put(age, key, db=self._tables["by_age"])
-        self._add_to_counter(txn, b"bytes", size)
-
-    def _unmark(self, txn: Any, key: ItemKey) -> int:
-        """Take an entry out of the accounts, and return its size."""
-        usage = txn.pop(key, db=self._tables["usage"])
-        if usage is None:
-            return 0
-        size = int.from_bytes(usage[8:])
-        txn.delete(usage[:8], db=self._tables["by_age"])
-        self._add_to_counter(txn, b"bytes", -size)
-        return size
-
-    def _counter(self, txn: Any, name: bytes) -> int:
-        return int.from_bytes(txn.get(name, b"", db=self._tables["meta"]))
-
-    def _add_to_counter(self, txn: Any, name: bytes, change: int) -> int:
-        value = self._counter(txn, name) + change
-        txn.put(name, value.to_bytes(8), db=self._tables["meta"])
-        return value
+def packed_layout(layout: ItemLayout) -> bytes:
+    return bytes(msgpack.packb(layout.to_record()))
 
 
 def _window_key(key: ItemKey, number: int) -> ItemKey:

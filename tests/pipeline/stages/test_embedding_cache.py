@@ -50,7 +50,7 @@ def slow_disk():
     def held(*arguments):
         inside.set()
         assert go_on.wait(20), "the engine's thread waited for the disk"
-        write(*arguments)
+        return write(*arguments)
 
     with pytest.MonkeyPatch.context() as patch:
         patch.setattr(Store, "_write", held)

@@ -131,7 +131,7 @@ def test_a_network_mount_is_refused(tmp_path, monkeypatch):
 
 CHURN = """
 import random
-store._capacity, rng = 200_000, random.Random(sys.argv[2])
+store.capacity, rng = 200_000, random.Random(sys.argv[2])
 for _ in range(200):
     key = bytes([rng.randrange(40)]) * 32
     pin, found = store.look_up([key])
