@@ -60,6 +60,7 @@ class ItemKeys:
             "video": hash_fields(*shared, version("av"), video.model_dump_json(exclude_none=True)),
             "audio": hash_fields(*shared, version("av")),
         }
+        self.recipe = hash_fields(*self._recipes.values())  # equal if all keys are
 
     def __call__(self, modality: str, digest: Digest) -> ItemKey:
         return ItemKey(hash_fields(self._recipes[modality], modality, digest))

@@ -25,6 +25,7 @@ from mmbatch.pipeline.settings import (
     Limits,
     VideoSettings,
 )
+from mmbatch.pipeline.store.key_filter import KeyFilter
 
 if TYPE_CHECKING:
     from mmbatch.models.families.base import Family
@@ -95,6 +96,8 @@ class Setup:
     modalities: tuple[str, ...] = ()  # of the requests, on which that family is checked
     may_fall_back: bool = False  # to transformers, if it fails the check
     obstacle: str | None = None  # why it has fallen back
+    dataset: str = ""  # where the input lies, by which the store knows earlier runs on it
+    item_count: int | None = None  # distinct items to look up, if the scan has ended
 
     def fallen_back(self, obstacle: str) -> "Setup":
         """The setup for a model that the engine can't run. It may refuse the job."""
@@ -141,12 +144,31 @@ class Hardware:
 
 
 @dataclass(frozen=True)
+class StoreUse:
+    """The room that a parcel's items take in a store."""
+
+    store: bytes  # its identity
+    capacity: int
+    sizes: dict[ItemKey, int]  # in bytes
+
+
+@dataclass(frozen=True)
+class StoreContents:
+    """Enough to tell, on the driver, which items a store has."""
+
+    keys: ItemKeys
+    held: KeyFilter
+    evicted: KeyFilter
+
+
+@dataclass(frozen=True)
 class StoreLookup:
     """Which items the store has. The pin holds every key, stored or still to be sent."""
 
     pin: bytes
     keys: dict[Item, ItemKey]
     layouts: Layouts  # of the items that it has
+    use: StoreUse | None = None  # of those too
 
 
 @dataclass(frozen=True)
@@ -186,6 +208,7 @@ class Encoded:
     seconds: float
     units: int = 0  # of the stored items
     store_seconds: float = 0.0  # the part of `seconds` in which it waited for the store's disk
+    use: StoreUse | None = None  # of the stored items
 
 
 @dataclass
@@ -220,6 +243,12 @@ class Backend(Protocol):
 
     def reset(self, halvings: int) -> None:
         """Drops every request and pin, and halves the batch at least this often."""
+
+    def store_identity(self) -> bytes:
+        """Equal for replicas that share a store."""
+
+    def store_contents(self, most_bytes: int) -> StoreContents | None:
+        """In filters of at most this size together. None if there is no store."""
 
     def look_up(self, items: list[Item]) -> StoreLookup:
         """Pins the items until `generate` is given that pin."""

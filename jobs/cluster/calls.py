@@ -14,6 +14,7 @@ from mmbatch.pipeline.protocol import (
     Prepared,
     Preparer,
     Setup,
+    StoreContents,
     StoreLookup,
 )
 from mmbatch.pipeline.request import Item
@@ -32,6 +33,12 @@ class ReplicaClient:
 
     def reset(self, halvings: int) -> Pending[None]:
         return self.cluster.submit(self.setup, self.worker, reset, halvings)
+
+    def store_identity(self) -> Pending[bytes]:
+        return self.cluster.submit(self.setup, self.worker, store_identity)
+
+    def store_contents(self, most_bytes: int) -> Pending[StoreContents | None]:
+        return self.cluster.submit(self.setup, self.worker, store_contents, most_bytes)
 
     def look_up(self, items: list[Item]) -> Pending[StoreLookup]:
         return self.cluster.submit(self.setup, self.worker, look_up, items)
@@ -75,6 +82,14 @@ def hardware(backend: Backend) -> Hardware:
 
 def reset(backend: Backend, halvings: int) -> None:
     backend.reset(halvings)
+
+
+def store_identity(backend: Backend) -> bytes:
+    return backend.store_identity()
+
+
+def store_contents(backend: Backend, most_bytes: int) -> StoreContents | None:
+    return backend.store_contents(most_bytes)
 
 
 def look_up(backend: Backend, items: list[Item]) -> StoreLookup:

@@ -45,7 +45,7 @@ class PlainBackend(DeviceBackend):
         self._row_inputs: dict[ItemKey, bytes] = {}  # between `encode` and `generate`
         self._takes: dict[str, bool] = {}  # embeddings, by modality
         keys = plain_keys(setup, self._placement)
-        with self._opening_store(setup):
+        with self._opening_store(setup, keys):
             self._proofs = Proofs(self._store, keys)
             encoder = partial(encode_items, self._runner)
             self._encode_stage = EncodeStage(lambda modality: encoder, self._cache, keys)

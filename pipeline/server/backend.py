@@ -62,6 +62,12 @@ class ServerBackend:
         self._pins.clear()
         self._uploads.clear()
 
+    def store_identity(self) -> bytes:
+        return b""
+
+    def store_contents(self, most_bytes: int) -> None:
+        """It stores nothing."""
+
     def look_up(self, items: list[Item]) -> StoreLookup:
         pin = uuid.uuid4().bytes
         self._pins[pin] = items

@@ -1,5 +1,6 @@
 """What the back ends with a model of their own share: a device, the store, and the stages."""
 
+import os
 from collections.abc import Iterator
 from contextlib import ExitStack, closing, contextmanager
 
@@ -7,6 +8,7 @@ import torch
 
 from mmbatch.models.families.base import Family
 from mmbatch.models.hardware import choose_placement
+from mmbatch.pipeline.keys import ItemKeys, hash_fields
 from mmbatch.pipeline.protocol import (
     Encoded,
     Generated,
@@ -15,6 +17,7 @@ from mmbatch.pipeline.protocol import (
     Mode,
     Prepared,
     Setup,
+    StoreContents,
     StoreLookup,
 )
 from mmbatch.pipeline.request import Item
@@ -22,6 +25,7 @@ from mmbatch.pipeline.stages.embedding_cache import EmbeddingCache
 from mmbatch.pipeline.stages.encode import EncodeStage
 from mmbatch.pipeline.stages.generate import GenerateStage
 from mmbatch.pipeline.stages.pool import PoolStage
+from mmbatch.pipeline.store.periods import StoreRun
 from mmbatch.pipeline.store.store import Store
 
 
@@ -50,6 +54,12 @@ class DeviceBackend:
         if self._last_stage:
             self._last_stage.reset(halvings)
 
+    def store_identity(self) -> bytes:
+        return self._store.identity
+
+    def store_contents(self, most_bytes: int) -> StoreContents:
+        return StoreContents(self._keys, *self._store.key_filters(most_bytes))
+
     def look_up(self, items: list[Item]) -> StoreLookup:
         return self._encode_stage.look_up(items)
 
@@ -76,10 +86,14 @@ class DeviceBackend:
         self._files.close()
 
     @contextmanager
-    def _opening_store(self, setup: Setup) -> Iterator[ExitStack]:
+    def _opening_store(self, setup: Setup, keys: ItemKeys) -> Iterator[ExitStack]:
         """What is on the stack stays open until `close`, unless the block fails."""
+        self._keys = keys
+        # With another model or other media settings, the same input is another dataset.
+        dataset = hash_fields(keys.recipe, os.fsencode(setup.dataset or setup.run_id))
+        run = StoreRun(setup.run_id, dataset, setup.item_count)
         with ExitStack() as files:
-            self._store = files.enter_context(closing(Store(setup.store, setup.store_size)))
+            self._store = files.enter_context(closing(Store(setup.store, setup.store_size, run)))
             cache = EmbeddingCache(self._store, keep_fresh=setup.mode is Mode.ANSWER)
             self._cache = files.enter_context(closing(cache))
             yield files

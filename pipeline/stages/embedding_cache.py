@@ -9,11 +9,12 @@ from mmbatch.models.families.base import Embeddings
 from mmbatch.models.hardware import start_copy_to_host
 from mmbatch.models.inputs.layout import ItemKey, ItemLayout
 from mmbatch.pipeline.engine.active_embeddings import size_of
-from mmbatch.pipeline.store.store import Store
+from mmbatch.pipeline.store.store import Store, packed_layout
 from mmbatch.pipeline.store.write_queue import QueuedEntry, WriteQueue
 
 FRESH_BYTES = 512 << 20
 """The most that waits on the device for its requests. The rest takes the way through the host."""
+HEADER_BYTES = 128  # what safetensors adds to a tensor
 
 
 class EmbeddingCache:
@@ -69,6 +70,11 @@ class EmbeddingCache:
 
     def close(self) -> None:
         self._queue.close()
+
+
+def entry_size(layout: ItemLayout, embeddings: Embeddings) -> int:
+    """The most bytes that it will take in the store, known before it has left the device."""
+    return len(packed_layout(layout)) + size_of(embeddings) + HEADER_BYTES * len(embeddings)
 
 
 def _serialised(wait_for_copy: Callable[[], Embeddings]) -> bytes:

@@ -15,9 +15,9 @@ from mmbatch.models.hardware import return_freed_memory
 from mmbatch.models.inputs.layout import ItemKey, ItemLayout, check_embedding_count
 from mmbatch.models.inputs.processed import Processed
 from mmbatch.pipeline.keys import ItemKeys
-from mmbatch.pipeline.protocol import Encoded, Prepared, StoreLookup
+from mmbatch.pipeline.protocol import Encoded, Prepared, StoreLookup, StoreUse
 from mmbatch.pipeline.request import Item
-from mmbatch.pipeline.stages.embedding_cache import EmbeddingCache
+from mmbatch.pipeline.stages.embedding_cache import EmbeddingCache, entry_size
 
 Outcomes = dict[Item, Embeddings | str]
 """Each item's embeddings, where the encoder left them, or why it has none."""
@@ -42,7 +42,7 @@ class EncodeStage:
         keys = {item: self._keys(item.modality, item.identity) for item in items}
         pin, stored = self._cache.look_up(list(keys.values()))
         layouts = {item: stored[key] for item, key in keys.items() if key in stored}
-        return StoreLookup(pin, keys, layouts)
+        return StoreLookup(pin, keys, layouts, self._use(self._cache.store.sizes(stored)))
 
     def encode(self, prepared: Prepared) -> Encoded:
         """Encode the shipped items, and queue them for the store."""
@@ -67,6 +67,10 @@ class EncodeStage:
                     entries[prepared.keys[item]] = (shipped[item].layout, outcome)
         store_seconds = self._cache.put(entries) if entries else 0.0
         stored = [item for item in shipped if item not in errors]
+        by_window = {prepared.keys[item] for item in stored} - entries.keys()
+        sizes = self._cache.store.sizes(by_window)
+        for key, (layout, embeddings) in entries.items():
+            sizes[key] = entry_size(layout, embeddings)
         return Encoded(
             prepared=dataclasses.replace(prepared, shipped={}),
             stored=stored,
@@ -75,7 +79,12 @@ class EncodeStage:
             seconds=time.perf_counter() - started,
             units=sum(shipped[item].units for item in stored),
             store_seconds=store_seconds,
+            use=self._use(sizes),
         )
+
+    def _use(self, sizes: dict[ItemKey, int]) -> StoreUse:
+        store = self._cache.store
+        return StoreUse(store.identity, store.capacity, sizes)
 
     def _store_by_window(self, key: ItemKey, recording: Processed) -> str | None:
         """Writes a few windows at a time, past the queue. Returns why it failed, if it did.

@@ -25,7 +25,8 @@ class Replica(DeviceBackend):
         super().__init__(setup, gpu)
         forget_kernels_in_use()
         family = setup.family()
-        with self._opening_store(setup) as files:
+        keys = setup.item_keys(self._placement.arithmetic)
+        with self._opening_store(setup, keys) as files:
             if setup.mode is Mode.ANSWER:
                 events = None
                 if setup.engine.events:
@@ -33,7 +34,6 @@ class Replica(DeviceBackend):
                 self._last_stage = self._generate_stage(family, setup, events)
             elif setup.mode is Mode.EMBED:
                 self._last_stage = self._pool_stage(family)
-            keys = setup.item_keys(self._placement.arithmetic)
             self._encode_stage = EncodeStage(
                 partial(family.load_encoder, self._placement), self._cache, keys
             )

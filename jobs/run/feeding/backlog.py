@@ -4,6 +4,9 @@ import threading
 from collections import Counter, deque
 from collections.abc import Iterable
 
+from mmbatch.jobs.cluster.calls import ReplicaClient
+from mmbatch.jobs.cluster.workers import Worker
+from mmbatch.jobs.run.feeding.router import Router
 from mmbatch.pipeline.request import Answer, Request, RequestHash
 from mmbatch.pipeline.stages.ordering import RequestQueue
 
@@ -19,6 +22,7 @@ class Backlog:
     def __init__(self, queue: RequestQueue) -> None:
         self.queue = queue
         self.halvings = 0  # of the batch: most workers that die twice over are out of memory
+        self._router = Router(queue)
         self._returned: deque[Request] = deque()
         self._suspects: deque[Request] = deque()
         self._losses: Counter[RequestHash] = Counter()
@@ -26,15 +30,26 @@ class Backlog:
 
     @property
     def has_more(self) -> bool:
-        return bool(self._returned or self._suspects or self.queue.has_more)
+        return bool(self._returned or self._suspects or self._router.has_more)
 
-    def next_parcel(self, most_items: int, enough_requests: int) -> list[Request]:
+    def join(self, replica: ReplicaClient) -> None:
+        """A feeder starts. It waits a moment if all that is left is for other hosts."""
+        self._router.join(replica)
+        if not (self._returned or self._suspects):
+            self._router.wait_for_work(replica.worker)
+
+    def next_parcel(
+        self, most_items: int, enough_requests: int, worker: Worker | None = None
+    ) -> list[Request]:
+        """It may be empty although there is more, if that is for other hosts."""
         with self._lock:
-            if not self._returned:
-                return self.queue.next_parcel(most_items, enough_requests)
-            # As many requests as items: their sizes are no longer known.
-            count = min(most_items, len(self._returned))
-            return [self._returned.popleft() for _ in range(count)]
+            if self._returned:
+                # As many requests as items: their sizes are no longer known.
+                count = min(most_items, len(self._returned))
+                return [self._returned.popleft() for _ in range(count)]
+        if worker is None:
+            return self.queue.next_parcel(most_items, enough_requests)
+        return self._router.next_parcel(most_items, enough_requests, worker)
 
     def next_suspects(self) -> list[Request]:
         """To be run with nothing else. Most were only there when a host was preempted."""
