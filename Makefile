@@ -45,4 +45,4 @@ bench-gpu: $(INSTALLED)
 	HF_HUB_OFFLINE=1 $(BIN)/python -m benchmarks.gpu $(BENCH_FLAGS)
 
 bench-scale: $(INSTALLED)
-	$(BIN)/python -m benchmarks.scale
+	$(BIN)/python -m benchmarks.scale $(BENCH_FLAGS)

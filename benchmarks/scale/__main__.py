@@ -1,0 +1,40 @@
+"""Measures mmbatch on large inputs of its own making, and holds each figure against its target."""
+
+import argparse
+import tempfile
+import time
+from pathlib import Path
+
+from benchmarks.scale.bench import Bench, note
+from benchmarks.scale.driver_cpu import driver_cpu
+from benchmarks.scale.processes import RELEASE
+
+PARTS = {
+    "driver-cpu": driver_cpu,
+}
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(prog="python -m benchmarks.scale", description=__doc__)
+    parser.add_argument("--only", nargs="+", choices=PARTS, default=list(PARTS))
+    parser.add_argument(
+        "--scale", type=float, default=1.0, help="multiplies the sizes; the targets are for 1"
+    )
+    parser.add_argument("--release", type=Path, help=f"a folder with {RELEASE}; by default, git's")
+    args = parser.parse_args()
+    missed = 0
+    for name in args.only:
+        started = time.perf_counter()
+        with tempfile.TemporaryDirectory(prefix="scale-") as folder:
+            bench = Bench(Path(folder), args.scale, args.release and args.release.resolve())
+            try:
+                PARTS[name](bench)
+            except (SystemExit, TimeoutError) as failure:  # the other parts still run
+                bench.verdict(f"{failure}\n{name}: it failed", "it runs", met=False)
+        missed += bench.missed
+        note(f"{name} took {time.perf_counter() - started:.0f} s at scale {args.scale:g}")
+    raise SystemExit(1 if missed else 0)
+
+
+if __name__ == "__main__":
+    main()
