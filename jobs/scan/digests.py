@@ -1,71 +1,201 @@
 """Hashes the bytes of each item, whether they lie in its cell, in a file or behind a URL."""
 
-from collections.abc import Callable, Iterable
-from functools import lru_cache, partial
+import os
+import threading
+from collections.abc import Callable, Container, Iterable, Mapping
+from concurrent.futures import CancelledError
+from contextlib import suppress
+from functools import partial
 from pathlib import Path
 from typing import TYPE_CHECKING
 
+from blake3 import blake3
+
+from mmbatch.jobs.scan.fetch.outcomes import Failure, check_download_size
+from mmbatch.jobs.scan.files import FileHasher
+from mmbatch.jobs.scan.spool import Spool
+from mmbatch.jobs.scan.stamps import Seen, stamp_now
 from mmbatch.jobs.spec.input_settings import FetchSettings
+from mmbatch.models.errors import RowError
 from mmbatch.pipeline.keys import Digest
-from mmbatch.pipeline.media.content import START_BYTES, Content, check_size, hash_content, hash_file
+from mmbatch.pipeline.media.content import START_BYTES, Content, check_size, hash_content
 from mmbatch.pipeline.settings import Limits
 
 if TYPE_CHECKING:
-    from mmbatch.jobs.scan.fetch.downloads import Downloads
-
-REMEMBERED_FILES = 100_000
+    from mmbatch.jobs.scan.fetch.downloads import Check, Downloads
 
 LazyContent = Content | Callable[[], bytes]
-"""A function stands for a download, whose bytes wait on disk."""
+"""A function stands for a URL. It reads the spool, or downloads again and may raise RowError."""
 
 
 def loaded(content: LazyContent) -> Content:
     return content() if callable(content) else content
 
 
-class ItemDigests:
+def source_key(place: Path | str) -> bytes:
+    """Names a file or a URL in the record. A URL may hold secrets, so only its hash is used."""
+    if isinstance(place, str):
+        return b"\0" + blake3(place.encode(errors="surrogatepass")).digest(16)
+    return os.fsencode(place)
+
+
+class MediaReader:
+    """Reads files and URLs for one process in one run. Each thread uses it for its own split."""
+
     def __init__(self, fetch: FetchSettings, limits: Limits) -> None:
-        self._fetch = fetch
-        self._limits = limits
-        self._hash_file = lru_cache(REMEMBERED_FILES)(partial(hash_file, limits=limits))
+        self.fetch = fetch
+        self.limits = limits
+        self._closed = threading.Event()
+        self.files = FileHasher(limits, self._closed)
+        self._lock = threading.Lock()
         self._downloads: Downloads | None = None
+        self._processes = 1
+
+    def for_split(
+        self,
+        known: Mapping[bytes, Seen] | None = None,
+        trusted: Container[bytes] = (),
+        spool: Spool | None = None,
+    ) -> "ItemDigests":
+        """`known` is what earlier runs saw. What is also `trusted` is taken without a look."""
+        return ItemDigests(self, {} if known is None else known, trusted, spool)
+
+    def share_hosts(self, processes: int) -> None:
+        """This many processes fetch now, so each takes its part of the limit for a host."""
+        with self._lock:
+            self._processes = max(1, processes)
+            if self._downloads:
+                self._downloads.share_hosts(self._processes)
+
+    def download(self, urls: Iterable[str]) -> dict[str, bytes | RowError]:
+        """The content of each URL, or why it can't be had. They are fetched together."""
+        distinct = list(dict.fromkeys(urls))
+        if not distinct:
+            return {}
+        return self.downloads().contents(distinct)
+
+    def close(self) -> None:
+        """Returns at once. Threads that read or wait raise CancelledError."""
+        with self._lock:
+            self._closed.set()
+            if self._downloads:
+                self._downloads.close()
+
+    def downloads(self) -> "Downloads":
+        """An input without URLs pays for no threads and no imports."""
+        with self._lock:
+            if self._closed.is_set():
+                raise CancelledError
+            if self._downloads is None:
+                from mmbatch.jobs.scan.fetch.downloads import Downloads
+
+                self._downloads = Downloads(self.fetch, self.limits)
+                self._downloads.share_hosts(self._processes)
+            return self._downloads
+
+
+class ItemDigests:
+    """The items of one split. One thread uses it."""
+
+    def __init__(
+        self,
+        reader: MediaReader,
+        known: Mapping[bytes, Seen],
+        trusted: Container[bytes],
+        spool: Spool | None,
+    ) -> None:
+        self.seen: dict[bytes, Seen] = {}  # each file and URL that `hash` gave a digest for
+        self.unchecked: set[bytes] = set()  # unreachable URLs, for which `known` stood in
+        self.bytes_read = 0
+        self._reader = reader
+        self._known = known
+        self._trusted = trusted
+        self._spool = spool
+        self._checks: dict[bytes, Check] = {}
 
     def prefetch(self, urls: Iterable[str]) -> None:
+        wanted = {}
         for url in urls:
-            self._started_downloads().start(url)
+            key = source_key(url)
+            if key not in self.seen and key not in self._checks and not self._trusted_seen(key):
+                wanted[key] = url
+        if wanted:
+            self._checks |= self._reader.downloads().start(wanted, self._known, self._spool)
 
     def hash(self, place: Content | str) -> tuple[Digest, LazyContent]:
         """Text is a URL."""
         if isinstance(place, bytes):
-            return hash_content(place, self._limits), place
-        if isinstance(place, Path):
-            return self._hash_file(place).digest, place
-        downloads = self._started_downloads()
-        return downloads.digest(place), partial(downloads.content, place)
+            digest = hash_content(place, self._reader.limits)
+            self.bytes_read += len(place)
+            return digest, place
+        digest = self._look_at(place).digest
+        if isinstance(place, str):
+            return digest, partial(self._content, place, digest)
+        return digest, place
 
     def start(self, place: Content | str) -> bytes:
         """The first bytes of what has been hashed."""
         if isinstance(place, bytes):
             return place[:START_BYTES]
-        if isinstance(place, Path):
-            return self._hash_file(place).start
-        return self._started_downloads().first_bytes(place)
+        return self._look_at(place).start
 
     def check_size(self, size: int) -> None:
-        check_size(size, self._limits)
+        check_size(size, self._reader.limits)
 
-    def release(self, urls: Iterable[str]) -> None:
-        if self._downloads:
-            self._downloads.release(urls)
+    def finish(self) -> None:
+        """Waits for URLs that were prefetched but never hashed, which may write to the spool."""
+        for key in list(self._checks):
+            self._outcome(key)
 
-    def close(self) -> None:
-        if self._downloads:
-            self._downloads.close()
+    def _look_at(self, place: Path | str) -> Seen:
+        key = source_key(place)
+        seen = self.seen.get(key)
+        if seen is None:
+            if isinstance(place, str):
+                seen = self._trusted_seen(key) or self._look_at_url(key, place)
+                check_download_size(seen.size, self._reader.fetch, self._reader.limits)
+            else:
+                seen = self._trusted_seen(key) or self._look_at_file(key, place)
+                self.check_size(seen.size)
+            self.seen[key] = seen
+        return seen
 
-    def _started_downloads(self) -> "Downloads":
-        """An input without URLs pays for no threads and no imports."""
-        if self._downloads is None:
-            from mmbatch.jobs.scan.fetch.downloads import Downloads
+    def _trusted_seen(self, key: bytes) -> Seen | None:
+        if key in self._trusted:
+            return self._known.get(key)
+        return None
 
-            self._downloads = Downloads(self._fetch, self._limits)
-        return self._downloads
+    def _look_at_file(self, key: bytes, file: Path) -> Seen:
+        known = self._known.get(key)
+        if known and known.stamp and known.stamp == stamp_now(key):
+            return known
+        seen, bytes_read = self._reader.files.hash(key, file)
+        self.bytes_read += bytes_read
+        return seen
+
+    def _look_at_url(self, key: bytes, url: str) -> Seen:
+        if key not in self._checks:
+            self.prefetch([url])
+        outcome = self._outcome(key)
+        if not isinstance(outcome, Failure):
+            return outcome
+        known = self._known.get(key)
+        if outcome.is_lasting or known is None:
+            raise RowError(outcome.cause)
+        check_download_size(known.size, self._reader.fetch, self._reader.limits)
+        self.unchecked.add(key)
+        return known
+
+    def _outcome(self, key: bytes) -> Seen | Failure:
+        outcome, bytes_read = self._checks.pop(key)()
+        self.bytes_read += bytes_read
+        return outcome
+
+    def _content(self, url: str, digest: Digest) -> bytes:
+        if self._spool:
+            with suppress(FileNotFoundError):
+                return self._spool.file(digest).read_bytes()
+        content = self._reader.download([url])[url]
+        if isinstance(content, RowError):
+            raise content
+        return content

@@ -6,6 +6,7 @@ from typing import NamedTuple
 
 from mmbatch.pipeline.keys import Digest
 
+SECOND_NS = 1_000_000_000
 FINE_GRAIN_NS = 20_000_000  # Linux stamps files by its timer tick, and exFAT to 10 ms
 COARSE_GRAIN_NS = 2_000_000_000  # FAT's
 
@@ -24,25 +25,42 @@ def stamp_of(status: os.stat_result) -> str:
     return f"{status.st_size} {status.st_mtime_ns} {status.st_ctime_ns} {status.st_ino}"
 
 
-def settled_stamp(status: os.stat_result) -> str | None:
-    """The stamp of a file that is about to be read.
+class Stamper:
+    """Stamps files that are about to be read. Threads may share it.
 
-    A second write within the grain of the file's times would leave them as they are. So this
-    waits until that grain has passed, and trusts no file whose time lies further ahead.
+    A second write within the grain of a file's times would leave them as they are, so a file gets
+    a stamp only once that grain has passed. One short pause settles all files written before it.
     """
-    grain = FINE_GRAIN_NS if status.st_ctime_ns % 1_000_000_000 else COARSE_GRAIN_NS
-    age = time.time_ns() - status.st_ctime_ns
-    if age < -grain:
-        return None
-    if age < grain:
-        time.sleep((grain - age) / 1e9)
-    return stamp_of(status)
+
+    def __init__(self) -> None:
+        self._pause_end_ns = 0
+
+    def settled_stamp(self, status: os.stat_result) -> str | None:
+        """None for a file that is too fresh, which the next run then reads again."""
+        has_fine_times = status.st_ctime_ns % SECOND_NS != 0
+        settled_ns = status.st_ctime_ns + (FINE_GRAIN_NS if has_fine_times else COARSE_GRAIN_NS)
+        now_ns = time.time_ns()
+        if now_ns >= settled_ns:
+            return stamp_of(status)
+        may_pause = now_ns > self._pause_end_ns + SECOND_NS  # files may be written all the time
+        if may_pause and settled_ns <= now_ns + FINE_GRAIN_NS:
+            self._pause_end_ns = now_ns + FINE_GRAIN_NS
+        pause_end_ns = self._pause_end_ns
+        if settled_ns > pause_end_ns:
+            return None
+        time.sleep(min(pause_end_ns - now_ns, FINE_GRAIN_NS) / SECOND_NS)
+        return stamp_of(status)
+
+
+def settled_stamp(status: os.stat_result) -> str | None:
+    """The stamp of a single file that is about to be read. For many, share a Stamper."""
+    return Stamper().settled_stamp(status)
 
 
 def stamp_now(path: str | bytes) -> str | None:
     try:
         return stamp_of(os.stat(path))
-    except OSError:
+    except (OSError, ValueError):
         return None
 
 

@@ -49,6 +49,7 @@ class FetchSettings(Settings):
 
     allow_private: bool = False
     connections: int = Field(default=32, ge=1, le=512)
+    host_connections: PositiveInt | None = None  # of all processes; by default, `connections`
     retries: NonNegativeInt = 3
     timeout_seconds: PositiveFloat = 15.0  # of silence
     total_seconds: PositiveFloat = 600.0  # for one URL, with its retries

@@ -2,9 +2,13 @@
 
 import errno
 import io
+import os
 import stat
+from collections.abc import Iterator
+from contextlib import contextmanager
+from functools import partial
 from pathlib import Path
-from typing import BinaryIO, Literal, NamedTuple, Protocol
+from typing import BinaryIO, Literal, Protocol
 
 from blake3 import blake3
 
@@ -14,11 +18,6 @@ from mmbatch.pipeline.settings import Limits
 
 Content = bytes | Path
 START_BYTES = 4  # enough to tell a TIFF
-
-
-class HashedFile(NamedTuple):
-    digest: Digest
-    start: bytes
 
 
 class Openable(Protocol):
@@ -37,23 +36,27 @@ def hash_content(content: Content, limits: Limits) -> Digest:
     if isinstance(content, bytes):
         check_size(len(content), limits)
         return digest_of(content)
-    return hash_file(content, limits).digest
+    hasher = blake3()
+    with reading(content, limits) as (_, pieces):
+        for piece in pieces:
+            hasher.update(piece)
+    return Digest(hasher.digest())
 
 
-def hash_file(file: Path, limits: Limits) -> HashedFile:
+@contextmanager
+def reading(file: Path, limits: Limits) -> Iterator[tuple[os.stat_result, Iterator[bytes]]]:
+    """The status and the pieces of a regular file within the limits. Any failure is a RowError."""
     try:
-        status = file.stat()
-        if not stat.S_ISREG(status.st_mode):
-            raise RowError(f"{_shown(file)} is not a file")
-        check_size(status.st_size, limits)
-        hasher = blake3()
-        with file.open("rb") as stream:
-            piece = stream.read(1 << 20)
-            start = piece[:START_BYTES]
-            while piece:
-                hasher.update(piece)
-                piece = stream.read(1 << 20)
-        return HashedFile(Digest(hasher.digest()), start)
+        # Without these flags, a named pipe would wait for a writer, and a terminal become ours.
+        descriptor = os.open(file, os.O_RDONLY | os.O_NONBLOCK | os.O_NOCTTY)
+        try:
+            status = os.fstat(descriptor)
+            if not stat.S_ISREG(status.st_mode):
+                raise RowError(f"{_shown(file)} is not a file")
+            check_size(status.st_size, limits)
+            yield status, iter(partial(os.read, descriptor, min(status.st_size, 1 << 20)), b"")
+        finally:
+            os.close(descriptor)
     except OSError as error:
         if error.errno == errno.ENAMETOOLONG:
             # The cell may be the data itself, which an error must not quote.

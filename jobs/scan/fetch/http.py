@@ -1,12 +1,11 @@
-"""Fetches one HTTP or HTTPS URL: bounded in time, retried, and from public addresses only."""
+"""Makes one HTTP or HTTPS request, on a kept connection and to public addresses only."""
 
 import socket
-import threading
-import time
-from collections.abc import Callable, Iterator
+import ssl
+from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from importlib.metadata import version
-from typing import Any, TypeVar
+from typing import Any
 from urllib.parse import unquote, urljoin
 from urllib.request import getproxies, proxy_bypass
 
@@ -15,27 +14,22 @@ from urllib3 import BaseHTTPResponse, exceptions
 from urllib3.connection import HTTPConnection, HTTPSConnection
 from urllib3.util import Retry, Url, make_headers, parse_url
 
+from mmbatch.jobs.scan.fetch import validators
 from mmbatch.jobs.scan.fetch.addresses import public_addresses
+from mmbatch.jobs.scan.fetch.outcomes import (
+    PIECE_BYTES,
+    Body,
+    Redirect,
+    UnreachableError,
+    is_passing,
+)
+from mmbatch.jobs.scan.stamps import Seen
 from mmbatch.jobs.spec.input_settings import FetchSettings
 from mmbatch.models.errors import RowError
 
-MOST_REDIRECTS = 10
-TRANSIENT_STATUSES = (408, 425, 429, 500, 502, 503, 504)
-FIRST_PAUSE_SECONDS = 0.5
-LONGEST_PAUSE_SECONDS = 32.0
-PIECE_BYTES = 1 << 20
-
-Result = TypeVar("Result")
-Receive = Callable[[Iterator[bytes], int | None], Result]
-"""Takes a response's pieces and its stated size. It is called anew on each try."""
-
-
-class _TransientError(Exception):
-    """A failure that another try may not have."""
-
-    def __init__(self, cause: str, retry_after: float = 0.0) -> None:
-        super().__init__(cause)
-        self.retry_after = retry_after
+RETRIED_STATUSES = (408, 425, 429, 500, 502, 503, 504)
+KEPT_HOSTS = 16  # idle connections count against the limit on open files
+DRAINED_BYTES = 4096  # an unwanted body this short is read, which keeps its connection usable
 
 
 class _PublicConnection(HTTPConnection):
@@ -70,9 +64,8 @@ class HttpClient:
 
     def __init__(self, settings: FetchSettings) -> None:
         self._settings = settings
-        self._closed = threading.Event()
         self._headers = {"User-Agent": f"mmbatch/{version('mmbatch')}"}
-        pool_sizes: dict[str, Any] = {"num_pools": settings.connections, "maxsize": 8}
+        pool_sizes: dict[str, Any] = {"num_pools": KEPT_HOSTS, "maxsize": settings.connections}
         self._direct = urllib3.PoolManager(**pool_sizes)
         if not settings.allow_private:
             self._direct.pool_classes_by_scheme = {"http": _PublicPool, "https": _PublicSecurePool}
@@ -81,54 +74,39 @@ class HttpClient:
             if scheme in ("http", "https") and not url.startswith("socks"):
                 self._proxies[scheme] = _proxy_manager(url, pool_sizes)
 
-    def fetch(self, url: str, receive: Receive[Result]) -> Result:
-        # Not urllib3's Retry: it repeats no body that is cut short, and knows no deadline.
-        deadline = time.monotonic() + self._settings.total_seconds
-        backoff = FIRST_PAUSE_SECONDS
-        tries = 0
-        while True:
-            tries += 1
-            try:
-                return self._follow_redirects(url, receive, deadline)
-            except _TransientError as error:
-                if tries > self._settings.retries:
-                    raise RowError(f"{error}; tries: {tries} (fetch.retries)") from None
-                pause = max(error.retry_after, backoff)
-                if time.monotonic() + pause > deadline or self._closed.wait(pause):
-                    raise RowError(
-                        f"{error}, and waiting {pause:g} s would pass fetch.total_seconds"
-                    ) from None
-            backoff = min(2 * backoff, LONGEST_PAUSE_SECONDS)
+    @contextmanager
+    def open(self, url: str, known: Seen | None) -> Iterator[Body | Seen | Redirect]:
+        """Gives `known` back if the URL still holds that. Raises RowError or UnreachableError."""
+        # Not urllib3's retries and redirects: they repeat no body that is cut short, keep the
+        # first hop's proxy, and wait in a thread that other hosts could use.
+        target = _parse(url)
+        try:
+            condition = validators.condition(known, url)
+            with self._get(target, condition) as response:
+                if known and condition and validators.is_unchanged(known, url, response):
+                    yield known
+                    return
+                if not condition or response.status != 304:
+                    yield _reply(url, str(target.host), response)
+                    return
+            # "Not modified", but of another version, as when an older file is put back.
+            with self._get(target, {}) as response:
+                yield _reply(url, str(target.host), response)
+        except RowError:
+            raise
+        except (exceptions.HTTPError, OSError, ValueError) as error:
+            raise self._explain(error, str(target.host)) from None
 
     def close(self) -> None:
-        self._closed.set()
         for manager in (self._direct, *self._proxies.values()):
             manager.clear()
 
-    def _follow_redirects(self, url: str, receive: Receive[Result], deadline: float) -> Result:
-        # Not urllib3's redirects: they read each body to its end, and keep the first hop's proxy.
-        for _ in range(MOST_REDIRECTS + 1):
-            target = _parse(url)
-            host = str(target.host)
-            try:
-                with self._get(target) as response:
-                    location = response.get_redirect_location()
-                    if not location:
-                        _check_status(response, host)
-                        return receive(self._pieces(response, deadline), response.length_remaining)
-                url = urljoin(url, location)
-            except RowError:
-                raise
-            except (exceptions.HTTPError, OSError, ValueError) as error:
-                raise self._explain(error, host) from None
-        raise RowError(f"the URL redirects more than {MOST_REDIRECTS} times")
-
     @contextmanager
-    def _get(self, target: Url) -> Iterator[BaseHTTPResponse]:
-        response = self._manager_for(target).request(
+    def _get(self, target: Url, condition: dict[str, str]) -> Iterator[BaseHTTPResponse]:
+        response = self._manager_for(target).urlopen(
             "GET",
             target._replace(auth=None, fragment=None).url,
-            headers=self._headers | make_headers(basic_auth=_credentials(target)),
+            headers=self._headers | condition | make_headers(basic_auth=_credentials(target)),
             timeout=self._settings.timeout_seconds,
             retries=False,
             redirect=False,
@@ -137,6 +115,9 @@ class HttpClient:
         try:
             yield response
         finally:
+            unread = response.length_remaining
+            if unread == 0 or (unread and unread <= DRAINED_BYTES and not response.tell()):
+                response.drain_conn()
             response.close()
             response.release_conn()
 
@@ -150,29 +131,22 @@ class HttpClient:
                 public_addresses(host)
         return self._proxies[target.scheme]
 
-    def _pieces(self, response: BaseHTTPResponse, deadline: float) -> Iterator[bytes]:
-        while piece := response.read1(PIECE_BYTES, decode_content=True):
-            if time.monotonic() > deadline or self._closed.is_set():
-                raise RowError(too_slow(self._settings))
-            yield piece
-
-    def _explain(self, error: BaseException, host: str) -> RowError | _TransientError:
+    def _explain(self, error: BaseException, host: str) -> RowError | UnreachableError:
         """In words of our own, because urllib3's repeat the URL."""
         causes = [error, error.__cause__, *error.args]
         for cause in causes:
             if isinstance(cause, socket.gaierror):
-                message = f"the host {host} can't be found"
-                if cause.errno == socket.EAI_AGAIN:
-                    return _TransientError(message)
-                return RowError(message)
-        if isinstance(error, exceptions.SSLError):
+                may_retry = cause.errno == socket.EAI_AGAIN
+                return UnreachableError(f"the host {host} can't be found", may_retry=may_retry)
+        was_cut = any(isinstance(cause, ssl.SSLEOFError | ssl.SSLSyscallError) for cause in causes)
+        if isinstance(error, exceptions.SSLError) and not was_cut:
             reason = getattr(error.args[0], "verify_message", "the handshake failed")
             return RowError(f"no secure connection to {host}: {reason}")
         if isinstance(error, exceptions.DecodeError | ValueError):
             return RowError(f"the URL on {host}, or its reply, is malformed")
         if any(isinstance(cause, exceptions.ReadTimeoutError | TimeoutError) for cause in causes):
             seconds = self._settings.timeout_seconds
-            return _TransientError(
+            return UnreachableError(
                 f"{host} timed out: silent for fetch.timeout_seconds ({seconds:g})"
             )
         reason = "the reply was cut short"
@@ -180,11 +154,26 @@ class HttpClient:
             if isinstance(cause, OSError):
                 reason = cause.strerror or reason
                 break
-        return _TransientError(f"the connection to {host} failed: {reason}")
+        return UnreachableError(f"the connection to {host} failed: {reason}")
 
 
-def too_slow(settings: FetchSettings) -> str:
-    return f"the download took over fetch.total_seconds ({settings.total_seconds:g})"
+def is_http(url: str) -> bool:
+    return url[:8].lower().startswith(("http://", "https://"))
+
+
+def _reply(url: str, host: str, response: BaseHTTPResponse) -> Body | Redirect:
+    location = response.get_redirect_location()
+    if location:
+        next_url = urljoin(url, location)
+        _parse(next_url)  # a redirect must not lead to a file or an object store
+        return Redirect(next_url)
+    _check_status(response, host)
+    return Body(_pieces(response), response.length_remaining, validators.stamp_of(url, response))
+
+
+def _pieces(response: BaseHTTPResponse) -> Iterator[bytes]:
+    while piece := response.read1(PIECE_BYTES, decode_content=True):
+        yield piece
 
 
 def _proxy_manager(url: str, pool_sizes: dict[str, Any]) -> urllib3.PoolManager:
@@ -204,7 +193,7 @@ def _credentials(url: Url) -> str | None:
 def _parse(url: str) -> Url:
     with suppress(ValueError):
         target = parse_url(url)
-        if target.scheme in ("http", "https") and target.host:
+        if is_http(url) and target.host:
             return target
     raise RowError("the URL, or one that it redirects to, is not a valid HTTP or HTTPS URL")
 
@@ -213,10 +202,13 @@ def _check_status(response: BaseHTTPResponse, host: str) -> None:
     if response.status == 200:
         return
     cause = f"{host} answered with HTTP status {response.status}"
-    if response.status not in TRANSIENT_STATUSES:
+    if not is_passing(response.status):
         raise RowError(cause)
     try:
-        retry_after = Retry().get_retry_after(response) or 0.0
+        retry_after = Retry().get_retry_after(response)
     except (exceptions.InvalidHeader, ValueError, OverflowError):
-        retry_after = 0.0
-    raise _TransientError(cause, retry_after)
+        retry_after = None
+    may_retry = response.status in RETRIED_STATUSES
+    raise UnreachableError(
+        cause, may_retry=may_retry, status=response.status, retry_after=retry_after
+    )
