@@ -48,6 +48,12 @@ class Lane:
         self.waiting.append(waiting)
         self.size += waiting.size
 
+    def take_all(self) -> list[Waiting]:
+        taken = list(self.waiting)
+        self.waiting.clear()
+        self.size = 0
+        return taken
+
     def next_parcel(self, most_items: int, enough_requests: int) -> list[Request]:
         """Like the queue's, it ends where a new item begins, if it can."""
         parcel: list[Request] = []

@@ -14,7 +14,7 @@ from mmbatch.pipeline.stages.ordering import PARCEL_REQUESTS, RequestQueue
 FILTER_BYTES = 128 << 20  # for all stores together
 WAITING_BYTES = 32 << 20  # of the requests in all lanes
 LONG_WAIT_SECONDS = 10.0  # for a lane's own replicas; after that, any may serve it
-LOADING_SECONDS = 30.0  # that a replica may take to load its model, and tell of its store
+LOADING_SECONDS = 30.0  # that the first replica waits for the others to tell of their stores
 FEWEST_FOUND = 0.005  # of the requests; filters find fewer than this by chance
 IDLE_SECONDS = 1.0
 POLL_SECONDS = 0.1
@@ -50,7 +50,8 @@ class Router:
         self._store_of: dict[Worker, bytes] = {}
         self._stores: dict[bytes, _Store] = {}
         self._asking: dict[bytes, threading.Lock] = {}
-        self._loading_since: dict[Worker, float] = {}
+        self._loading = 0  # replicas that have yet to tell of their store
+        self._first_joined: float | None = None
         self._common = Lane()
         self._routed = 0
         self._found = 0
@@ -97,10 +98,12 @@ class Router:
             self._ask_about_store(replica, FILTER_BYTES // len(present))
         with self._lock:
             self._follow(present)
-            stores = [store.contents for store in self._stores.values()]
-            has_keys = any(store.held.count or store.evicted.count for store in stores)
-            has_choice = len(stores) + len(self._loading_since) > 1
-            return (has_keys and has_choice) or any(self._lanes())
+            return self._has_choice() or any(self._lanes())
+
+    def _has_choice(self) -> bool:
+        stores = [store.contents for store in self._stores.values()]
+        has_keys = any(store.held.count or store.evicted.count for store in stores)
+        return has_keys and len(stores) + self._loading > 1
 
     def _ask_about_store(self, replica: ReplicaClient, most_bytes: int) -> None:
         """Only the replica's own feeder waits for this, and those that share its store."""
@@ -116,22 +119,23 @@ class Router:
                 now = time.monotonic()
                 self._stores[identity] = _Store(contents, joined=now, last_served=now)
                 self._store_of[replica.worker] = identity
-                self._route_again(self._common)
+                if self._first_joined is None:
+                    self._first_joined = now
+                self._route_again(self._lanes())
 
     def _follow(self, present: list[Worker]) -> None:
-        """Forgets the stores that have no replica left, and notes who has yet to tell of one."""
-        now = time.monotonic()
+        """Forgets the stores that have no replica left."""
         for worker in self._store_of.keys() - set(present):
             del self._store_of[worker]
-        for identity in self._stores.keys() - self._store_of.values():
-            self._route_again(self._stores.pop(identity).lane)
-        loading = [worker for worker in present if worker not in self._store_of]
-        self._loading_since = {worker: self._loading_since.get(worker, now) for worker in loading}
+        gone = self._stores.keys() - self._store_of.values()
+        if gone:
+            self._route_again([self._stores.pop(identity).lane for identity in gone])
+        self._loading = len(present) - len(self._store_of)
 
     def _lane_for(self, worker: Worker, wanted: int) -> Lane | None:
         store = self._own_store(worker)
         own = store.lane if store else Lane()
-        while self._has_room():
+        while self._has_choice() and self._has_room():
             common = 0 if self._awaits_stores() else len(self._common)
             if max(len(own), common) >= wanted or not self._read_ahead():
                 break
@@ -153,20 +157,20 @@ class Router:
 
         That is likely only if the stores known so far have some of this run's.
         """
-        if self._found <= FEWEST_FOUND * self._routed:
+        if self._first_joined is None or not self._loading:
             return False
-        now = time.monotonic()
-        return any(now - since < LOADING_SECONDS for since in self._loading_since.values())
+        is_early = time.monotonic() - self._first_joined < LOADING_SECONDS
+        return is_early and self._found > FEWEST_FOUND * self._routed
 
     def _read_ahead(self) -> bool:
         requests = self._queue.next_parcel(PARCEL_REQUESTS, PARCEL_REQUESTS)
         self._route([Waiting.of(request, 1 / len(requests)) for request in requests])
         return bool(requests)
 
-    def _route_again(self, lane: Lane) -> None:
-        batch = list(lane.waiting)
-        lane.waiting.clear()
-        lane.size = 0
+    def _route_again(self, lanes: list[Lane]) -> None:
+        batch = []
+        for lane in lanes:
+            batch += lane.take_all()
         self._route(batch)
 
     def _route(self, batch: list[Waiting]) -> None:
