@@ -26,11 +26,8 @@ class DistinctSize:
         return sum(self._sizes.values()) << self._halvings
 
     @property
-    def size_needed(self) -> int:
-        """Rounded up to two digits."""
-        size = math.ceil(self.total * (SAMPLING_MARGIN if self._halvings else 1))
-        step: int = 10 ** max(0, len(str(size)) - 2)
-        return math.ceil(size / step) * step
+    def margin(self) -> float:
+        return SAMPLING_MARGIN if self._halvings else 1.0
 
     def add(self, sizes: Mapping[ItemKey, int]) -> None:
         for key, size in sizes.items():
@@ -55,10 +52,17 @@ class StoreFit:
     def report(self) -> dict[str, Any]:
         """`store_size` caps each host's store, so the one that was given the most decides."""
         fullest = max(self._by_store.values(), key=lambda one: one.total, default=DistinctSize())
-        return {
-            "store_size_needed": fullest.size_needed,
-            "store_too_small": 0 < self._capacity < fullest.total,  # 0 asks for no store
-        }
+        return fit_of(fullest.total, self._capacity, fullest.margin)
+
+
+def fit_of(size: int, capacity: int, margin: float = 1.0) -> dict[str, Any]:
+    """The keys of a report or a plan. The size is rounded up to two digits."""
+    needed = math.ceil(size * margin)
+    step = 10 ** max(0, len(str(needed)) - 2)
+    return {
+        "store_size_needed": math.ceil(needed / step) * step,
+        "store_too_small": 0 < capacity < size,  # 0 asks for no store
+    }
 
 
 def size_advice(size_needed: int) -> str:
