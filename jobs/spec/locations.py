@@ -6,8 +6,8 @@ from typing import Any
 
 from mmbatch.models.errors import JobError, cause_of
 
-PART_NAME = re.compile(r"part-[0-9a-f]{32}\.parquet")
-"""The name of an output's part."""
+PART_NAME = re.compile(r"part-[0-9a-f]{32}(\.[0-9]+-of-[0-9]+)?\.parquet")
+"""The name of an output's part, with its shard if the job has shards."""
 LONGEST_PATH = 4096
 Location = Path | str
 Outputs = Location | list[Location] | None

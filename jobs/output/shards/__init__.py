@@ -1,0 +1,1 @@
+"""What lets several independent runs fill one output."""
