@@ -10,7 +10,16 @@ import pyarrow as pa
 import pyarrow.parquet as pq
 
 from mmbatch.jobs.output import names
-from mmbatch.jobs.output.names import ASIDE, COPY, DISCARDED, OWN, RECORD, owner_of
+from mmbatch.jobs.output.names import (
+    ASIDE,
+    COPY,
+    DISCARDED,
+    OWN,
+    RECORD,
+    REPORT,
+    TOTAL_REPORT,
+    owner_of,
+)
 from mmbatch.jobs.spec.locations import PART_NAME, Location, open_location, without_secrets
 from mmbatch.jobs.spec.shard import WHOLE, Shard
 from mmbatch.models.errors import RunError, cause_of
@@ -64,6 +73,29 @@ class OutputFiles:
     def borrowed_records(self) -> list[str]:
         """Those that runs with another number of shards left. They may vanish at any time."""
         return list(filter(self.is_former, self.hidden_files(RECORD)))
+
+    def total_report(self) -> bytes:
+        """Empty if there is none."""
+        with self.failing_clearly("read"), suppress(FileNotFoundError):
+            return self.read(TOTAL_REPORT)
+        return b""
+
+    def shard_reports(self, shard_count: int) -> dict[int, bytes]:
+        """By the shard's number. An object store fetches them side by side."""
+        paths = []
+        for name in self.hidden_files(".json"):
+            if names.stem_of(name) == REPORT and owner_of(name).total == shard_count:
+                paths.append(f"{self._root}/{name}")
+        everything = [None] * len(paths)
+        with self.failing_clearly("read"):
+            contents = self._filesystem.cat_ranges(paths, everything, everything)
+            reports = {}
+            for path, content in zip(paths, contents, strict=True):
+                if isinstance(content, bytes):
+                    reports[owner_of(path).number] = content
+                elif not isinstance(content, FileNotFoundError):
+                    raise content
+        return reports
 
     def is_discarded(self) -> bool:
         """Whether a run was killed while it deleted the answers."""

@@ -11,7 +11,7 @@ from mmbatch.jobs.output import names
 from mmbatch.jobs.output.files import OutputFiles, cause
 from mmbatch.jobs.output.lock import DiskLock
 from mmbatch.jobs.output.locked_files import LockedFiles, Writer
-from mmbatch.jobs.output.names import ASIDE, NOTE, OWN, PART, RECORD, REPORT, STAGED
+from mmbatch.jobs.output.names import ASIDE, NOTE, OWN, PART, RECORD, REPORT, STAGED, TOTAL_REPORT
 from mmbatch.jobs.output.object_lock import ObjectLock
 from mmbatch.jobs.output.shards import adoption, discarding, notes
 from mmbatch.jobs.output.shards.adoption import OwnRows
@@ -60,6 +60,8 @@ class OutputFolder(LockedFiles):
         super().__init__(location, shard)
         self.settings_digest: str | None = None
         self._settings: dict[str, Any] | None = None
+        self._overwrites = False
+        self._has_reported = False
         self._awaits_adoption = False
         for name in self._names(""):
             if not (name.startswith(("_", ".")) or PART_NAME.fullmatch(name)):
@@ -77,13 +79,21 @@ class OutputFolder(LockedFiles):
         adoption.forget_other_changes(self)
         self._awaits_adoption = bool(self.former_parts())
 
-    def announce(self, settings: dict[str, Any], kept_names: list[str]) -> None:
+    def announce(self, settings: dict[str, Any], kept_names: list[str], *, overwrite: bool) -> None:
         """Refuses the job if a sibling is running with other settings."""
         self._settings = settings
+        self._overwrites = overwrite
         if self.shard != WHOLE:
             described = json.dumps([settings, kept_names], sort_keys=True)
             self.settings_digest = hash_fields(described).hex()[:16]
             notes.announce(self, self.settings_digest)
+
+    def borrowed_parts(self) -> list[str]:
+        """A run that overwrites reuses nothing, so it sees only what `discard` would delete."""
+        if not self._overwrites:
+            return super().borrowed_parts()
+        files = discarding.files_to_discard(self, self._agrees)
+        return [name for name in files if not self.is_own(name)]
 
     def awaits_adoption(self) -> bool:
         """Whether rows of this shard may lie in parts that are not yet among `parts`."""
@@ -129,9 +139,6 @@ class OutputFolder(LockedFiles):
         """Takes a part's rows out of the table, and keeps their answers."""
         self.publish(part, names.out_of_sight(part, ASIDE))
 
-    def files_to_discard(self) -> list[str]:
-        return discarding.files_to_discard(self, self._agrees)
-
     def discard(self) -> None:
         """Deletes this shard's answers, the former ones, and any from other settings."""
         discarding.discard(self, self._agrees)
@@ -139,7 +146,15 @@ class OutputFolder(LockedFiles):
 
     def write_report(self, text: str) -> None:
         """This shard's own. Without `shard`, that is report.json."""
+        if not self._has_reported:
+            # If N came back to theirs, they would pass for finished shards.
+            former = filter(self.is_former, self.hidden_files(".json"))
+            self.remove_all(name for name in former if _is_shards_report(name))
+            self._has_reported = True
         self.write_bytes(self.fixed_name(REPORT, ".json"), text.encode())
+
+    def write_total_report(self, content: bytes) -> None:
+        self.write_bytes(TOTAL_REPORT, content)
 
     def close(self) -> None:
         if self.settings_digest:
@@ -155,6 +170,10 @@ class OutputFolder(LockedFiles):
         except JobError:
             return False
         return True
+
+
+def _is_shards_report(name: str) -> bool:
+    return names.stem_of(name) == REPORT and name != TOTAL_REPORT
 
 
 class DiskOutput(OutputFolder):

@@ -20,6 +20,8 @@ DISCARDED = "discarded"
 NOTE = ".settings"
 """Tells the other shards with which settings a shard is running."""
 REPORT = "report"
+TOTAL_REPORT = f"{OWN}/{REPORT}.json"
+"""That of a run without `shard`, or the sum of the shards' reports."""
 _TAG = re.compile(r"\.([0-9]+)-of-([0-9]+)(?=\.|$)")
 
 
@@ -31,7 +33,7 @@ def tagged(stem: str, shard: Shard, ending: str = "") -> str:
 
 
 def owner_of(name: str) -> Shard:
-    tag = _TAG.search(name)
+    tag = _TAG.search(name.rpartition("/")[2])
     return Shard(int(tag[1]), int(tag[2])) if tag else WHOLE
 
 

@@ -196,7 +196,7 @@ def _stages(seconds: dict[str, float]) -> list[Bar]:
     total = seconds["total"] or 1
     bars = []
     for stage, spent in seconds.items():
-        if stage != "total":
+        if stage not in ("total", "first_commit"):
             bars.append(Bar(stage, spent, min(1, spent / total)))
     return bars
 

@@ -5,16 +5,21 @@ import time
 from collections import Counter, defaultdict
 from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
+from functools import cache
 from importlib.metadata import version
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from mmbatch.jobs.cluster.workers import WorkerLost
 from mmbatch.jobs.run.feeding.dispatch import Event, Fed
+from mmbatch.jobs.run.feeding.store_fit import StoreFit
 from mmbatch.jobs.run.rates import Work
 from mmbatch.models.inputs.reasoning import split_without_prompt
 from mmbatch.pipeline.protocol import Encoded, Generated, Hardware, StoreLookup
 from mmbatch.pipeline.request import Answer, Item
 from mmbatch.pipeline.scratch import DistinctCounter
+
+if TYPE_CHECKING:
+    from mmbatch.jobs.output.ledger import Finished
 
 REPORT_VERSION = 1
 COUNTS = (
@@ -69,6 +74,11 @@ class RunStats:
         self.fed_seconds = 0.0  # summed over the feeders
         self.feeding: Fed | None = None  # from the first feeder's start to the last one's end
         self.hardware: Hardware | None = None
+        self.input_rows = 0  # scanned so far, with those of other shards
+        self.expected_input_rows: int | None = None  # it may be an estimate
+        self.scan_has_ended = False
+        self._first_commit: float | None = None
+        self._store_fit = StoreFit()
         self._errors: Counter[str] = Counter()
         self._seen = DistinctCounter()
 
@@ -80,13 +90,64 @@ class RunStats:
     def errors(self) -> dict[str, int]:
         return dict(self._errors.most_common())
 
+    @property
+    def rows_to_do(self) -> int:
+        """Of the rows scanned so far, those that earlier runs have not answered."""
+        return self.counts["rows"] - self.counts["rows_reused"]
+
+    @property
+    def rows_done(self) -> int:
+        return self.counts["rows_answered"] + self.counts["rows_failed"]
+
+    @property
+    def input_rows_left(self) -> int | None:
+        """To scan. None if the input's size is unknown, or has turned out larger than expected."""
+        if self.scan_has_ended:
+            return 0
+        if self.expected_input_rows is None or self.expected_input_rows < self.input_rows:
+            return None
+        return self.expected_input_rows - self.input_rows
+
+    @property
+    def rows_left(self) -> int | None:
+        """To answer, if the rest of the input is like what has been scanned."""
+        waiting = self.rows_to_do - self.rows_done
+        unscanned = self.input_rows_left
+        if unscanned == 0:
+            return waiting
+        if unscanned is None or not self.input_rows:
+            return None
+        return waiting + round(unscanned * self.rows_to_do / self.input_rows)
+
     @contextmanager
     def timing(self, stage: str) -> Iterator[None]:
         started = time.perf_counter()
         yield
         self.seconds[stage] += time.perf_counter() - started
 
+    def count_scanned(self, *, input_rows: int, rows: int, reused: int) -> None:
+        """One split: all its rows, those of this shard, and those that earlier runs answered."""
+        self.input_rows += input_rows
+        self.counts["rows"] += rows
+        self.counts["rows_reused"] += reused
+
+    def end_scan(self) -> None:
+        self.scan_has_ended = True
+
+    def count_finished(self, finished: "Finished") -> None:
+        self.counts["rows_answered"] += finished.answered
+        self.counts["rows_failed"] += len(finished.failures)
+        self.counts["prompt_tokens"] += finished.prompt_tokens
+        for failure in finished.failures:
+            if failure.error in self._errors or len(self._errors) < ERRORS_KEPT:
+                self._errors[str(failure.error)] += 1
+
+    def note_commit(self) -> None:
+        if self._first_commit is None:
+            self._first_commit = round(self.elapsed, 3)
+
     def count_event(self, event: Event | None) -> None:
+        self._store_fit.watch(event)
         if isinstance(event, StoreLookup):
             # What this run encoded itself is no hit.
             hits = [item for item in event.layouts if not self._was_encoded(item)]
@@ -121,15 +182,18 @@ class RunStats:
 
     def report(self, job: dict[str, Any], *, finished: bool) -> dict[str, Any]:
         seconds = {"total": self.elapsed, **self.seconds}
-        versions = {library: version(library) for library in LIBRARIES}
+        rounded = {name: round(value, 3) for name, value in seconds.items()}
         return {
             "format": REPORT_VERSION,
             "finished": finished,
+            "scan_finished": self.scan_has_ended,
+            "input_rows": self.input_rows,
             **self.counts,
+            **self._store_fit.report(),
             "errors": self.errors,
-            "seconds": {name: round(value, 3) for name, value in seconds.items()},
+            "seconds": {**rounded, "first_commit": self._first_commit},
             "job": job,
-            "versions": {"python": platform.python_version(), **versions},
+            "versions": {"python": platform.python_version(), **_library_versions()},
             "device": self.hardware.device if self.hardware else None,
             "precision": self.hardware.precision if self.hardware else None,
             "kernels": {operation: sorted(names) for operation, names in self._kernels.items()},
@@ -173,6 +237,11 @@ class RunStats:
 
     def _was_encoded(self, item: Item) -> bool:
         return self._seen.has("media_encoded", _identity(item))
+
+
+@cache
+def _library_versions() -> dict[str, str]:
+    return {library: version(library) for library in LIBRARIES}
 
 
 def _holds_reasoning(answer: Answer) -> bool:

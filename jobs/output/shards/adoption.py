@@ -44,7 +44,8 @@ def forget_other_changes(folder: LockedFiles) -> None:
             folder.remove_all([name])
         elif name.endswith(COPY) and folder.is_own(name):
             # This run may rewrite the part, and then the copy no longer stands for it.
-            if folder.exists(name.rpartition("/")[2].removesuffix(COPY) + PART):
+            part = name.rpartition("/")[2].removesuffix(COPY) + PART
+            if folder.exists(part):
                 folder.publish(name, folder.new_name(COPY))
 
 

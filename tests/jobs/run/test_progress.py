@@ -32,9 +32,9 @@ for done, warn in enumerate([
     lambda: warnings.warn("Python's."),
     lambda: subprocess.run(["sh", "-c", "printf 'A chi' >&2; echo ld >&2"]),
 ]):
-    display.update(done, 5, 1, 1234567)
+    display.update(progress.Progress(done, 5, 1, 1234567))
     warn()
-display.update(5, 5, 1, 1234567)
+display.update(progress.Progress(5, 5, 1, 1234567, 2.5, 0))
 display.close()
 print("The end.", file=sys.stderr)
 """
@@ -94,7 +94,7 @@ def test_the_log_of_a_day_is_short(monkeypatch, capsys):
     monkeypatch.setattr(progress.time, "monotonic", lambda: second)
     display = progress.ProgressDisplay(True)
     for second in range(1, 86_401):
-        display.update(second, 86_400, 0, 0)
+        display.update(progress.Progress(second, 86_400))
     lines = capsys.readouterr().err.splitlines()
     assert [line.split()[2] for line in (*lines[:2], lines[-1])] == [
         "10/86,400", "20/86,400", "86,400/86,400"
