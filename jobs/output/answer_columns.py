@@ -79,7 +79,7 @@ class AnswerColumns:
                 arrays[column] = pa.array([answer.details for answer in answers], pa.binary())
         return arrays | outcome_arrays(requests, answers, self.outcome(""))
 
-    def read(self, batch: pa.RecordBatch) -> Iterator[tuple[RequestHash, Answer]]:
+    def read(self, batch: pa.RecordBatch | pa.Table) -> Iterator[tuple[RequestHash, Answer]]:
         detail_names = list(self._detail_columns())
         columns = [batch[name].to_pylist() for name in self.names]
         for value, *cells in zip(*columns, strict=True):

@@ -1,25 +1,54 @@
-"""Reads what earlier runs answered, and refuses answers that come from other settings."""
+"""Notes what earlier runs answered, and refuses answers that come from other settings."""
 
-from collections.abc import Callable, Iterable, Iterator
+import logging
+from collections.abc import Callable, Iterator
 from typing import Any
 
 from mmbatch.jobs.output.folder import OutputFiles
-from mmbatch.jobs.output.ledger import AnsweredRow, Ledger
-from mmbatch.jobs.output.parts import open_part
-from mmbatch.jobs.spec.answer_settings import settings_by_task, shared_settings
+from mmbatch.jobs.output.ledger import Ledger
+from mmbatch.jobs.output.parts import Footer, has_vanished, stored_part
+from mmbatch.jobs.output.setting_changes import raised_from, refuse_changes
+from mmbatch.jobs.spec.answer_settings import settings_by_task
 from mmbatch.models.checkpoint import BEFORE_ADAPTER
 from mmbatch.models.errors import JobError
-from mmbatch.pipeline.request import Answer, RequestHash
+
+logger = logging.getLogger("mmbatch")
 
 
-def load_answers(folder: OutputFiles, ledger: Ledger, settings: dict[str, Any]) -> None:
+def load_answers(folder: OutputFiles, ledger: Ledger, settings: dict[str, Any]) -> dict[str, int]:
+    """Reads hashes, and leaves the answers where they are. Returns each file's last row index."""
+    last_rows: dict[str, int] = {}
     if folder.is_discarded():
-        return
-    for path in folder.parts() + folder.parts_set_aside():
-        with open_part(folder, path) as (footer, rows):
-            if footer.answers:
-                _refuse_changes(folder.shown, footer.settings, settings)
-                ledger.learn(_successful_answers(rows))
+        return last_rows
+    own = dict.fromkeys(folder.parts() + folder.parts_set_aside())
+    raised: set[str] = set()
+    for name in [*own, *folder.borrowed_parts()]:
+        try:
+            with stored_part(folder, name) as part:
+                if part.footer.answers:
+                    refuse_changes(folder.shown, part.footer.settings, settings)
+                outcomes = part.outcomes()
+                last_rows[name] = max(outcomes.row_indices, default=-1)
+                if part.footer.answers:
+                    ledger.earlier.add(folder, name, part, outcomes, copy=name not in own)
+                    ledger.earlier_max_tokens |= earlier_max_tokens(part.footer, settings)
+                    raised.update(raised_from(part.footer.settings, settings))
+        except JobError as error:
+            if not has_vanished(error):
+                raise
+    tasks = settings_by_task(settings)
+    ledger.earlier.seal(list(tasks.values()), ledger.earlier_max_tokens)
+    if any(tasks[name].get("loops") == "retry" for name in raised):
+        logger.warning(
+            "`max_tokens` was raised under `loops: retry`, where any answer may depend on it. "
+            "So all of that task's rows are answered again."
+        )
+    return last_rows
+
+
+def earlier_max_tokens(footer: Footer, settings: dict[str, Any]) -> set[int]:
+    """Those under which a file's answers may have been given, apart from the job's own."""
+    return {*footer.earlier_max_tokens, *raised_from(footer.settings, settings).values()}
 
 
 def fingerprint_to_go_on_with(
@@ -31,11 +60,8 @@ def fingerprint_to_go_on_with(
     """
     if folder.is_discarded():
         return fingerprint
-    for path in folder.parts() + folder.parts_set_aside():
-        with open_part(folder, path) as (footer, _):
-            if not footer.answers:
-                continue
-            earlier = str(footer.settings.get("model"))
+    for footer in _footers_with_answers(folder):
+        earlier = str(footer.settings.get("model"))
         if earlier != fingerprint and BEFORE_ADAPTER not in earlier and earlier == former():
             return earlier
         break
@@ -44,76 +70,20 @@ def fingerprint_to_go_on_with(
 
 def may_hold_answers(folder: OutputFiles) -> bool:
     """A part that is damaged, or from a newer release, may."""
-    for path in folder.parts() + folder.parts_set_aside():
+    try:
+        return any(True for _ in _footers_with_answers(folder))
+    except JobError:
+        return True
+
+
+def _footers_with_answers(folder: OutputFiles) -> Iterator[Footer]:
+    for name in folder.parts() + folder.parts_set_aside() + folder.borrowed_parts():
         try:
-            with open_part(folder, path) as (footer, _):
-                if footer.answers:
-                    return True
-        except JobError:
-            return True
-    return False
-
-
-def _successful_answers(rows: Iterable[AnsweredRow]) -> Iterator[tuple[RequestHash, Answer]]:
-    for row in rows:
-        for request, answer in zip(row.requests, row.answers, strict=True):
-            if not answer.error:
-                yield request, answer
-
-
-def _refuse_changes(output: str, earlier: dict[str, Any], now: dict[str, Any]) -> None:
-    """Tasks may come and go. One that keeps its name must keep its settings."""
-    if ("pooled" in earlier) != ("pooled" in now):
-        contents = "embeddings" if "pooled" in earlier else "answers"
-        raise JobError(f"{output} holds {contents}. Choose another folder.")
-    changes = _changes(shared_settings(earlier), shared_settings(now), prefix="")
-    advice = "Choose another output, or pass --overwrite to discard them."
-    named_task_changed = False
-    earlier_tasks = settings_by_task(earlier)
-    for name, settings in settings_by_task(now).items():
-        if name not in earlier_tasks:
-            continue
-        prefix = f"tasks.{name}." if name else ""
-        task_changes = _changes(_unshared(earlier_tasks[name]), _unshared(settings), prefix)
-        changes += task_changes
-        if name and task_changes:
-            named_task_changed = True
-    if named_task_changed:
-        advice += " A task under a new name is simply added."
-    if changes:
-        listed = "\n".join(changes)
-        raise JobError(f"The answers in {output} come from other settings:\n{listed}\n{advice}")
-
-
-def _unshared(settings: dict[str, Any]) -> dict[str, Any]:
-    shared = shared_settings(settings)
-    return {key: value for key, value in settings.items() if key not in shared}
-
-
-def _changes(earlier: dict[str, Any], now: dict[str, Any], prefix: str) -> list[str]:
-    lines = []
-    for key in sorted(earlier.keys() | now.keys()):
-        if earlier.get(key) == now.get(key):
-            continue
-        if key == "model":
-            lines += _model_changes(str(earlier.get(key)), str(now.get(key)))
-        else:
-            lines.append(f"  {prefix}{key}: was {_shown(earlier, key)}, is now {_shown(now, key)}")
-    return lines
-
-
-def _model_changes(earlier: str, now: str) -> list[str]:
-    earlier_model, _, earlier_adapter = earlier.partition(BEFORE_ADAPTER)
-    model, _, adapter = now.partition(BEFORE_ADAPTER)
-    lines = []
-    if earlier_model != model:
-        lines.append("  model: its weights, configuration or tokenizer differ")
-    if earlier_adapter != adapter:
-        lines.append("  adapter: it was added, removed or changed")
-    return lines
-
-
-def _shown(settings: dict[str, Any], key: str) -> str:
-    if key not in settings:
-        return "the default"
-    return f"{settings[key]!r:.200}"
+            with stored_part(folder, name) as part:
+                footer = part.footer
+        except JobError as error:
+            if has_vanished(error):
+                continue
+            raise
+        if footer.answers:
+            yield footer

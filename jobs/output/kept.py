@@ -1,12 +1,13 @@
 """Holds the kept input columns on disk, until their rows' answers come in the queue's order."""
 
+import array
 import mmap
 import tempfile
-from bisect import bisect_right
+from bisect import bisect_left, bisect_right
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
-from itertools import groupby
 
+import numpy as np
 import pyarrow as pa
 import pyarrow.parquet as pq
 from blake3 import blake3
@@ -34,13 +35,17 @@ class KeptColumns:
         self.schema = pa.schema(part_fields, schema.metadata)
         self._file = tempfile.TemporaryFile()  # noqa: SIM115
         # Where each batch starts, in the input and in the file. The last entries are the ends.
-        self._first_rows = [0]
-        self._offsets = [0]
-        self._mapped: pa.Buffer | None = None
+        self._first_rows = array.array("q", [0])
+        self._offsets = array.array("q", [0])
 
     @property
     def bytes_per_row(self) -> float:
         return self._offsets[-1] / max(self._first_rows[-1], 1)
+
+    @property
+    def orders_seen(self) -> int:
+        """Rises when a batch changes ordered categories, which outdates what was taken before."""
+        return sum(column.orders_seen for column in self._columns.values())
 
     def append(self, batch: pa.RecordBatch) -> None:
         if not self.schema.names or not len(batch):
@@ -55,17 +60,18 @@ class KeptColumns:
         self._offsets.append(self._file.tell())
 
     def take(self, row_indices: Sequence[int]) -> pa.Table:
-        """The rows at these indices, which ascend. No more can be appended afterwards."""
+        """The rows at these indices, which ascend."""
         if not self.schema.names or not row_indices:
             return pa.table([empty(field.type) for field in self.schema], self.schema)
-        if self._mapped is None:
-            self._file.flush()
-            self._mapped = pa.py_buffer(mmap.mmap(self._file.fileno(), 0, access=mmap.ACCESS_READ))
+        self._file.flush()
+        indices = np.asarray(row_indices, np.int64)
         pieces = []
-        for number, rows in groupby(row_indices, self._batch_number):
-            start = self._offsets[number]
-            batch = pa.ipc.read_record_batch(self._mapped[start:], self._plain_schema)
-            pieces.append(batch.take([row - self._first_rows[number] for row in rows]))
+        start = 0
+        while start < len(indices):
+            number = bisect_right(self._first_rows, row_indices[start]) - 1
+            end = bisect_left(row_indices, self._first_rows[number + 1], start)
+            pieces.append(self._batch(number).take(indices[start:end] - self._first_rows[number]))
+            start = end
         plain = pa.Table.from_batches(pieces).combine_chunks()
         columns = []
         for name, column in self._columns.items():
@@ -73,11 +79,16 @@ class KeptColumns:
         return pa.table(columns, self.schema)
 
     def close(self) -> None:
-        self._mapped = None
         self._file.close()
 
-    def _batch_number(self, row_index: int) -> int:
-        return bisect_right(self._first_rows, row_index) - 1
+    def _batch(self, number: int) -> pa.RecordBatch:
+        """Mapped by itself and only while it is used, since mapped pages count as memory."""
+        start = self._offsets[number]
+        page_start = start - start % mmap.ALLOCATIONGRANULARITY
+        length = self._offsets[number + 1] - page_start
+        mapped = mmap.mmap(self._file.fileno(), length, access=mmap.ACCESS_READ, offset=page_start)
+        message = pa.py_buffer(mapped)[start - page_start :]
+        return pa.ipc.read_record_batch(message, self._plain_schema)
 
 
 def digest_table(table: pa.Table) -> str:
@@ -85,7 +96,7 @@ def digest_table(table: pa.Table) -> str:
     sink = pa.BufferOutputStream()
     with pa.ipc.new_stream(sink, table.schema) as writer:
         for batch in table.to_batches():
-            arrays = [change_leaves(array, _only_used_categories) for array in batch.columns]
+            arrays = [change_leaves(column, _only_used_categories) for column in batch.columns]
             writer.write(pa.record_batch(arrays, table.schema))
     return blake3(memoryview(sink.getvalue()).cast("B")).hexdigest()
 
@@ -97,9 +108,9 @@ def _only_used_categories(leaf: pa.Array, place: Place) -> pa.Array:
     return leaf
 
 
-def _try_parquet(array: pa.Array) -> None:
+def _try_parquet(column: pa.Array) -> None:
     sink = pa.BufferOutputStream()
-    pq.write_table(pa.table({"column": array}), sink)
+    pq.write_table(pa.table({"column": column}), sink)
     pq.ParquetFile(sink.getvalue()).read(use_threads=False)
 
 

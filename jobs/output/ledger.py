@@ -1,233 +1,279 @@
-"""Which requests each input row makes, which rows the output holds, and the answers known."""
+"""Which requests each input row makes, and which of them have their answers."""
 
-from collections.abc import Iterable, Iterator
-from itertools import groupby
-from operator import itemgetter
+import json
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from typing import NamedTuple
 
+import numpy as np
+
+from mmbatch.jobs.output.answer_index import AnswerIndex
+from mmbatch.jobs.output.answer_table import (
+    CUT_OFF,
+    FAILED,
+    HASH_AT_KEY,
+    AnswerTable,
+    answer_id,
+    size_of,
+)
 from mmbatch.pipeline.request import Answer, RequestHash
-from mmbatch.pipeline.scratch import Appender, scratch_database
+from mmbatch.pipeline.scratch import execute_for_rows, scratch_database, select_columns
 
-NOT_ANSWERED_YET = Answer(None, "error", 0, 0, "not answered yet: the run has not reached this row")
+SLOTS_A_QUERY = 4096
 
 
-class AnsweredRow(NamedTuple):
-    """With one request, and its answer, for each task."""
+class Finished(NamedTuple):
+    """The rows that one call has completed."""
 
-    row_index: int
-    requests: list[RequestHash]
-    answers: list[Answer]
+    answered: int
+    failures: list[Answer]  # the first of each row that failed
+    prompt_tokens: int  # of this run's answers, for each slot that has now got one
 
-    @property
-    def failure(self) -> Answer | None:
-        for answer in self.answers:
-            if answer.error:
-                return answer
-        return None
+
+class Intake(NamedTuple):
+    waiting: list[int]  # the positions that have no answer yet
+    new: list[int]  # those of them whose request no earlier position has made
+    reused: int  # rows that earlier runs have wholly answered
+    finished: Finished  # rows that failed in the scan, or repeat what this run has answered
+
+
+class Unsaved:
+    """This run's answers since the last commit."""
+
+    def __init__(self) -> None:
+        self.answers: dict[RequestHash, Answer] = {}
+        self.size = 0
+
+    def add(self, answers: Mapping[RequestHash, Answer]) -> None:
+        succeeded = {request: answer for request, answer in answers.items() if not answer.error}
+        self.answers |= succeeded
+        self.size += sum(map(size_of, succeeded.values()))
+
+    def drop(self, requests: Iterable[RequestHash]) -> None:
+        for request in requests:
+            self.answers.pop(request, None)
+        self.size = sum(map(size_of, self.answers.values()))
+
+    def clear(self) -> None:
+        self.answers = {}
+        self.size = 0
 
 
 class Ledger:
     """Scratch state of one run, rebuilt from the input and the output's parts every time.
 
-    A slot is one task of one row, and its number is `row_index * tasks + task`.
+    A slot is one task of one row, and its number is `row_index * tasks + task`. A position is a
+    slot's place in one call's lists, which go row by row. Only `lacking` is for other threads.
     """
 
     def __init__(self, tasks: int = 1) -> None:
-        self._task_count = tasks
-        self._slot_count = 0
+        self.task_count = tasks
+        self.row_count = 0
+        self.last_row = -1
+        self.ready_count = 0
+        self.earlier = AnswerIndex()
+        self.earlier_max_tokens: set[int] = set()
+        self.unsaved: Unsaved | None = None  # an output sets it, and empties it
+        self.database = scratch_database(
+            """
+            CREATE TABLE slots (slot INTEGER PRIMARY KEY, request BLOB, answer INTEGER);
+            -- A slot's request under a lower max_tokens, and the answer to that.
+            CREATE TABLE formers (slot INTEGER PRIMARY KEY, former BLOB, former_answer INTEGER);
+            -- The first slot to make each request, and the later ones that wait for its answer.
+            CREATE TABLE asked (request BLOB PRIMARY KEY, first INTEGER) WITHOUT ROWID;
+            CREATE TABLE repeats (slot INTEGER PRIMARY KEY, first INTEGER);
+            CREATE INDEX repeats_by_first ON repeats (first);
+            -- Rows with an answer for each task, until the output has dealt with them.
+            CREATE TABLE ready (row_index INTEGER PRIMARY KEY);
+            CREATE TABLE labels (slot INTEGER PRIMARY KEY, label TEXT)
+            """,
+            page_bytes=2048,
+        )
+        self._answers = AnswerTable(self.database)
+        self._answer_count = 0
         self._label_count = 0
-        self._knows_answers = False
-        self._database = scratch_database(
-            """
-            CREATE TABLE slots (slot INTEGER PRIMARY KEY, request BLOB);
-            CREATE TABLE labels (slot INTEGER PRIMARY KEY, label TEXT);
-            CREATE TABLE placed (row_index INTEGER PRIMARY KEY, part TEXT);
-            CREATE INDEX placed_by_part ON placed (part) WHERE part IS NOT NULL;
-            CREATE TABLE shown_errors (part, request, error, PRIMARY KEY (part, request));
-            CREATE TABLE answers (
-                request BLOB UNIQUE, response TEXT, finish_reason TEXT,
-                prompt_tokens INTEGER, output_tokens INTEGER, error TEXT, details BLOB
-            )
-            """
-        )
-        self._slots = Appender(self._database, "slots")
+        self._cut_off_count = 0
 
-    @property
-    def row_count(self) -> int:
-        return self._slot_count // self._task_count
-
-    def learn(self, answers: Iterable[tuple[RequestHash, Answer]]) -> None:
-        self._knows_answers = True
-        self._database.executemany(
-            "INSERT OR IGNORE INTO answers VALUES (?, ?, ?, ?, ?, ?, ?)",
-            ((request, *answer) for request, answer in answers),
-        )
-
-    def has_answer(self, request: RequestHash) -> bool:
-        if not self._knows_answers:
-            return False
-        query = "SELECT 1 FROM answers WHERE request = ? AND error IS NULL"
-        return self._database.execute(query, (request,)).fetchone() is not None
-
-    def add(self, request: RequestHash) -> None:
-        """Fills the next slot."""
-        self._slots.add((self._slot_count, request))
-        self._slot_count += 1
+    def lacking(self, requests: Sequence[RequestHash], row_hashes: Sequence[bytes]) -> list[int]:
+        """The positions for which no earlier run has left an answer that can be reused."""
+        found = self.earlier.find(requests, row_hashes)
+        return [position for position, answer in enumerate(found.answers) if not answer]
 
     def add_labels(self, labels: list[str | None]) -> None:
-        """Those of the next slots."""
+        """Those of the next slots, also of other shards' rows."""
         numbered = enumerate(labels, self._label_count)
-        labelled = ((slot, label) for slot, label in numbered if label is not None)
-        self._database.executemany("INSERT INTO labels VALUES (?, ?)", labelled)
+        labelled = [(slot, label) for slot, label in numbered if label is not None]
+        execute_for_rows(self.database, "INSERT INTO labels {rows}", labelled)
         self._label_count += len(labels)
 
-    def end_scan(self) -> None:
-        self._slots.flush()
-        self._database.execute("CREATE INDEX slots_by_request ON slots (request)")
+    def add_rows(
+        self,
+        row_indices: list[int],
+        requests: Sequence[RequestHash],
+        row_hashes: Sequence[bytes],
+        failures: Mapping[int, Answer],
+    ) -> Intake:
+        """The next rows of the input. `failures` has the positions that failed in the scan."""
+        slots = self.slots_of(row_indices)
+        ids, formers = self.earlier.find(requests, row_hashes)
+        for position, failure in zip(failures, self._store(failures.values()), strict=True):
+            ids[position] = failure
+        lacking = [position for position, answer in enumerate(ids) if not answer]
+        repeated = self._ask(lacking, slots, requests, ids)
+        waiting = [position for position in lacking if not ids[position]]
+        new = [position for position in waiting if position not in repeated]
+        late = [ids[position] for position in repeated if ids[position]]
 
-    def uses_of(self, request: RequestHash) -> int:
-        query = "SELECT count(*) FROM slots WHERE request = ?"
-        return int(self._database.execute(query, (request,)).fetchone()[0])
+        rows = list(zip(slots, requests, ids, strict=True))
+        execute_for_rows(self.database, "INSERT INTO slots {rows}", rows)
+        former_rows = [(slots[position], *former) for position, former in formers.items()]
+        execute_for_rows(self.database, "INSERT INTO formers {rows}", former_rows)
+        self.row_count += len(row_indices)
+        self.last_row = max(row_indices[-1:], default=self.last_row)
 
-    def rows_completed_by(self, request: RequestHash) -> Iterator[AnsweredRow]:
-        """Those that make this request, and have an answer for every task."""
-        return self._whole_rows(
+        reused, answered, failed = self._complete(row_indices, ids)
+        answers = self._answers.get(late)
+        prompt_tokens = sum(answers[answer].prompt_tokens for answer in late)
+        return Intake(waiting, new, reused, Finished(answered, failed, prompt_tokens))
+
+    def add_answers(self, answers: Mapping[RequestHash, Answer]) -> Finished:
+        """A second answer to a request is ignored."""
+        requests = list(answers)
+        positions, firsts = select_columns(
+            self.database,
+            ["key", "first"],
             f"""
-            (SELECT DISTINCT slot / {self._task_count} * {self._task_count} AS first FROM slots
-                WHERE request = ?)
-            CROSS JOIN slots ON slot >= first AND slot < first + {self._task_count}
-            CROSS JOIN answers USING (request)
+            json_each(?1) CROSS JOIN asked ON asked.request = {HASH_AT_KEY}
+            CROSS JOIN slots ON slot = first WHERE NOT answer
             """,
-            request,
+            json.dumps([0] * len(requests)),
+            b"".join(requests),
         )
+        fresh = {requests[position]: answers[requests[position]] for position in positions}
+        if self.unsaved:
+            self.unsaved.add(fresh)
+        ids = dict(zip(firsts, self._store(fresh.values()), strict=True))
+        by_first = dict(zip(firsts, fresh.values(), strict=True))
+        answered = 0
+        failures = []
+        prompt_tokens = 0
+        for slots, their_firsts in self._slots_waiting_for(firsts):
+            _, count, failed = self._fill(slots, [ids[first] for first in their_firsts])
+            answered += count
+            failures += failed
+            prompt_tokens += sum(by_first[first].prompt_tokens for first in their_firsts)
+        return Finished(answered, failures, prompt_tokens)
 
-    def awaits(self, row: AnsweredRow) -> bool:
-        """Whether the input makes these requests at this row, and no part holds the row yet."""
-        query = f"""
-            SELECT request FROM slots WHERE slot >= ?1 * {self._task_count}
-            AND slot < (?1 + 1) * {self._task_count}
-            AND NOT EXISTS (SELECT 1 FROM placed WHERE row_index = ?1) ORDER BY slot
-        """
-        requests = [request for (request,) in self._database.execute(query, (row.row_index,))]
-        return requests == row.requests
-
-    def place(self, part: str, rows: list[AnsweredRow]) -> None:
-        """Notes that a part holds these rows. Its name is needed only if some have failed."""
-        failed = [row for row in rows if row.failure]
-        name = part if failed else None
-        self._database.executemany(
-            "INSERT INTO placed VALUES (?, ?)", ((row.row_index, name) for row in rows)
-        )
-        self.note_errors(part, failed)
-
-    def assign(self, pairs: Iterable[tuple[int, str, bool]]) -> None:
-        """Takes a row's index, the part that is to hold it, and whether it may lack an answer."""
-        query = f"""
-            INSERT INTO placed SELECT ?1, ?2 WHERE ?3 OR {self._task_count} = (
-                SELECT count(*) FROM slots CROSS JOIN answers USING (request)
-                WHERE slot >= ?1 * {self._task_count} AND slot < (?1 + 1) * {self._task_count}
-            )
-        """
-        self._database.executemany(query, pairs)
-
-    def hand_over(self, part: str, other: str, after_row: int) -> None:
-        """Gives a part's later rows to another."""
-        query = "UPDATE placed SET part = ? WHERE part = ? AND row_index > ?"
-        if self._database.execute(query, (other, part, after_row)).rowcount:
-            query = (
-                "INSERT INTO shown_errors SELECT ?, request, error FROM shown_errors WHERE part = ?"
-            )
-            self._database.execute(query, (other, part))
-
-    def note_errors(self, part: str, rows: Iterable[AnsweredRow]) -> None:
-        """Those that a part shows. They stand until their requests have been tried again."""
-        for row in rows:
-            for request, answer in zip(row.requests, row.answers, strict=True):
-                if answer.error:
-                    values = (part, request, answer.error)
-                    self._database.execute("REPLACE INTO shown_errors VALUES (?, ?, ?)", values)
-
-    def part_of(self, row_index: int) -> str | None:
-        """The part that holds a row which has been tried again."""
-        query = "SELECT part FROM placed WHERE row_index = ?"
-        found = self._database.execute(query, (row_index,)).fetchone()
-        return found[0] if found else None
-
-    def is_news_to(self, part: str, row: AnsweredRow) -> bool:
-        """Whether the row has now gone otherwise than its part shows."""
-        query = "SELECT 1 FROM shown_errors WHERE part = ? AND request = ? AND error IS NOT ?"
-        for request, answer in zip(row.requests, row.answers, strict=True):
-            if self._database.execute(query, (part, request, answer.error)).fetchone():
-                return True
-        return False
-
-    def rows_in(self, part: str) -> Iterator[AnsweredRow]:
-        """As they are now. A request without an answer has its earlier error, or a stand-in."""
-        query = f"""
-            SELECT row_index, slots.request, shown_errors.error, response, finish_reason,
-                prompt_tokens, output_tokens, answers.error, details
-            FROM placed
-            CROSS JOIN slots ON slot >= row_index * {self._task_count}
-                AND slot < (row_index + 1) * {self._task_count}
-            LEFT JOIN answers USING (request)
-            LEFT JOIN shown_errors USING (part, request)
-            WHERE placed.part = ? ORDER BY row_index, slot
-        """
-        for row_index, slots in groupby(self._database.execute(query, (part,)), itemgetter(0)):
-            row = AnsweredRow(row_index, [], [])
-            for _, request, shown_error, *fields in slots:
-                answer = Answer(*fields)
-                if answer.finish_reason is None:
-                    answer = NOT_ANSWERED_YET._replace(error=shown_error or NOT_ANSWERED_YET.error)
-                row.requests.append(request)
-                row.answers.append(answer)
-            yield row
-
-    def not_placed(self) -> Iterator[tuple[int, list[RequestHash]]]:
-        """The index and the requests of each row that no part holds."""
-        query = f"""
-            SELECT slot / {self._task_count} AS row_index, request FROM slots
-            WHERE row_index NOT IN (SELECT row_index FROM placed) ORDER BY slot
-        """
-        for row_index, slots in groupby(self._database.execute(query), itemgetter(0)):
-            yield row_index, [request for _, request in slots]
-
-    def answers_to(self, requests: Iterable[RequestHash]) -> Iterator[tuple[RequestHash, Answer]]:
-        """Leaves out the requests that have none, or have failed."""
-        query = "SELECT * FROM answers WHERE request = ? AND error IS NULL"
-        for request in requests:
-            for _, *answer in self._database.execute(query, (request,)):
-                yield request, Answer(*answer)
-
-    def answered_but_not_placed(self) -> Iterator[AnsweredRow]:
-        return self._whole_rows(
-            f"""
-            slots CROSS JOIN answers USING (request)
-            WHERE slot / {self._task_count} NOT IN (SELECT row_index FROM placed)
-            """
-        )
-
-    def answers_without_a_row(self) -> Iterator[tuple[RequestHash, Answer]]:
-        query = "SELECT * FROM answers WHERE request NOT IN (SELECT request FROM slots)"
-        return ((request, Answer(*answer)) for request, *answer in self._database.execute(query))
+    def rows_cut_off(self) -> int:
+        """Among the rows that have all their answers, also from earlier runs."""
+        return self._cut_off_count
 
     def labelled(self, task: int) -> Iterator[tuple[int, str, str]]:
         """The index, label and response of each answered row that has a label."""
         query = f"""
-            SELECT slot / {self._task_count}, label, response
-            FROM labels CROSS JOIN slots USING (slot) CROSS JOIN answers USING (request)
-            WHERE slot % {self._task_count} = ? AND error IS NULL
+            SELECT slot, label, answer FROM labels CROSS JOIN slots USING (slot)
+            WHERE slot % {self.task_count} = ? AND answer AND NOT answer & {FAILED}
         """
-        return self._database.execute(query, (task,))
+        cursor = self.database.execute(query, (task,))
+        while rows := cursor.fetchmany(SLOTS_A_QUERY):
+            answers = self.answers(answer for _, _, answer in rows)
+            for slot, label, answer in rows:
+                yield slot // self.task_count, label, answers[answer].response or ""
+
+    def answers(self, ids: Iterable[int]) -> dict[int, Answer]:
+        wanted = set(ids)
+        own = self._answers.get(answer for answer in wanted if answer > 0)
+        return own | self.earlier.get(answer for answer in wanted if answer < 0)
+
+    def slots_of(self, row_indices: list[int]) -> list[int]:
+        if self.task_count == 1:
+            return row_indices
+        tasks = range(self.task_count)
+        return [row * self.task_count + task for row in row_indices for task in tasks]
 
     def close(self) -> None:
-        self._database.close()
+        self.database.close()
+        self.earlier.close()
 
-    def _whole_rows(self, joined: str, *values: object) -> Iterator[AnsweredRow]:
-        query = f"SELECT slot / {self._task_count}, answers.* FROM {joined} ORDER BY slot"
-        for row_index, group in groupby(self._database.execute(query, values), itemgetter(0)):
-            slots = list(group)  # each is the row's index, the request, and the answer's fields
-            if len(slots) == self._task_count:
-                requests = [slot[1] for slot in slots]
-                answers = [Answer(*slot[2:]) for slot in slots]
-                yield AnsweredRow(row_index, requests, answers)
+    def _store(self, answers: Iterable[Answer]) -> list[int]:
+        numbered = enumerate(answers, self._answer_count + 1)
+        by_id = {answer_id(number, answer): answer for number, answer in numbered}
+        self._answer_count += len(by_id)
+        self._answers.put(by_id)
+        return list(by_id)
+
+    def _ask(
+        self, lacking: list[int], slots: list[int], requests: Sequence[RequestHash], ids: list[int]
+    ) -> set[int]:
+        """Returns the positions whose request was made before. Puts what answers it in `ids`."""
+        values = (
+            json.dumps([slots[position] for position in lacking]),
+            b"".join([requests[position] for position in lacking]),
+        )
+        statement = f"INSERT OR IGNORE INTO asked SELECT {HASH_AT_KEY}, value FROM json_each(?1)"
+        if self.database.execute(statement, values).rowcount == len(lacking):
+            return set()
+        keys, firsts, answers = select_columns(
+            self.database,
+            ["key", "first", "answer"],
+            f"""
+            json_each(?1) CROSS JOIN asked ON asked.request = {HASH_AT_KEY}
+            LEFT JOIN slots ON slot = first WHERE first != value
+            """,
+            *values,
+        )
+        repeats = []
+        for key, first, answer in zip(keys, firsts, answers, strict=True):
+            if answer:
+                ids[lacking[key]] = answer
+            else:
+                repeats.append((slots[lacking[key]], first))
+        execute_for_rows(self.database, "INSERT INTO repeats {rows}", repeats)
+        return {lacking[key] for key in keys}
+
+    def _slots_waiting_for(self, firsts: list[int]) -> Iterator[tuple[list[int], list[int]]]:
+        """Some at a time, with the first slot of each. A request may be repeated in every row."""
+        yield firsts, firsts
+        source = f"""
+            (SELECT slot, first FROM json_each(?) CROSS JOIN repeats ON first = value
+            LIMIT {SLOTS_A_QUERY})
+        """
+        while True:
+            slots, theirs = select_columns(
+                self.database, ["slot", "first"], source, json.dumps(firsts)
+            )
+            if not slots:
+                return
+            statement = "DELETE FROM repeats WHERE slot IN (SELECT value FROM json_each(?))"
+            self.database.execute(statement, (json.dumps(slots),))
+            yield slots, theirs
+
+    def _fill(self, slots: list[int], ids: list[int]) -> tuple[int, int, list[Answer]]:
+        statement = "UPDATE slots SET answer = column2 FROM ({rows}) WHERE slot = column1"
+        execute_for_rows(self.database, statement, list(zip(slots, ids, strict=True)))
+        if self.task_count == 1:
+            return self._complete(slots, ids)
+        rows = sorted({slot // self.task_count for slot in slots})
+        source = "json_each(?) CROSS JOIN slots ON slot = value"
+        (row_ids,) = select_columns(
+            self.database, ["answer"], source, json.dumps(self.slots_of(rows))
+        )
+        return self._complete(rows, row_ids)
+
+    def _complete(self, rows: list[int], ids: list[int]) -> tuple[int, int, list[Answer]]:
+        """Of rows with these answers in their slots: those reused, answered, and failed."""
+        table = np.array(ids, np.int64).reshape(-1, self.task_count)
+        is_complete = table.all(axis=1)
+        table = table[is_complete]
+        if not len(table):
+            return 0, 0, []
+        if self.unsaved:
+            ready = json.dumps(np.array(rows)[is_complete].tolist())
+            self.database.execute("INSERT INTO ready SELECT value FROM json_each(?)", (ready,))
+            self.ready_count += len(table)
+        self._cut_off_count += int((table & CUT_OFF).any(axis=1).sum())
+        reused = int((table < 0).all(axis=1).sum())
+        failed = table[(table & FAILED).any(axis=1)]
+        first_failures = failed[np.arange(len(failed)), (failed & FAILED).argmax(axis=1)].tolist()
+        answers = self._answers.get(first_failures)
+        failures = [answers[failure] for failure in first_failures]
+        return reused, len(table) - reused - len(failures), failures

@@ -4,14 +4,13 @@ from contextlib import closing
 from dataclasses import dataclass, field
 from itertools import islice
 
+import numpy as np
 import pyarrow as pa
 
-from mmbatch.jobs.output.answer_columns import AnswerColumns
-from mmbatch.jobs.output.folder import OutputFiles
-from mmbatch.jobs.output.kept import KeptColumns, digest_table
-from mmbatch.jobs.output.ledger import AnsweredRow, Ledger
+from mmbatch.jobs.output.kept import digest_table
 from mmbatch.jobs.output.matching import OldRow, RowMatcher
-from mmbatch.jobs.output.parts import Footer, schema_of_parts, stored_part
+from mmbatch.jobs.output.parts import Footer, Outcomes, schema_of_parts, stored_part
+from mmbatch.jobs.output.table import CurrentPart, Table
 
 
 @dataclass
@@ -20,62 +19,77 @@ class Outdated:
     other_schema: bool = False  # whether any of them has one
 
 
-@dataclass(frozen=True)
-class Comparison:
-    folder: OutputFiles
-    ledger: Ledger
-    kept: KeptColumns
-    tasks: tuple[AnswerColumns, ...]
-    most_rows: int  # whose kept columns are in memory at once
-
-    def run(self) -> Outdated:
-        """Places in the ledger each input row that a part holds, in any form."""
-        outdated = Outdated()
-        no_rows = self.kept.take([])
-        schema = schema_of_parts(no_rows, self.tasks)
-        with closing(RowMatcher(_columns_of(no_rows))) as matcher:
-            for name in self.folder.parts():
-                with stored_part(self.folder, name) as part:
-                    rows = list(part.rows())
-                    if self._is_current(part.footer, rows):
-                        self.ledger.place(name, rows)
-                        continue
-                    kept = part.kept(self.kept.schema.names)
-                    outdated.other_schema |= not schema.equals(part.file.schema_arrow)
-                self.ledger.note_errors(name, rows)
-                matcher.add_old(len(outdated.parts), self._old_rows(part.footer, rows), kept)
-                outdated.parts.append(name)
-            if outdated.parts:
-                self._assign_rows(matcher, outdated.parts)
-        return outdated
-
-    def _is_current(self, footer: Footer, rows: list[AnsweredRow]) -> bool:
-        if footer.tasks != self.tasks or not 0 < len(rows) <= self.most_rows:
+def confirm_part(table: Table, name: str) -> bool:
+    """Whether a part agrees with the rows scanned so far. If it does, its rows are placed."""
+    with stored_part(table.folder, name) as part:
+        outcomes = part.outcomes()
+        if not _is_current(table, part.footer, outcomes):
             return False
-        for row in rows:
-            if not self.ledger.awaits(row):
-                return False
-            for request, answer in zip(row.requests, row.answers, strict=True):
-                if answer.error and self.ledger.has_answer(request):
-                    return False
-        kept = self.kept.take([row.row_index for row in rows])
-        return footer.kept == digest_table(kept)
+        failed = np.flatnonzero(outcomes.failed).tolist()
+        failures = part.answers_at(failed)
+        row_count = len(outcomes.row_indices)
+        size = max(part.size, row_count * table.kept.bytes_per_row)
+    table.placement.place(outcomes.row_indices, name if failed else None)
+    if failed:
+        table.placement.note_old_errors(failures)
+        errors = {at: failure.error for at, (_, failure) in zip(failed, failures, strict=True)}
+        table.placement.note_shown(outcomes.row_indices, errors)
+    fill = table.capacity.for_merging.fill(row_count, size)
+    table.current[name] = CurrentPart(fill, lacks_answers=bool(failed))
+    return True
 
-    def _old_rows(self, footer: Footer, rows: list[AnsweredRow]) -> list[OldRow]:
-        """A row waits in the table for a second try or a new task. An edited one is a new row."""
-        other_tasks = footer.tasks != self.tasks
-        return [
-            OldRow(row.row_index, row.requests, may_wait=other_tasks or row.failure is not None)
-            for row in rows
-        ]
 
-    def _assign_rows(self, matcher: RowMatcher, parts: list[str]) -> None:
-        not_placed = self.ledger.not_placed()
-        while rows := dict(islice(not_placed, self.most_rows)):
-            matcher.add_new(rows, _columns_of(self.kept.take(list(rows))))
-        self.ledger.assign(
-            (row_index, parts[number], may_wait) for row_index, number, may_wait in matcher.pairs()
+def find_outdated(table: Table) -> Outdated:
+    """After the scan. Places each input row that a part holds, in any form."""
+    outdated = Outdated()
+    for name in table.folder.parts():
+        if name not in table.current and not confirm_part(table, name):
+            outdated.parts.append(name)
+    if not outdated.parts:
+        return outdated
+    no_rows = table.kept.take([])
+    schema = schema_of_parts(no_rows, table.tasks)
+    with closing(RowMatcher(_columns_of(no_rows))) as matcher:
+        for number, name in enumerate(outdated.parts):
+            with stored_part(table.folder, name) as part:
+                outcomes = part.outcomes()
+                failures = part.answers_at(np.flatnonzero(outcomes.failed).tolist())
+                kept = part.kept(table.kept.schema.names)
+                outdated.other_schema |= not schema.equals(part.file.schema_arrow)
+            table.placement.note_old_errors(failures)
+            matcher.add_old(number, _old_rows(table, part.footer, outcomes), kept)
+        not_placed = table.placement.not_placed()
+        while rows := dict(islice(not_placed, table.most_rows)):
+            matcher.add_new(rows, _columns_of(table.kept.take(list(rows))))
+        table.placement.assign(
+            (row_index, outdated.parts[number], may_wait)
+            for row_index, number, may_wait in matcher.pairs()
         )
+    return outdated
+
+
+def _is_current(table: Table, footer: Footer, outcomes: Outcomes) -> bool:
+    row_count = len(outcomes.row_indices)
+    if footer.tasks != table.tasks or row_count > table.most_rows:
+        return False
+    if not row_count and table.ledger.row_count:  # an empty part stands only for an empty table
+        return False
+    if not table.placement.awaits(outcomes):
+        return False
+    return footer.kept == digest_table(table.kept.take(outcomes.row_indices))
+
+
+def _old_rows(table: Table, footer: Footer, outcomes: Outcomes) -> list[OldRow]:
+    """A row waits in the table for a second try or a new task. An edited one is a new row."""
+    tasks = len(footer.tasks)
+    other_tasks = footer.tasks != table.tasks
+    requests = outcomes.requests()
+    has_failed = outcomes.failed.reshape(-1, tasks).any(axis=1).tolist()
+    rows = []
+    for number, row_index in enumerate(outcomes.row_indices):
+        own_requests = requests[number * tasks : (number + 1) * tasks]
+        rows.append(OldRow(row_index, own_requests, may_wait=other_tasks or has_failed[number]))
+    return rows
 
 
 def _columns_of(table: pa.Table) -> dict[str, pa.ChunkedArray]:

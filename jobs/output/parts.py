@@ -1,24 +1,27 @@
 """The format of one output part: its columns, and the record in its footer."""
 
+import binascii
 import io
 import json
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass
-from typing import Any, BinaryIO
+from typing import Any, BinaryIO, NamedTuple
 
+import numpy as np
 import pyarrow as pa
+import pyarrow.compute as pc
 import pyarrow.parquet as pq
 
 from mmbatch.jobs.output.answer_columns import OUTCOME_TYPES, AnswerColumns, outcome_arrays
+from mmbatch.jobs.output.answer_table import HASH_BYTES, AnsweredRow
 from mmbatch.jobs.output.folder import OutputFiles
-from mmbatch.jobs.output.ledger import AnsweredRow
 from mmbatch.jobs.sources.features import features_of, with_features
 from mmbatch.models.errors import JobError, cause_of
 from mmbatch.pipeline.keys import hash_fields
 from mmbatch.pipeline.request import Answer, RequestHash
 
-OUTPUT_VERSION = 3
+OUTPUT_VERSION = 4
 FOOTER_KEY = b"mmbatch"
 PLAIN = (AnswerColumns(),)
 """One text answer. Such parts are written in format 1, which earlier releases read too."""
@@ -30,14 +33,36 @@ class Footer:
     kept: str  # a digest of the kept columns
     answers: bool  # whether it has any: failed rows get parts of their own, for a later run to drop
     tasks: tuple[AnswerColumns, ...] = PLAIN
+    earlier_max_tokens: Sequence[int] = ()  # lower ones, under which some answers were given
 
     def to_json(self) -> str:
-        record = {"settings": self.settings, "kept": self.kept, "answers": self.answers}
-        if self.tasks == PLAIN:
-            return json.dumps(record | {"version": 1})
-        tasks = [task.to_record() for task in self.tasks]
-        version = 3 if any(task.reasoning for task in self.tasks) else 2
-        return json.dumps(record | {"tasks": tasks, "version": version})
+        record: dict[str, Any] = {
+            "settings": self.settings,
+            "kept": self.kept,
+            "answers": self.answers,
+        }
+        version = 1
+        if self.tasks != PLAIN:
+            record["tasks"] = [task.to_record() for task in self.tasks]
+            version = 3 if any(task.reasoning for task in self.tasks) else 2
+        if self.earlier_max_tokens:
+            record["earlier_max_tokens"] = list(self.earlier_max_tokens)
+            version = 4
+        return json.dumps(record | {"version": version})
+
+
+class Outcomes(NamedTuple):
+    """A part without its answers. All but `row_indices` have an entry for each row and task."""
+
+    row_indices: list[int]
+    hashes: bytes  # of the requests, joined
+    failed: np.ndarray
+    cut_off: np.ndarray
+    looped: np.ndarray
+
+    def requests(self) -> list[RequestHash]:
+        starts = range(0, len(self.hashes), HASH_BYTES)
+        return [RequestHash(self.hashes[start : start + HASH_BYTES]) for start in starts]
 
 
 def own_columns(tasks: Sequence[AnswerColumns]) -> list[str]:
@@ -51,23 +76,29 @@ def own_columns(tasks: Sequence[AnswerColumns]) -> list[str]:
     return names
 
 
-def write_part(
-    stream: BinaryIO, rows: Sequence[AnsweredRow], kept: pa.Table, footer: Footer
-) -> None:
+def answer_table(rows: Sequence[AnsweredRow], tasks: Sequence[AnswerColumns]) -> pa.Table:
+    """All of a part's columns but the kept ones."""
     columns = {"row_index": pa.array([row.row_index for row in rows], pa.int64())}
+    for task_index, task in enumerate(tasks):
+        requests = [row.requests[task_index] for row in rows]
+        answers = [row.answers[task_index] for row in rows]
+        columns |= task.arrays(requests, answers)
+    if tasks[0].task:
+        hashes = [hash_fields(*row.requests) for row in rows]
+        columns |= outcome_arrays(hashes, [_row_outcome(row, tasks) for row in rows])
+    return pa.table(columns)
+
+
+def write_part(stream: BinaryIO, answers: pa.Table, kept: pa.Table, footer: Footer) -> None:
+    """`answers` has the columns of `answer_table`."""
+    columns = {"row_index": answers["row_index"]}
     input_features = features_of(kept.schema)
     features = {}
     for name, output_name in _kept_names(kept.column_names, own_columns(footer.tasks)).items():
         columns[output_name] = kept[name]
         if name in input_features:
             features[output_name] = input_features[name]
-    for task_index, task in enumerate(footer.tasks):
-        requests = [row.requests[task_index] for row in rows]
-        answers = [row.answers[task_index] for row in rows]
-        columns |= task.arrays(requests, answers)
-    if footer.tasks[0].task:
-        hashes = [hash_fields(*row.requests) for row in rows]
-        columns |= outcome_arrays(hashes, [_row_outcome(row, footer.tasks) for row in rows])
+    columns |= dict(zip(answers.column_names, answers.columns, strict=True))
     table = pa.table(columns)
     # An extension type that this process doesn't know, such as pandas' Period, lives in metadata.
     for index, field in enumerate(kept.schema, 1):
@@ -88,19 +119,53 @@ class StoredPart:
     def rows(self) -> Iterator[AnsweredRow]:
         return _read_rows(self.file, self.footer.tasks)
 
-    def requests(self) -> set[RequestHash]:
-        names = [task.outcome("request_hash") for task in self.footer.tasks]
-        requests: set[str] = set()
-        for batch in batches_of_part(self.file, names):
-            for column in batch.columns:
-                requests.update(column.to_pylist())
-        return {RequestHash(bytes.fromhex(request)) for request in requests}
+    @property
+    def size(self) -> int:
+        """In bytes, before compression."""
+        groups = map(self.file.metadata.row_group, range(self.file.num_row_groups))
+        return sum(group.total_byte_size for group in groups)
+
+    def columns(self, names: list[str]) -> pa.Table:
+        return self.file.reader.read_all(_leaves(self.file, names), use_threads=False)
+
+    def outcomes(self) -> Outcomes:
+        hash_names = [task.outcome("request_hash") for task in self.footer.tasks]
+        reason_names = [task.outcome("finish_reason") for task in self.footer.tasks]
+        table = self.columns(["row_index", *hash_names, *reason_names])
+
+        def ended_by(reason: str) -> np.ndarray:
+            by_task = [_booleans(pc.match_like(table[name], reason)) for name in reason_names]
+            return np.column_stack(by_task).ravel()
+
+        hashes = np.column_stack([_hashes(table[name]) for name in hash_names]).tobytes()
+        row_indices = table["row_index"].to_pylist()
+        return Outcomes(
+            row_indices, hashes, ended_by("error"), ended_by("length"), ended_by("repetition")
+        )
+
+    def counts(self, name: str) -> np.ndarray:
+        """Such as `output_tokens`, for each row and task."""
+        names = [task.outcome(name) for task in self.footer.tasks]
+        table = self.columns(names)
+        return np.column_stack([table[name].to_pylist() for name in names]).ravel()
+
+    def answers_at(self, positions: Sequence[int]) -> list[tuple[RequestHash, Answer]]:
+        """A position is one in `outcomes`."""
+        if not positions:
+            return []
+        tasks = self.footer.tasks
+        table = self.columns(_row_columns(tasks))
+        found: dict[int, tuple[RequestHash, Answer]] = {}
+        for number, task in enumerate(tasks):
+            own = [position for position in positions if position % len(tasks) == number]
+            rows = pa.array([position // len(tasks) for position in own], pa.int64())
+            found.update(zip(own, task.read(table.select(task.names).take(rows)), strict=True))
+        return [found[position] for position in positions]
 
     def kept(self, input_names: list[str]) -> dict[str, pa.ChunkedArray]:
         """Those of the input's columns that the part has, by their names in the input."""
         output_names = _kept_names(input_names, own_columns(self.footer.tasks))
-        leaves = _leaves(self.file, list(output_names.values()))
-        table = self.file.reader.read_all(leaves, use_threads=False)
+        table = self.columns(list(output_names.values()))
         return {
             name: table[output_name]
             for name, output_name in output_names.items()
@@ -133,6 +198,11 @@ def stored_part(folder: OutputFiles, name: str) -> Iterator[StoredPart]:
         ) from error
 
 
+def has_vanished(error: JobError) -> bool:
+    """Whether `stored_part` failed because another run has removed the file."""
+    return isinstance(error.__cause__, FileNotFoundError)
+
+
 def batches_of_part(file: pq.ParquetFile, names: list[str]) -> Iterator[pa.RecordBatch]:
     leaves = _leaves(file, names)
     yield from file.reader.iter_batches(4096, range(file.num_row_groups), leaves, use_threads=False)
@@ -141,13 +211,32 @@ def batches_of_part(file: pq.ParquetFile, names: list[str]) -> Iterator[pa.Recor
 def schema_of_parts(kept: pa.Table, tasks: tuple[AnswerColumns, ...]) -> pa.Schema:
     """As a reader gets it, which is not quite as it is written. `kept` has no rows."""
     stream = io.BytesIO()
-    write_part(stream, [], kept, Footer({}, kept="", answers=False, tasks=tasks))
+    write_part(
+        stream, answer_table([], tasks), kept, Footer({}, kept="", answers=False, tasks=tasks)
+    )
     return pq.read_schema(stream)
 
 
 def _leaves(file: pq.ParquetFile, names: list[str]) -> list[int]:
     """Columns are chosen so, because to pyarrow a dot in a name would mean a nested field."""
     return [index for index, path in enumerate(file.reader.column_paths) if path[0] in names]
+
+
+def _booleans(column: pa.ChunkedArray) -> np.ndarray:
+    """Not by `to_numpy`, which imports pandas."""
+    chunks = [np.from_dlpack(chunk) for chunk in column.cast(pa.uint8()).chunks]
+    return np.concatenate([np.empty(0, np.uint8), *chunks]).astype(bool)
+
+
+def _hashes(column: pa.ChunkedArray) -> np.ndarray:
+    """A row of bytes for each hash."""
+    digits = 2 * HASH_BYTES
+    pieces = []
+    for chunk in column.cast(pa.binary(digits)).chunks:
+        if len(chunk):
+            text = chunk.buffers()[1].slice(chunk.offset * digits, len(chunk) * digits)
+            pieces.append(binascii.unhexlify(text))
+    return np.frombuffer(b"".join(pieces), np.uint8).reshape(len(column), HASH_BYTES)
 
 
 def _row_columns(tasks: Sequence[AnswerColumns]) -> list[str]:

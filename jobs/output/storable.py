@@ -42,6 +42,10 @@ class StorableColumn:
         self._name = name
         self._categories: dict[Place, _Categories] = {}
 
+    @property
+    def orders_seen(self) -> int:
+        return sum(categories.orders_seen for categories in self._categories.values())
+
     def plain(self, array: pa.Array) -> pa.Array:
         """Without dictionaries, whose categories are noted."""
         return self._plain_at(array, ())
@@ -95,6 +99,13 @@ class _Categories:
         self._lower: defaultdict[int, set[int]] = defaultdict(set)  # the ranks just before each
         self._last = pa.array([], kind.value_type)
         self._dictionary: pa.Array | None = None
+
+    @property
+    def orders_seen(self) -> int:
+        """How many categories with an order, and pairs of neighbours among them, are known."""
+        if not self._kind.ordered:
+            return 0
+        return len(self._ranks) + sum(map(len, self._lower.values()))
 
     def note(self, dictionary: pa.Array) -> None:
         if self._are_too_many() or dictionary.equals(self._last):

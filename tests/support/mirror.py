@@ -13,8 +13,11 @@ from mmbatch.jobs.output.folder import OutputFiles, open_output
 from mmbatch.jobs.output.kept import KeptColumns
 from mmbatch.jobs.output.ledger import Ledger
 from mmbatch.jobs.output.writer import Output
-from mmbatch.pipeline.keys import hash_fields
+from mmbatch.jobs.spec.answer_settings import settings_by_task
+from mmbatch.pipeline.keys import canonical, hash_fields
 from mmbatch.pipeline.request import Answer
+
+SPLIT_ROWS = 7
 
 
 @dataclass(frozen=True)
@@ -26,36 +29,50 @@ class Mirror:
     failing: frozenset = frozenset()  # prompts
     overwrite: bool = False
     mark: str = ""  # is added to the answers, and is in no hash
+    max_tokens: int = 100  # a token is a character
+    answers_a_commit: int = 4
+    answers_in_scan: bool = True
 
-    def run(self, location):
-        """Returns the number of requests that were computed."""
-        table = (
-            pa.Table.from_pylist(self.rows).drop_columns("prompt") if self.rows else pa.table({})
-        )
+    def run(self, location, on_commit=lambda computed: None):
+        """Returns the number of requests that were computed. Some are answered during the scan."""
+        table = pa.table({})
+        if self.rows:
+            table = pa.Table.from_pylist(self.rows).drop_columns("prompt")
         with ExitStack() as resources:
             folder = resources.enter_context(closing(open_output(location)))
             ledger = resources.enter_context(closing(Ledger(len(self.tasks))))
             kept = resources.enter_context(closing(KeptColumns(table.schema)))
-            output = Output(folder, ledger, kept, {}, tuple(map(AnswerColumns, self.tasks)))
+            columns = tuple(map(AnswerColumns, self.tasks))
+            output = Output(folder, ledger, kept, self._settings(), columns)
             if not self.overwrite:
                 output.load_answers()
-            for batch in table.to_batches(7):
-                kept.append(batch)
-            queue = self._scan(ledger)
+            output.begin(self.overwrite)
+            queue, computed = [], []
+
+            def answer_some():
+                random.Random(0).shuffle(queue)
+                some = dict(queue[: self.answers_a_commit])
+                del queue[: self.answers_a_commit]
+                computed.extend(some)
+                ledger.add_answers(some)
+                output.commit()
+                on_commit(computed)
+
             try:
-                output.reconcile(self.overwrite)
-                for number, (request, answer) in enumerate(queue, 1):
-                    ledger.learn([(request, answer)])
-                    output.add_early(request, answer)
-                    for row in ledger.rows_completed_by(request):
-                        output.add(row)
-                    if number % 8 == 0:
-                        output.commit()
+                for start in range(0, len(self.rows), SPLIT_ROWS):
+                    for batch in table.slice(start, SPLIT_ROWS).to_batches():
+                        kept.append(batch)
+                    queue += self._scan(ledger, start)
+                    if self.answers_in_scan:
+                        answer_some()
+                output.end_scan(len(self.rows))
+                while queue:
+                    answer_some()
                 output.finish()
             except KeyboardInterrupt:
                 output.flush()
                 raise
-        return len(queue)
+        return len(computed)
 
     def assert_mirrored(self, location):
         found = sorted(rows_of(location), key=lambda row: row["row_index"])
@@ -67,23 +84,35 @@ class Mirror:
                 columns = AnswerColumns(task)
                 assert stored[columns.value] == answer.response
                 assert stored[columns.outcome("error")] == answer.error
+                request = self.request(task, row["prompt"])
+                assert stored[columns.outcome("request_hash")] == request.hex()
 
-    def _scan(self, ledger):
-        """The requests to compute, in an order that is not the input's."""
-        queue = {}
-        for row in self.rows:
-            for task in self.tasks:
-                request = hash_fields(task, row["prompt"])
-                ledger.add(request)
-                if not ledger.has_answer(request):
-                    queue[request] = self._answer(task, row["prompt"])
-        ledger.end_scan()
-        return random.Random(0).sample(list(queue.items()), len(queue))
+    def request(self, task, prompt):
+        settings = settings_by_task(self._settings())[task]
+        return hash_fields(hash_fields(canonical(settings)), hash_fields(prompt))
+
+    def _settings(self):
+        if self.tasks == ("",):
+            return {"max_tokens": self.max_tokens}
+        tasks = {task: {"prompt": task, "max_tokens": self.max_tokens} for task in self.tasks}
+        return {"tasks": tasks}
+
+    def _scan(self, ledger, start):
+        """The requests of one split that are to be computed, with their answers."""
+        prompts = [row["prompt"] for row in self.rows[start : start + SPLIT_ROWS]]
+        slots = [(task, prompt) for prompt in prompts for task in self.tasks]
+        requests = [self.request(*slot) for slot in slots]
+        row_hashes = [hash_fields(prompt) for _, prompt in slots]
+        intake = ledger.add_rows(list(range(start, start + len(prompts))), requests, row_hashes, {})
+        return [(requests[position], self._answer(*slots[position])) for position in intake.new]
 
     def _answer(self, task, prompt):
         if prompt in self.failing:
             return Answer.failed("decode", f"{prompt} is broken")
-        return Answer(task + prompt + self.mark, "stop", 1, 1)
+        text = task + prompt + self.mark
+        if len(text) > self.max_tokens:
+            return Answer(text[: self.max_tokens], "length", 1, self.max_tokens)
+        return Answer(text, "stop", 1, len(text))
 
 
 def parts_of(location):

@@ -202,7 +202,7 @@ def test_rows_without_kept_columns_stay_in_their_parts(out, watch):
 
 def test_an_edited_row_never_shows_another_prompts_answer(out, monkeypatch):
     Mirror(ROWS).run(out)
-    after = Mirror([ROWS[0] | {"note": 7, "prompt": "new"}, *ROWS[1:]])
+    after = Mirror([ROWS[0] | {"note": 7, "prompt": "new"}, *ROWS[1:]], answers_in_scan=False)
     seen = []
 
     def look():
@@ -224,7 +224,7 @@ def test_a_waiting_row_says_why_it_has_no_answer(out, monkeypatch):
                 states.add((row["a"] or row["a_error"], row["b"] or row["b_error"][:16]))
 
     with after_each_change(monkeypatch, DiskOutput, look):
-        Mirror(ROWS, ("a", "b")).run(out)
+        Mirror(ROWS, ("a", "b"), answers_in_scan=False).run(out)
     assert {("decode: p0 is broken", "not answered yet"), ("ap1", "not answered yet")} < states
 
 

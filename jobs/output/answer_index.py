@@ -1,0 +1,206 @@
+"""Where each answer of earlier runs lies. An answer itself is read only when it is needed."""
+
+import json
+import threading
+from collections import defaultdict
+from collections.abc import Iterable, Sequence
+from dataclasses import dataclass
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from mmbatch.jobs.output.answer_table import (
+    CUT_OFF,
+    FLAG_BITS,
+    HASH_AT_KEY,
+    HASH_BYTES,
+    NO_ANSWER,
+    AnswerTable,
+)
+from mmbatch.jobs.output.folder import OutputFiles
+from mmbatch.jobs.output.parts import Outcomes, StoredPart, stored_part
+from mmbatch.jobs.output.setting_changes import max_tokens_of, with_max_tokens
+from mmbatch.models.errors import JobError, RunError
+from mmbatch.pipeline.keys import canonical, hash_fields
+from mmbatch.pipeline.request import Answer, RequestHash
+from mmbatch.pipeline.scratch import execute_for_rows, scratch_database, select_columns
+
+POSITION_BITS = 32
+"""An earlier answer's number is its file's, counted down from -1, with its position below it."""
+
+
+class Former(NamedTuple):
+    """A slot's request under a lower `max_tokens`, and the id of the answer to it."""
+
+    request: bytes
+    answer: int
+
+
+class Found(NamedTuple):
+    answers: list[int]  # for each position, the id of an answer that can be reused, or NO_ANSWER
+    formers: dict[int, Former]  # by position
+
+
+class _FormerTask(NamedTuple):
+    number: int
+    max_tokens: int
+    settings_hash: bytes
+    retries: bool
+
+
+@dataclass
+class _File:
+    folder: OutputFiles
+    name: str
+    was_read: bool = False
+    is_copied: bool = False
+
+
+class AnswerIndex:
+    """`add` each file, and `seal`. Then any thread may `find`, and one may `get` and `copy`."""
+
+    def __init__(self) -> None:
+        self._database = scratch_database(
+            """
+            CREATE TABLE requests (request BLOB, answer INTEGER);
+            CREATE TABLE looped (answer INTEGER PRIMARY KEY, output_tokens INTEGER)
+            """,
+            page_bytes=2048,
+        )
+        self._answers = AnswerTable(self._database)
+        self._lock = threading.Lock()
+        self._files: list[_File] = []
+        self._numbers: dict[str, int] = {}  # of the files, by name
+        self._former_tasks: list[_FormerTask] = []
+        self._task_count = 1
+
+    def add(
+        self, folder: OutputFiles, name: str, part: StoredPart, outcomes: Outcomes, *, copy: bool
+    ) -> None:
+        """`copy` reads the answers at once, for a file that may vanish."""
+        number = len(self._files)
+        self._files.append(_File(folder, name))
+        ids = _ids(number, outcomes)
+        looped = []
+        if outcomes.looped.any():
+            lengths = part.counts("output_tokens")[outcomes.looped].tolist()
+            looped = list(zip(ids[outcomes.looped].tolist(), lengths, strict=True))
+        if copy:
+            self._copy_all(number, part, outcomes)
+        # The file counts only now that all reading has gone well.
+        self._numbers[name] = number
+        execute_for_rows(self._database, "INSERT INTO looped {rows}", looped)
+        hashes = np.frombuffer(outcomes.hashes, np.uint8).reshape(-1, HASH_BYTES)
+        self._database.execute(
+            f"INSERT INTO requests SELECT {HASH_AT_KEY}, value FROM json_each(?1)",
+            (json.dumps(ids[~outcomes.failed].tolist()), hashes[~outcomes.failed].tobytes()),
+        )
+
+    def seal(self, tasks: Sequence[dict[str, Any]], earlier_max_tokens: Iterable[int]) -> None:
+        """`tasks` has each task's settings. Some answers were given under `earlier_max_tokens`."""
+        self._database.execute("CREATE INDEX by_request ON requests (request, answer)")
+        self._task_count = len(tasks)
+        for max_tokens in sorted(earlier_max_tokens, reverse=True):
+            for number, settings in enumerate(tasks):
+                if max_tokens < max_tokens_of(settings):
+                    settings_hash = hash_fields(canonical(with_max_tokens(settings, max_tokens)))
+                    retries = settings.get("loops") == "retry"
+                    former = _FormerTask(number, max_tokens, settings_hash, retries)
+                    self._former_tasks.append(former)
+
+    def find(self, requests: Sequence[RequestHash], row_hashes: Sequence[bytes]) -> Found:
+        """Both have an entry for each row and task."""
+        if not self._numbers:
+            return Found([NO_ANSWER] * len(requests), {})
+        with self._lock:
+            found = Found(self._look_up(requests), {})
+            for task in self._former_tasks:
+                self._find_formers(task, row_hashes, found)
+        return found
+
+    def get(self, ids: Iterable[int]) -> dict[int, Answer]:
+        wanted = set(ids)
+        with self._lock:
+            answers = self._answers.get(wanted)
+        by_file = defaultdict(list)
+        for lacking in wanted - answers.keys():
+            by_file[~(lacking >> FLAG_BITS >> POSITION_BITS)].append(lacking)
+        for number, file_ids in by_file.items():
+            # No file is read more than twice, however its answers are scattered over the rows.
+            self._read(number, None if self._files[number].was_read else file_ids)
+            with self._lock:
+                answers |= self._answers.get(file_ids)
+        return answers
+
+    def copy(self, name: str) -> None:
+        """Before this file is replaced or removed."""
+        if name in self._numbers and not self._files[self._numbers[name]].is_copied:
+            self._read(self._numbers[name], None)
+
+    def close(self) -> None:
+        with self._lock:
+            self._database.close()
+
+    def _look_up(self, requests: Sequence[bytes]) -> list[int]:
+        positions, ids = select_columns(
+            self._database,
+            ["key", "answer"],
+            f"json_each(?1) CROSS JOIN requests ON request = {HASH_AT_KEY}",
+            json.dumps([0] * len(requests)),
+            b"".join(requests),
+        )
+        answers = [NO_ANSWER] * len(requests)
+        for position, found in zip(positions, ids, strict=True):
+            answers[position] = found
+        return answers
+
+    def _find_formers(self, task: _FormerTask, row_hashes: Sequence[bytes], found: Found) -> None:
+        positions = []
+        for position in range(task.number, len(row_hashes), self._task_count):
+            if not found.answers[position] and position not in found.formers:
+                positions.append(position)
+        requests = [hash_fields(task.settings_hash, row_hashes[at]) for at in positions]
+        ids = self._look_up(requests)
+        # A loop is also looked for at the last token, and it hides a window that was cut off.
+        (looped,) = select_columns(
+            self._database,
+            ["answer"],
+            "json_each(?) CROSS JOIN looped ON answer = value WHERE output_tokens >= ?",
+            json.dumps(ids),
+            task.max_tokens,
+        )
+        looped_at_the_cap = set(looped)
+        for position, request, former in zip(positions, requests, ids, strict=True):
+            if not former:
+                continue
+            found.formers[position] = Former(request, former)
+            # A retry is seeded by the request's hash, and no answer says whether it was one.
+            if not (former & CUT_OFF or former in looped_at_the_cap or task.retries):
+                found.answers[position] = former
+
+    def _read(self, number: int, ids: list[int] | None) -> None:
+        """Of that file, these answers, or all."""
+        file = self._files[number]
+        try:
+            with stored_part(file.folder, file.name) as part:
+                if ids is None:
+                    self._copy_all(number, part, part.outcomes())
+                else:
+                    self._copy_some(part, ids)
+        except JobError as error:  # the job has long been accepted
+            raise RunError(str(error)) from error
+        file.was_read = True
+
+    def _copy_all(self, number: int, part: StoredPart, outcomes: Outcomes) -> None:
+        self._copy_some(part, _ids(number, outcomes)[~outcomes.failed].tolist())
+        self._files[number].is_copied = True
+
+    def _copy_some(self, part: StoredPart, ids: list[int]) -> None:
+        pairs = part.answers_at([(one >> FLAG_BITS) % (1 << POSITION_BITS) for one in ids])
+        with self._lock:
+            self._answers.put({one: answer for one, (_, answer) in zip(ids, pairs, strict=True)})
+
+
+def _ids(file_number: int, outcomes: Outcomes) -> np.ndarray:
+    numbers = (~file_number << POSITION_BITS) + np.arange(len(outcomes.failed))
+    return np.asarray((numbers << FLAG_BITS) + outcomes.cut_off * CUT_OFF)

@@ -1,0 +1,218 @@
+"""Changes the parts of the table: adds new ones, replaces outdated ones, and merges small ones."""
+
+import math
+from collections.abc import Collection, Iterator
+from dataclasses import dataclass, field
+from functools import partial
+from typing import Any, NamedTuple
+
+import pyarrow as pa
+
+from mmbatch.jobs.output.answer_columns import AnswerColumns
+from mmbatch.jobs.output.answer_table import AnsweredRow, size_of
+from mmbatch.jobs.output.aside import AsideFiles
+from mmbatch.jobs.output.folder import OutputFolder, Writer
+from mmbatch.jobs.output.kept import KeptColumns, digest_table
+from mmbatch.jobs.output.ledger import Ledger
+from mmbatch.jobs.output.merging import Capacity, file_to_extend, files_to_merge
+from mmbatch.jobs.output.parts import Footer, answer_table, own_columns, stored_part, write_part
+from mmbatch.jobs.output.placement import Placement
+from mmbatch.jobs.output.signals import signals_held
+
+MOST_GROWTH = 2
+"""A part is split when its rows have grown to this many times the bytes of a full one."""
+
+
+class CurrentPart(NamedTuple):
+    fill: float
+    lacks_answers: bool  # such parts are kept apart from the others, since they are rewritten
+
+
+class _Content(NamedTuple):
+    answers: pa.Table  # all columns but the kept ones
+    has_answers: bool
+    caps: set[int]  # the lower `max_tokens` under which some were given
+
+
+@dataclass
+class Table:
+    """No change lets a row stand in two parts, and none drops an answer that is not set aside."""
+
+    folder: OutputFolder
+    ledger: Ledger
+    placement: Placement
+    kept: KeptColumns
+    aside: AsideFiles
+    settings: dict[str, Any]
+    tasks: tuple[AnswerColumns, ...]
+    capacity: Capacity
+    current: dict[str, CurrentPart] = field(default_factory=dict)  # parts that agree with the input
+
+    @property
+    def most_rows(self) -> int:
+        """In a part that is rewritten."""
+        fitting = MOST_GROWTH * self.capacity.size / max(self.kept.bytes_per_row, 1)
+        return min(self.capacity.rows, math.ceil(fitting))
+
+    def add_ready_rows(self) -> list[AnsweredRow]:
+        """Writes and returns as many as fit in a part. Failed rows get a part of their own."""
+        rows = self._fitting(self.placement.next_ready(self.capacity.rows), self.capacity.size)
+        # Taken first: if this fails, rows are answered again, but never written twice.
+        self.placement.drop_ready(rows[-1].row_index)
+        failed = [row for row in rows if row.failure]
+        succeeded = rows
+        if failed:
+            succeeded = [row for row in rows if not row.failure]
+        if succeeded:
+            self._add(succeeded, have_failed=False)
+        if failed:
+            self._add(failed, have_failed=True)
+        return rows
+
+    def add_empty_part(self) -> None:
+        self.folder.add_part(self._writer(self._content_of([])))
+
+    def forget(self) -> None:
+        """Every part is then held against the input again."""
+        self.current.clear()
+        self.placement.forget()
+
+    def replace(self, part: str) -> int:
+        """Returns the number of rows written."""
+        row_count = 0
+        with signals_held():
+            for name, rows, write in self._successors(part):
+                self.folder.replace(name, write)
+                row_count += len(rows)
+            if not row_count:
+                self.folder.remove(part)
+        return row_count
+
+    def replace_at_once(self, parts: list[str]) -> None:
+        """Parts of two schemas are no table, so all are written before the first is swapped."""
+        staged = {}
+        try:
+            for part in parts:
+                for name, _, write in self._successors(part):
+                    staged[name] = self.folder.stage(write)
+            with signals_held():
+                for part in parts:
+                    if part not in staged:
+                        self.folder.remove(part)
+                for name, file in staged.items():
+                    self.folder.publish(file, name)
+        finally:
+            self.folder.drop_staged()
+
+    def merge_small_parts(self) -> None:
+        """Commits leave few. Many come from deleted rows, a change of N, or the first release."""
+        for lacks_answers in (False, True):
+            while parts := files_to_merge(self._fills(lacks_answers=lacks_answers)):
+                self._merge(parts)
+
+    def _add(self, rows: list[AnsweredRow], *, have_failed: bool) -> None:
+        """Extending a small part is one atomic step, which a later merge could not be."""
+        content = self._content_of(rows)
+        fill = self._fill(content)
+        name = file_to_extend(self._fills(lacks_answers=have_failed), fill)
+        if name:
+            content = _joined([content, self._stored_content(name)])
+        else:
+            name = self.folder.new_part_name()
+        self.folder.replace(name, self._writer(content))
+        self.placement.place([row.row_index for row in rows], name if have_failed else None)
+        self.current[name] = CurrentPart(self._fill(content), lacks_answers=have_failed)
+
+    def _merge(self, parts: list[str]) -> None:
+        """No filesystem swaps several files at once, so for a moment these rows are only set aside.
+
+        The new part has a new name. A reader that has listed the old ones then fails, where under
+        one of their names it would get rows twice.
+        """
+        content = _joined([self._stored_content(part) for part in parts])
+        waiting = self.folder.new_aside_name()
+        merged = self.folder.new_part_name()
+        with signals_held():
+            self.folder.replace(waiting, self._writer(content))
+            for part in parts:
+                self.folder.remove(part)
+            self.folder.publish(waiting, merged)
+        self.current[merged] = self.current[parts[0]]._replace(fill=self._fill(content))
+        for part in parts:
+            del self.current[part]
+
+    def _successors(self, part: str) -> Iterator[tuple[str, list[AnsweredRow], Writer]]:
+        """What replaces a part: itself, and new parts if it has grown. Nothing, if it has no rows.
+
+        It first sets aside the answers that the part will no longer hold.
+        """
+        self.ledger.earlier.copy(part)
+        self.current.pop(part, None)
+        rows = self._first_rows_in(part)
+        staying = self.placement.formers_answered([row.row_index for row in rows])
+        for row in rows:
+            for request, answer in zip(row.requests, row.answers, strict=True):
+                if not answer.error:
+                    staying.add(request)
+        self.aside.add_from(part, staying)
+        while rows:
+            answers = (answer for row in rows for answer in row.answers)
+            errors = {at: answer.error for at, answer in enumerate(answers) if answer.error}
+            shows_formers = self.placement.note_shown([row.row_index for row in rows], errors)
+            caps = self.ledger.earlier_max_tokens if shows_formers else set()
+            content = self._content_of(rows, caps)
+            self.current[part] = CurrentPart(self._fill(content), bool(errors) or shows_formers)
+            yield part, rows, self._writer(content)
+            next_part = self.folder.new_part_name()
+            self.placement.hand_over(part, next_part, after_row=rows[-1].row_index)
+            part = next_part
+            rows = self._first_rows_in(part)
+
+    def _first_rows_in(self, part: str) -> list[AnsweredRow]:
+        row_indices = self.placement.rows_in(part, self.most_rows)
+        return self._fitting(row_indices, MOST_GROWTH * self.capacity.size)
+
+    def _fitting(self, row_indices: list[int], most_bytes: int) -> list[AnsweredRow]:
+        rows = []
+        size = 0.0
+        kept_size = self.kept.bytes_per_row
+        for row in self.placement.rows(row_indices):
+            rows.append(row)
+            size += kept_size + sum(map(size_of, row.answers))
+            if size >= most_bytes:
+                break
+        return rows
+
+    def _fills(self, *, lacks_answers: bool) -> dict[str, float]:
+        parts = self.current.items()
+        return {name: part.fill for name, part in parts if part.lacks_answers == lacks_answers}
+
+    def _fill(self, content: _Content) -> float:
+        row_count = len(content.answers)
+        size = content.answers.nbytes + row_count * self.kept.bytes_per_row
+        return self.capacity.for_merging.fill(row_count, size)
+
+    def _content_of(self, rows: list[AnsweredRow], caps: Collection[int] = ()) -> _Content:
+        has_answers = any(not answer.error for row in rows for answer in row.answers)
+        return _Content(answer_table(rows, self.tasks), has_answers, set(caps))
+
+    def _stored_content(self, part: str) -> _Content:
+        """Of a part that is about to be replaced or removed."""
+        self.ledger.earlier.copy(part)
+        with stored_part(self.folder, part) as stored:
+            answers = stored.columns(own_columns(self.tasks))
+            return _Content(answers, stored.footer.answers, set(stored.footer.earlier_max_tokens))
+
+    def _writer(self, content: _Content) -> Writer:
+        answers, has_answers, caps = content
+        kept = self.kept.take(answers["row_index"].to_pylist())
+        footer = Footer(self.settings, digest_table(kept), has_answers, self.tasks, sorted(caps))
+        return partial(write_part, answers=answers, kept=kept, footer=footer)
+
+
+def _joined(contents: list[_Content]) -> _Content:
+    schema = contents[0].answers.schema  # Parquet gives the fields of lists other names
+    answers = pa.concat_tables(content.answers.cast(schema) for content in contents)
+    has_answers = any(content.has_answers for content in contents)
+    caps = set().union(*(content.caps for content in contents))
+    return _Content(answers.sort_by("row_index"), has_answers, caps)
