@@ -5,6 +5,7 @@ always evict what comes next. So a run that meets the items of an earlier datase
 dataset's entries, and makes room among those that it has already used.
 """
 
+from collections import Counter
 from collections.abc import Iterable, Iterator, Mapping
 from itertools import islice
 from typing import Any, NamedTuple
@@ -49,23 +50,32 @@ class Eviction:
             if account:
                 last_use = account.last_use
             if last_use is not None and last_use < periods.start:
-                self._datasets_met.add(periods.dataset_at(last_use))
+                self._datasets_met.add(periods.at(last_use).dataset)
 
     def make_room(self, txn: Any, capacity: int, written: Mapping[ItemKey, int]) -> None:
-        """`written` has the sizes of what was just put."""
-        new_bytes = 0
+        """`written` has the sizes of what was just put.
+
+        A dataset that changes must lose its former items. So an item that the store has never had
+        may replace any spared entry, and one that an earlier run used may replace an entry that
+        has lain unused since that run began.
+        """
+        self._periods.refresh(txn)
+        replacing: Counter[int] = Counter()
         for key, size in written.items():
             is_whole = self._accounts.get(txn, key) is not None  # windows come before their entry
             self._written_items += is_whole
             self._written_bytes += size
-            if self._evicted(txn, key) is None:
-                new_bytes += size
-            elif is_whole:
+            evicted = self._evicted(txn, key)
+            if evicted is None:
+                replacing[self._periods.start] += size
+                continue
+            replacing[self._periods.start_of_run_at(evicted.last_use)] += size
+            if is_whole:
                 txn.delete(key[:SHORT_KEY_BYTES], db=self._accounts.tables[EVICTED])
-        self.evict(txn, capacity, new_bytes)
+        self.evict(txn, capacity, replacing)
 
-    def evict(self, txn: Any, capacity: int, new_bytes: int = 0) -> None:
-        """`new_bytes` were just written for items that the store has never had."""
+    def evict(self, txn: Any, capacity: int, replacing: Mapping[int, int]) -> None:
+        """`replacing` maps a time to how many bytes may go of spared entries used before it."""
         accounts = self._accounts
         excess = accounts.counter(txn, b"bytes") - capacity
         if excess <= 0:
@@ -77,9 +87,11 @@ class Eviction:
         recent = max(start, end - int(accounts.count(txn) * RECENT_SHARE))
 
         freed = self._free(txn, self._of_other_datasets(txn), excess, pinned)
-        # A dataset that has changed must be able to replace its own former items.
-        due = excess if self._run_fits(capacity) else min(excess, new_bytes)
-        freed += self._free(txn, accounts.last_used(txn, 0, start), due - freed, pinned)
+        if self._run_fits(capacity):
+            replacing = {start: excess}
+        for time, size in sorted(replacing.items()):
+            spared = accounts.last_used(txn, 0, time)
+            freed += self._free(txn, spared, min(size, excess - freed), pinned)
         used = accounts.last_used(txn, start, recent)
         freed += self._free(txn, used, excess - freed, pinned, count_pinned=True)
         self._free(txn, accounts.last_used(txn, 0, end), excess - freed, pinned)

@@ -22,6 +22,7 @@ class StoreRun(NamedTuple):
 class Period(NamedTuple):
     start: int
     end: int
+    run_id: str
     dataset: bytes
 
 
@@ -37,6 +38,7 @@ class Periods:
         self._last_read: tuple[bytes, bytes] | None = None
         self.start = 0  # of this run's current period
         self.earlier: list[Period] = []  # oldest first
+        self._run_starts: dict[str, int] = {}  # of the other runs, by their id
 
     def refresh(self, txn: Any) -> None:
         """Begins the run's first period, or follows one that another replica has begun."""
@@ -59,23 +61,33 @@ class Periods:
             cursor.delete()
         self._read(txn, self._run)
 
-    def dataset_at(self, time: int) -> bytes:
+    def at(self, time: int) -> Period:
         """`time` is before `start`."""
         position = bisect_right(self.earlier, time, key=lambda period: period.start)
-        return self.earlier[position - 1].dataset
+        return self.earlier[position - 1]
+
+    def start_of_run_at(self, time: int) -> int:
+        """When the earlier run that was going at `time` began. 0 if that was this run."""
+        if time >= self.start:
+            return 0
+        return self._run_starts.get(self.at(time).run_id, 0)
 
     def _read(self, txn: Any, run: StoreRun) -> bool:
         """False if the run has no period."""
         periods = []
-        start, dataset = 0, b""
+        start, run_id, dataset = 0, "", b""
         own_count = 0
+        run_starts: dict[str, int] = {}
         for key, record in txn.cursor(self._accounts.tables[PERIODS]):
-            periods.append(Period(start, int.from_bytes(key), dataset))
+            periods.append(Period(start, int.from_bytes(key), run_id, dataset))
             start = int.from_bytes(key)
             run_id, dataset = msgpack.unpackb(record)
             if run_id == run.run_id:
                 self.start = start
                 own_count = len(periods)
+            else:
+                run_starts.setdefault(run_id, start)
             self._last_read = (key, record)
         self.earlier = periods[:own_count]
+        self._run_starts = run_starts
         return own_count > 0

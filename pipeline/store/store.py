@@ -109,7 +109,7 @@ class Store:
         def action(txn: Any) -> None:
             for pin in pins:
                 txn.delete(pin, db=self._tables["pins"])
-            self._eviction.evict(txn, self.capacity)
+            self._eviction.evict(txn, self.capacity, replacing={})
 
         self._environment.write(action)
 

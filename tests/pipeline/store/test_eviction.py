@@ -64,11 +64,12 @@ def shuffled(keys, seed=0):
     return random.Random(seed).sample(keys, len(keys))
 
 
+@pytest.mark.parametrize("dataset", ["same", None])
 @pytest.mark.parametrize("parcel", [PARCEL, 64])
-def test_later_jobs_hit_in_any_order(tmp_path, parcel):
-    job(tmp_path, ITEMS, parcel)
+def test_later_jobs_hit_in_any_order(tmp_path, parcel, dataset):
+    job(tmp_path, ITEMS, parcel, dataset=dataset)
     for order in (ITEMS, ITEMS, ITEMS[::-1], ITEMS[::-1], shuffled(ITEMS)):
-        assert job(tmp_path, order, parcel) >= 0.65
+        assert job(tmp_path, order, parcel, dataset=dataset) >= 0.65
 
 
 def test_a_new_dataset_replaces_the_old_one_and_the_old_one_can_return(tmp_path):
@@ -115,6 +116,25 @@ def test_a_part_that_fits_is_kept_whole(tmp_path):
     job(tmp_path, ITEMS)
     job(tmp_path, ITEMS[:200], item_count=200)
     assert job(tmp_path, ITEMS[:200]) == 1
+
+
+def test_a_part_whose_size_is_unknown_is_kept_whole_once_it_has_come_twice(tmp_path):
+    job(tmp_path, ITEMS, dataset="same")
+    shares = [job(tmp_path, ITEMS[:200], dataset="same") for _ in range(3)]
+    assert shares[0] < 0.5 and shares[2] == 1
+
+
+def test_shards_that_take_turns_on_one_store_hit(tmp_path):
+    for night in range(3):
+        shares = [job(tmp_path, ITEMS[shard::4], dataset="sharded") for shard in range(4)]
+        assert night == 0 or sum(shares) / 4 >= 0.6
+
+
+def test_a_job_after_one_that_made_several_passes_hits(tmp_path):
+    with opened(tmp_path) as store:
+        use(store, ITEMS)
+        use(store, ITEMS[:120])
+    assert job(tmp_path, ITEMS) >= 0.65
 
 
 @pytest.mark.parametrize("run_ids", [("one", "one"), ("one", "two")], ids=["replicas", "runs"])
