@@ -22,18 +22,26 @@ POLL_SECONDS = 0.1
 
 @dataclass
 class _Store:
+    """Its pace counts from when its lane was last empty: before that, it waited for the scan."""
+
     contents: StoreContents
-    joined: float
-    last_served: float
-    served: int = 0  # requests that its replicas took
     lane: Lane = field(default_factory=Lane)
+    busy_since: float = 0.0
+    last_served: float = 0.0
+    served: int = 0  # requests that its replicas have taken since then
+
+    def add(self, waiting: Waiting) -> None:
+        if not self.lane:
+            self.busy_since = self.last_served = time.monotonic()
+            self.served = 0
+        self.lane.add(waiting)
 
     def wait_seconds(self, now: float) -> float:
         """How long its lane will take at the pace so far, or has already stood still."""
-        at_pace = len(self.lane) * (now - self.joined) / max(self.served, 1)
-        if now - self.joined < LONG_WAIT_SECONDS:  # too early to tell
-            at_pace = 0.0
-        return max(at_pace, now - self.last_served)
+        busy = now - self.busy_since
+        if busy < LONG_WAIT_SECONDS:  # too early to tell
+            return busy
+        return max(len(self.lane) * busy / max(self.served, 1), now - self.last_served)
 
 
 class Router:
@@ -116,11 +124,10 @@ class Router:
             contents = replica.store_contents(most_bytes).result()
             assert contents
             with self._lock:
-                now = time.monotonic()
-                self._stores[identity] = _Store(contents, joined=now, last_served=now)
+                self._stores[identity] = _Store(contents)
                 self._store_of[replica.worker] = identity
                 if self._first_joined is None:
-                    self._first_joined = now
+                    self._first_joined = time.monotonic()
                 self._route_again(self._lanes())
 
     def _follow(self, present: list[Worker]) -> None:
@@ -179,7 +186,7 @@ class Router:
             if identity is None:
                 self._common.add(waiting)
             else:
-                self._stores[identity].lane.add(waiting)
+                self._stores[identity].add(waiting)
                 self._found += 1
         self._routed += len(batch)
 

@@ -202,10 +202,23 @@ def test_a_short_lane_is_left_to_its_host(hosts):
     idle = hosts.add()
     hosts.join()
     hosts.queue += questions(ITEMS[:80])
+    assert hosts.take(idle) == []
     for _ in range(4):
         hosts.now += 5
         hosts.take(holder)
     assert (hosts.take(idle), hosts.backlog.has_more) == ([], True)
+
+
+def test_waiting_for_the_scan_does_not_make_a_host_look_slow(hosts):
+    holder = hosts.add(ITEMS)
+    idle = hosts.add()
+    hosts.join()
+    for start in range(0, 300, 100):
+        hosts.now += 60
+        split = questions(ITEMS[start : start + 100])
+        hosts.queue += split
+        assert hosts.take(idle) == []
+        assert hosts.take_all(holder) == split
 
 
 def test_full_lanes_stop_the_reading_and_keep_nobody_idle(hosts, monkeypatch):
