@@ -1,13 +1,18 @@
-"""Keeps content on temporary disk between its scan and its decoding, within an allowance."""
+"""Keeps downloads on temporary disk between their scan and their decoding, within an allowance.
+
+It only saves a second download, so what it can't keep is left out without an error.
+"""
 
 import threading
 import uuid
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import BinaryIO
 
 from mmbatch.pipeline.keys import Digest
+
+BLOCK_BYTES = 4096  # the smallest file takes as much
 
 
 class Spool:
@@ -16,7 +21,7 @@ class Spool:
     def __init__(self, folder: Path, allowance: int) -> None:
         self.folder = folder
         self.allowance = allowance
-        self.size = 0
+        self.size = 0  # on disk
         self._lock = threading.Lock()
 
     def add(self, digest: Digest, content: bytes) -> None:
@@ -32,14 +37,11 @@ class Spool:
     @contextmanager
     def writer(self) -> Iterator["SpoolWriter"]:
         """What is written is deleted again, unless `keep` is called."""
-        self.folder.mkdir(parents=True, exist_ok=True)
-        unfinished = self.folder / f"{uuid.uuid4().hex}.partial"
-        with unfinished.open("wb") as stream:
-            writer = SpoolWriter(self, unfinished, stream)
-            try:
-                yield writer
-            finally:
-                writer.drop()
+        writer = SpoolWriter(self)
+        try:
+            yield writer
+        finally:
+            writer.drop()
 
     def reserve(self, size: int) -> bool:
         """A negative size gives room back."""
@@ -49,34 +51,52 @@ class Spool:
                 self.size += size
             return fits
 
+    def rename_if_new(self, unfinished: Path, digest: Digest) -> bool:
+        with self._lock:
+            is_new = not self.file(digest).exists()
+            if is_new:
+                unfinished.rename(self.file(digest))
+            return is_new
+
 
 class SpoolWriter:
-    """Content that outgrows the allowance is dropped, and further writes do nothing."""
+    """Content that outgrows the allowance or the disk is dropped, and further writes do nothing."""
 
-    def __init__(self, spool: Spool, unfinished: Path, stream: BinaryIO) -> None:
+    def __init__(self, spool: Spool) -> None:
         self._spool = spool
-        self._unfinished = unfinished
-        self._stream = stream
+        self._unfinished = spool.folder / f"{uuid.uuid4().hex}.partial"
+        self._stream: BinaryIO | None = None
         self._size = 0
-        self._is_open = True
+        self._reserved = 0
+        self._has_ended = False
 
     def write(self, piece: bytes) -> None:
-        if self._is_open and self._spool.reserve(len(piece)):
-            self._size += len(piece)
+        self._size += len(piece)
+        needed = self._size + -self._size % BLOCK_BYTES
+        if self._has_ended or not self._spool.reserve(needed - self._reserved):
+            self.drop()
+            return
+        self._reserved = needed
+        try:
+            if self._stream is None:
+                self._spool.folder.mkdir(parents=True, exist_ok=True)
+                self._stream = self._unfinished.open("wb")
             self._stream.write(piece)
-        else:
+        except OSError:
             self.drop()
 
     def keep(self, digest: Digest) -> None:
-        target = self._spool.file(digest)
-        if self._is_open and not target.exists():
-            self._stream.close()
-            self._unfinished.rename(target)
-            self._is_open = False
+        if self._stream and not self._has_ended:
+            with suppress(OSError):
+                self._stream.close()
+                self._has_ended = self._spool.rename_if_new(self._unfinished, digest)
 
     def drop(self) -> None:
-        if self._is_open:
-            self._is_open = False
-            self._stream.close()  # an open file would still take its space
+        if self._has_ended:
+            return
+        self._has_ended = True
+        if self._stream:
+            with suppress(OSError):
+                self._stream.close()  # an open file would still take its space
             self._unfinished.unlink(missing_ok=True)
-            self._spool.reserve(-self._size)
+        self._spool.reserve(-self._reserved)
