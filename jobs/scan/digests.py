@@ -18,7 +18,13 @@ from mmbatch.jobs.scan.stamps import Seen, stamp_now
 from mmbatch.jobs.spec.input_settings import FetchSettings
 from mmbatch.models.errors import RowError
 from mmbatch.pipeline.keys import Digest
-from mmbatch.pipeline.media.content import START_BYTES, Content, check_size, hash_content
+from mmbatch.pipeline.media.content import (
+    START_BYTES,
+    Content,
+    check_size,
+    check_unchanged,
+    hash_content,
+)
 from mmbatch.pipeline.settings import Limits
 
 if TYPE_CHECKING:
@@ -111,13 +117,15 @@ class ItemDigests:
         self._known = known
         self._trusted = trusted
         self._spool = spool
-        self._checks: dict[bytes, Check] = {}
+        self._checks: dict[bytes, Check] = {}  # under way
+        self._outcomes: dict[bytes, Seen | Failure] = {}
 
     def prefetch(self, urls: Iterable[str]) -> None:
         wanted = {}
         for url in urls:
             key = source_key(url)
-            if key not in self.seen and key not in self._checks and not self._trusted_seen(key):
+            is_started = key in self._checks or key in self._outcomes
+            if not is_started and not self._trusted_seen(key):
                 wanted[key] = url
         if wanted:
             self._checks |= self._reader.downloads().start(wanted, self._known, self._spool)
@@ -187,9 +195,10 @@ class ItemDigests:
         return known
 
     def _outcome(self, key: bytes) -> Seen | Failure:
-        outcome, bytes_read = self._checks.pop(key)()
-        self.bytes_read += bytes_read
-        return outcome
+        if key in self._checks:
+            self._outcomes[key], bytes_read = self._checks.pop(key)()
+            self.bytes_read += bytes_read
+        return self._outcomes[key]
 
     def _content(self, url: str, digest: Digest) -> bytes:
         if self._spool:
@@ -198,4 +207,6 @@ class ItemDigests:
         content = self._reader.download([url])[url]
         if isinstance(content, RowError):
             raise content
+        self.bytes_read += len(content)
+        check_unchanged(content, digest, self._reader.limits)
         return content

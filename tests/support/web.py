@@ -1,4 +1,4 @@
-"""A loopback server that misbehaves on request, and notes every request."""
+"""Loopback servers that misbehave on request, and note every request."""
 
 import threading
 import time
@@ -101,8 +101,8 @@ class Handler(BaseHTTPRequestHandler):
 class Server(ThreadingHTTPServer):
     request_queue_size = 128
 
-    def __init__(self):
-        super().__init__(("127.0.0.1", 0), Handler)
+    def __init__(self, handler=Handler):
+        super().__init__(("127.0.0.1", 0), handler)
         self.requests = []
         self.connections = 0
         self.closing = threading.Event()
@@ -119,9 +119,87 @@ class Server(ThreadingHTTPServer):
         return [moment for name, moment, _ in self.requests if name == behaviour]
 
 
+class SiteHandler(Handler):
+    """Serves a site's pages on kept connections, and answers conditional requests."""
+
+    protocol_version = "HTTP/1.1"
+    disable_nagle_algorithm = True
+
+    def do_GET(self):
+        site = self.server
+        path = self.path.split("?")[0]
+        site.requests.append((path, time.monotonic(), self.headers))
+        with suppress(OSError):
+            with site.counting():
+                fault = site.faults.get(path, site.fault)
+                if callable(fault):
+                    fault = fault()
+            self.close_connection = fault in ("silent", "broken")
+            if fault == "silent":
+                site.closing.wait()
+            elif isinstance(fault, int):
+                self.reply(fault, Retry_After=site.retry_after)
+            elif not fault:
+                self.serve(*site.pages[path])
+
+    do_HEAD = do_GET
+
+    def serve(self, body, headers):
+        etag = headers.get("ETag")
+        date = headers.get("Last_Modified")
+        is_same = etag and self.headers["If-None-Match"] == etag
+        is_same = is_same or (date and self.headers["If-Modified-Since"] == date)
+        if "Location" in headers:
+            self.reply(302, **headers)
+        elif is_same and self.server.takes_conditions:
+            self.reply(304, Content_Length=None, **headers)
+        elif self.command == "HEAD":
+            self.reply(200, Content_Length=len(body), **headers)
+        else:
+            self.server.bodies_sent += 1
+            self.reply(200, body, **headers)
+
+
+class Site(Server):
+    """A fault is a status, "silent", "broken", None, or a function that gives one of these."""
+
+    def __init__(self):
+        super().__init__(SiteHandler)
+        self.pages = {}
+        self.fault = None
+        self.faults = {}  # of single paths
+        self.retry_after = None
+        self.takes_conditions = True
+        self.bodies_sent = 0
+        self.most_at_once = 0
+        self._at_once = 0
+        self._lock = threading.Lock()
+
+    def put(self, name, body, **headers):
+        """Gives the page's URL."""
+        self.pages[f"/{name}"] = (body, headers)
+        return f"http://127.0.0.1:{self.server_port}/{name}"
+
+    def put_many(self, count, prefix=""):
+        names = [f"{prefix}{number}" for number in range(count)]
+        return [self.put(name, name.encode(), ETag=f'"{name}"') for name in names]
+
+    @contextmanager
+    def counting(self):
+        with self._lock:
+            self._at_once += 1
+            self.most_at_once = max(self.most_at_once, self._at_once)
+        yield
+        with self._lock:
+            self._at_once -= 1
+
+    def handle_error(self, request, address):
+        """A client may hang up on a kept connection."""
+
+
 @contextmanager
-def serving(tls=None):
-    with Server() as server:
+def serving(tls=None, server=None):
+    with server or Server() as server:
         if tls:
             server.socket = tls.wrap_socket(server.socket, server_side=True)
         threading.Thread(target=server.serve_forever, args=[0.02], daemon=True).start()

@@ -1,5 +1,6 @@
 """Hashes what URLs hold, each only once in a process, and downloads them for decoding."""
 
+import math
 import threading
 import time
 from collections.abc import Callable, Iterator, Mapping
@@ -23,6 +24,7 @@ from mmbatch.pipeline.media.content import START_BYTES
 from mmbatch.pipeline.settings import Limits
 
 REMEMBERED_URLS = 50_000
+UNREACHABLE_SECONDS = 60.0  # then a later row may try such a URL again
 
 Hashed = tuple[Seen, int]
 """With the number of bytes that were downloaded."""
@@ -38,10 +40,11 @@ class Downloads:
         self._settings = settings
         self._limits = limits
         self._http = HttpClient(settings)
-        self._scheduler = FetchScheduler(settings)
+        self._scheduler = FetchScheduler(settings, self._probe)
         self._lock = threading.Lock()
         self._running: dict[bytes, Fetch[Hashed]] = {}
-        self._outcomes: Recent[bytes, Seen | Failure] = Recent(REMEMBERED_URLS)
+        # Each outcome has the time until which it holds.
+        self._outcomes: Recent[bytes, tuple[Seen | Failure, float]] = Recent(REMEMBERED_URLS)
         self._is_closed = False
 
     def start(
@@ -52,8 +55,8 @@ class Downloads:
         started = []
         with self._lock:
             for key, url in urls.items():
-                outcome = self._outcomes.get(key)
-                if outcome:
+                outcome, holds_until = self._outcomes.get(key) or (None, 0.0)
+                if outcome and time.monotonic() < holds_until:
                     checks[key] = partial(_remembered, outcome)
                 elif key in self._running:
                     checks[key] = partial(self._wait, self._running[key], is_own=False)
@@ -97,9 +100,15 @@ class Downloads:
     def _remember(self, key: bytes, finished: Future[Hashed | Failure]) -> None:
         with self._lock:
             del self._running[key]
-            if not finished.cancelled():
-                outcome = finished.result()
-                self._outcomes.put(key, outcome if isinstance(outcome, Failure) else outcome[0])
+            if finished.cancelled():
+                return
+            outcome = finished.result()
+            if not isinstance(outcome, Failure):
+                self._outcomes.put(key, (outcome[0], math.inf))
+            elif outcome.is_lasting:
+                self._outcomes.put(key, (outcome, math.inf))
+            else:
+                self._outcomes.put(key, (outcome, time.monotonic() + UNREACHABLE_SECONDS))
 
     def _hash(
         self, known: Seen | None, spool: Spool | None, url: str, deadline: float
@@ -130,6 +139,10 @@ class Downloads:
                 return reply
             assert isinstance(reply, Body)
             return b"".join(self._within_limits(reply, deadline))
+
+    def _probe(self, url: str, deadline: float) -> None:
+        with self._open(url, known=None):
+            pass
 
     def _open(self, url: str, known: Seen | None) -> AbstractContextManager[Body | Seen | Redirect]:
         """Gives `known` back if the URL still holds that."""

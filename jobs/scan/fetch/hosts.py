@@ -1,8 +1,10 @@
 """What a process has learnt about one host: how fast it may be asked, and whether it is dead.
 
 A host is *failing* after several URLs in a row have failed at their first try, with no answer in
-between. It then gets one request at a time, a *probe*, with growing pauses. If those fail too, it
-is *dead* for a while: its URLs fail at once. Then it gets another probe. Any answer ends all this.
+between. It then gets one request at a time, with growing pauses. If those fail too, it is *dead*:
+the URLs that wait for it fail. Later URLs bring it one *probe*, a request that belongs to no row
+and that they wait for only briefly. After a probe that hung or was told to slow down, the host
+rests, and its URLs fail without one. Any answer ends all this.
 """
 
 import math
@@ -15,9 +17,10 @@ FIRST_PAUSE_SECONDS = 0.5
 LONGEST_PAUSE_SECONDS = 32.0
 FAILING_URLS = 8
 ERROR_STATUS_WEIGHT = 1 / 8  # a host that says 500 is there, and the fault may be the URL's
-MORE_PROBES_IF_THROTTLED = 2
-DEAD_SECONDS = 5.0
-DEAD_TIMES_PROBE = 4  # so that probes which time out take a fifth of the time at most
+MORE_TRIES_IF_THROTTLED = 2
+PROBE_WAIT_SECONDS = 2.0
+REST_TIMES_PROBE = 4  # so that probes which hang take a fifth of one connection at most
+THROTTLED_REST_SECONDS = 5.0
 SPEED_UP_SECONDS = 1.0
 
 _HOST = re.compile(r"([^:/]*)://(?:[^/?#]*@)?([^/?#]*)")
@@ -26,7 +29,7 @@ _HOST = re.compile(r"([^:/]*)://(?:[^/?#]*@)?([^/?#]*)")
 def host_of(url: str) -> str:
     """The protocol with the host and port, or with the bucket. A chain's is its last link's."""
     match = _HOST.match(url)
-    if match and not match[1].lower().startswith("http"):
+    if not match or not match[1].lower().startswith("http"):
         match = _HOST.match(url.rpartition("::")[2]) or match
     if not match:
         return ""
@@ -43,7 +46,6 @@ class Host:
     def __init__(self, settings: FetchSettings) -> None:
         self.active = 0  # requests under way
         self.paused_until = -math.inf
-        self.dead_until = -math.inf
         self.last_cause = ""
         self._settings = settings
         self._throttled_limit = math.inf
@@ -52,26 +54,40 @@ class Host:
         self._answered_at = -math.inf
         self._failing_since = math.inf
         self._failed_urls = 0.0
-        self._failed_probes = 0
+        self._failed_tries = 0  # since it is failing
         self._paused_seconds = 0.0  # since its last answer
+        self._dead_from = math.inf
+        self._dead_until = math.inf
 
     @property
     def is_failing(self) -> bool:
         return self._failing_since < math.inf
 
     @property
+    def needs_probe(self) -> bool:
+        """Whether it has been taken for dead, and has not answered since."""
+        return self._dead_from < math.inf
+
+    @property
     def limit(self) -> float:
         """How many requests it can take at once, as far as it has shown."""
         return 1 if self.is_failing else self._throttled_limit
+
+    def is_dead(self, now: float) -> bool:
+        return self._dead_from <= now <= self._dead_until
+
+    def note_probe(self, now: float) -> None:
+        self._dead_from = now + PROBE_WAIT_SECONDS
+        self._dead_until = math.inf
 
     def note_answer(self, now: float) -> None:
         """A 404 is an answer too."""
         self._answered_at = now
         self._failing_since = math.inf
         self._failed_urls = 0.0
-        self._failed_probes = 0
+        self._failed_tries = 0
         self._paused_seconds = 0.0
-        self.dead_until = -math.inf
+        self._dead_from = math.inf
         if now >= self._speed_up_at and self._throttled_limit < self._settings.connections:
             self._throttled_limit += max(1, self._throttled_limit // 4)
             self._speed_up_at = now + SPEED_UP_SECONDS
@@ -84,7 +100,7 @@ class Host:
         if error.is_throttling:
             self._slow_down(error, began, now)
         if began >= self._failing_since:
-            self._note_failed_probe(error, began, now)
+            self._note_failed_try(error, began, now)
         elif is_first_try and began >= self._answered_at and not self.is_failing:
             is_error_status = error.status and not error.is_throttling
             self._failed_urls += ERROR_STATUS_WEIGHT if is_error_status else 1
@@ -101,20 +117,27 @@ class Host:
             seconds = max(seconds, error.retry_after)
         self._pause(seconds, now)
         self._speed_up_at = self.paused_until + SPEED_UP_SECONDS
-        if error.retry_after and self._paused_seconds > self._settings.total_seconds + seconds:
-            self._failing_since = min(self._failing_since, now)
-            self.dead_until = self.paused_until
+        if error.retry_after and self._paused_seconds > self._settings.total_seconds:
+            self._give_up(seconds, now)
 
-    def _note_failed_probe(self, error: UnreachableError, began: float, now: float) -> None:
-        self._failed_probes += 1
-        probes = self._settings.retries
+    def _note_failed_try(self, error: UnreachableError, began: float, now: float) -> None:
+        self._failed_tries += 1
+        tries = self._settings.retries
         if error.is_throttling:
-            probes += MORE_PROBES_IF_THROTTLED
-        if self._failed_probes < probes:
-            self._pause(pause_after(self._failed_probes + 1), now)
-        else:
-            seconds = max(DEAD_SECONDS, DEAD_TIMES_PROBE * (now - began))
-            self.dead_until = max(now + seconds, self.paused_until)
+            tries += MORE_TRIES_IF_THROTTLED
+        if self._failed_tries < tries and not self.needs_probe:
+            self._pause(pause_after(self._failed_tries + 1), now)
+        elif error.is_throttling:
+            self._give_up(max(THROTTLED_REST_SECONDS, error.retry_after), now)
+        elif self.needs_probe and now - began > PROBE_WAIT_SECONDS:
+            self._give_up(REST_TIMES_PROBE * (now - began), now)
+        else:  # a stretch of bad URLs looks the same, and the next ones may be good
+            self._give_up(0, now)
+
+    def _give_up(self, rest_seconds: float, now: float) -> None:
+        self._failing_since = min(self._failing_since, now)
+        self._dead_from = now
+        self._dead_until = max(now + rest_seconds, self.paused_until)
 
     def _pause(self, seconds: float, now: float) -> None:
         until = max(self.paused_until, now + seconds)

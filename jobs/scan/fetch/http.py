@@ -80,31 +80,49 @@ class HttpClient:
         # Not urllib3's retries and redirects: they repeat no body that is cut short, keep the
         # first hop's proxy, and wait in a thread that other hosts could use.
         target = _parse(url)
+        host = str(target.host)
+        condition = validators.condition(known, url)
         try:
-            condition = validators.condition(known, url)
-            with self._get(target, condition) as response:
-                if known and condition and validators.is_unchanged(known, url, response):
+            if known and condition:
+                with self._request("GET", target, condition) as response:
+                    # A server may ignore the condition, and yet show that nothing has changed.
+                    if validators.shows_same_version(known, url, response):
+                        yield known
+                        return
+                    if response.status != 304:
+                        yield _reply(url, host, response)
+                        return
+                if self._is_unchanged(known, url, target, response):
                     yield known
                     return
-                if not condition or response.status != 304:
-                    yield _reply(url, str(target.host), response)
-                    return
-            # "Not modified", but of another version, as when an older file is put back.
-            with self._get(target, {}) as response:
-                yield _reply(url, str(target.host), response)
+            with self._request("GET", target, {}) as response:
+                yield _reply(url, host, response)
         except RowError:
             raise
         except (exceptions.HTTPError, OSError, ValueError) as error:
-            raise self._explain(error, str(target.host)) from None
+            raise self._explain(error, host) from None
 
     def close(self) -> None:
         for manager in (self._direct, *self._proxies.values()):
             manager.clear()
 
+    def _is_unchanged(
+        self, known: Seen, url: str, target: Url, not_modified: BaseHTTPResponse
+    ) -> bool:
+        """By date, 304 means only "no newer", which an older file in this one's place is too."""
+        if validators.names_another_version(known, not_modified):
+            return False
+        if not validators.is_date(known):
+            return True
+        with self._request("HEAD", target, {}) as response:
+            return response.status != 200 or validators.shows_same_version(known, url, response)
+
     @contextmanager
-    def _get(self, target: Url, condition: dict[str, str]) -> Iterator[BaseHTTPResponse]:
+    def _request(
+        self, method: str, target: Url, condition: dict[str, str]
+    ) -> Iterator[BaseHTTPResponse]:
         response = self._manager_for(target).urlopen(
-            "GET",
+            method,
             target._replace(auth=None, fragment=None).url,
             headers=self._headers | condition | make_headers(basic_auth=_credentials(target)),
             timeout=self._settings.timeout_seconds,
@@ -133,15 +151,18 @@ class HttpClient:
 
     def _explain(self, error: BaseException, host: str) -> RowError | UnreachableError:
         """In words of our own, because urllib3's repeat the URL."""
+        if isinstance(error, exceptions.ProxyError):
+            error = error.original_error
+            host = f"the proxy for {host}"
         causes = [error, error.__cause__, *error.args]
         for cause in causes:
             if isinstance(cause, socket.gaierror):
                 may_retry = cause.errno == socket.EAI_AGAIN
-                return UnreachableError(f"the host {host} can't be found", may_retry=may_retry)
+                return UnreachableError(f"{host} can't be found by name", may_retry=may_retry)
         was_cut = any(isinstance(cause, ssl.SSLEOFError | ssl.SSLSyscallError) for cause in causes)
         if isinstance(error, exceptions.SSLError) and not was_cut:
             reason = getattr(error.args[0], "verify_message", "the handshake failed")
-            return RowError(f"no secure connection to {host}: {reason}")
+            return UnreachableError(f"no secure connection to {host}: {reason}", may_retry=False)
         if isinstance(error, exceptions.DecodeError | ValueError):
             return RowError(f"the URL on {host}, or its reply, is malformed")
         if any(isinstance(cause, exceptions.ReadTimeoutError | TimeoutError) for cause in causes):

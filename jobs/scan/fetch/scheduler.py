@@ -25,6 +25,7 @@ MOST_REDIRECTS = 10
 REMEMBERED_HOSTS = 10_000
 TAKEN_FOR_EACH_FREE = 3  # among several hosts, one leaves a thread free for each three it takes
 OVERDUE_SECONDS = 1.0
+SWEEP_SECONDS = 0.2
 
 Result = TypeVar("Result")
 
@@ -51,8 +52,11 @@ class _Request(NamedTuple):
 
 
 class FetchScheduler:
-    def __init__(self, settings: FetchSettings) -> None:
+    """Threads may share it. `probe` is a request that reads no content."""
+
+    def __init__(self, settings: FetchSettings, probe: Callable[[str, float], None]) -> None:
         self._settings = settings
+        self._probe = probe
         self._changed = threading.Condition(threading.Lock())
         self._hosts: Recent[str, Host] = Recent(REMEMBERED_HOSTS)
         self._queues: OrderedDict[str, tuple[Host, deque[Fetch[Any]]]] = OrderedDict()
@@ -83,9 +87,9 @@ class FetchScheduler:
     def wait(self, fetch: Fetch[Result]) -> Result | Failure:
         while True:
             try:
-                return fetch.outcome.result(OVERDUE_SECONDS)
+                return fetch.outcome.result(SWEEP_SECONDS)
             except TimeoutError:
-                self._abandon_overdue()
+                self._sweep()
 
     def close(self) -> None:
         with self._changed:
@@ -137,9 +141,14 @@ class FetchScheduler:
 
     def _begin(self, name: str, now: float) -> tuple[Fetch[Any], _Request]:
         host, queue = self._queues.pop(name)
-        if host.is_failing:  # bad URLs tend to be neighbours, so a probe is drawn from all
+        if host.is_failing:  # bad URLs tend to be neighbours, so the next is drawn from all
             queue.rotate(self._random.randrange(len(queue)))
-        fetch = queue.popleft()
+        if host.needs_probe:
+            host.note_probe(now)
+            fetch: Fetch[Any] = Fetch(queue[0].next_url, self._probe)
+            fetch.failed_tries = self._settings.retries  # it gets no second try
+        else:
+            fetch = queue.popleft()
         if queue:
             self._queues[name] = host, queue  # hosts take turns
         host.active += 1
@@ -166,7 +175,7 @@ class FetchScheduler:
         else:
             host, queue = self._hosts.get(name) or Host(self._settings), deque()
             self._hosts.put(name, host)
-        if host.dead_until > time.monotonic():
+        if host.is_dead(time.monotonic()) or (host.needs_probe and fetch.failed_tries):
             _fail_for_dead_host(fetch, host)
             return
         self._queues[name] = host, queue
@@ -185,9 +194,7 @@ class FetchScheduler:
         elif not isinstance(reply, Redirect) or host_of(reply.url) != name:
             host.note_answer(now)
         host.active -= 1
-        if host.dead_until > now and name in self._queues:
-            for waiting in self._queues.pop(name)[1]:
-                _fail_for_dead_host(waiting, host)
+        self._fail_queue_if_dead(name, now)
 
         if isinstance(reply, UnreachableError):
             self._retry(fetch, reply, now)
@@ -227,14 +234,23 @@ class FetchScheduler:
             return
         fetch.outcome.set_result(Failure(cause, is_lasting=False))
 
-    def _abandon_overdue(self) -> None:
-        """A thread that hangs in a library can't be stopped, so another takes its place."""
+    def _sweep(self) -> None:
+        """Ends the waits for probes and requests that take too long."""
         with self._changed:
+            now = time.monotonic()
             for fetch, request in list(self._active.items()):
-                if time.monotonic() > request.deadline + OVERDUE_SECONDS:
+                self._fail_queue_if_dead(request.host_name, now)
+                if now > request.deadline + OVERDUE_SECONDS:
+                    # A thread that hangs in a library can't be stopped, so another takes its place.
                     self._threads -= 1
                     self._settle(fetch, too_slow(self._settings))
                     self._wake_a_thread()
+
+    def _fail_queue_if_dead(self, name: str, now: float) -> None:
+        if name in self._queues and self._queues[name][0].is_dead(now):
+            host, queue = self._queues.pop(name)
+            for fetch in queue:
+                _fail_for_dead_host(fetch, host)
 
 
 def _fail_for_dead_host(fetch: Fetch[Any], host: Host) -> None:

@@ -45,21 +45,34 @@ def condition(known: Seen | None, url: str) -> dict[str, str]:
     """The header that asks this URL for its content only if that is no longer the known one."""
     if known is None or known.stamp is None:
         return {}
-    header, scope, value = known.stamp.split(" ", 2)
+    header, scope, value = _fields(known)
     if scope != ANY_URL and scope != _scope(url):
         return {}
     return {CONDITIONS[header]: value}
 
 
-def is_unchanged(known: Seen, url: str, response: BaseHTTPResponse) -> bool:
-    """Judges the response to a request that had `condition`."""
-    header, _, value = str(known.stamp).split(" ", 2)
-    if response.status == 304:
-        return response.headers.get(header, value).removeprefix("W/") == value.removeprefix("W/")
-    # A server may ignore the condition, and yet show by its headers that nothing has changed.
+def is_date(known: Seen) -> bool:
+    return _fields(known)[0] == "Last-Modified"
+
+
+def names_another_version(known: Seen, not_modified: BaseHTTPResponse) -> bool:
+    """A reply of 304 may leave its validator out, or weaken it."""
+    header, _, value = _fields(known)
+    return not_modified.headers.get(header, value).removeprefix("W/") != value.removeprefix("W/")
+
+
+def shows_same_version(known: Seen, url: str, response: BaseHTTPResponse) -> bool:
+    """Whether a reply of 200 has the known stamp and size. A weak ETag counts only with 304."""
+    _, _, value = _fields(known)
     if response.status != 200 or _is_weak(value) or stamp_of(url, response) != known.stamp:
         return False
-    return "Content-Encoding" in response.headers or response.length_remaining in (None, known.size)
+    if "Content-Encoding" in response.headers:  # then the length is not the content's
+        return True
+    return response.headers.get("Content-Length") in (None, str(known.size))
+
+
+def _fields(known: Seen) -> list[str]:
+    return str(known.stamp).split(" ", 2)
 
 
 def _is_weak(etag: str) -> bool:

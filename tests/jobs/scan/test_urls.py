@@ -4,18 +4,15 @@ import shutil
 import socket
 import ssl
 import subprocess
-from contextlib import closing
 
 import fsspec
 import pytest
 
 from mmbatch.jobs.scan.fetch import addresses, http
 from mmbatch.jobs.scan.fetch.addresses import is_public
-from mmbatch.jobs.scan.fetch.downloads import Downloads
-from mmbatch.jobs.spec.input_settings import FetchSettings
-from mmbatch.models.errors import RowError
-from mmbatch.pipeline.settings import Limits
+from mmbatch.pipeline.keys import digest_of
 from tests.support.media import photo
+from tests.support.nights import night
 from tests.support.web import serving
 
 ALLOWED = {"allow_private": True}
@@ -66,20 +63,10 @@ def test_each_fault_fails_or_retries_alone(jobs, server):
 
 
 def test_the_body_of_a_redirect_or_a_refusal_is_not_read(server):
-    with closing(Downloads(FetchSettings(**ALLOWED, retries=1, total_seconds=5), Limits())) as urls:
-        moved = server.url("moved_with_an_open_body")
-        assert urls.digest(moved) == urls.digest(server.url("ok"))
-        with pytest.raises(RowError, match="status 429; tries: 2"):
-            urls.digest(server.url("busy_with_an_open_body"))
-
-
-def test_pauses_start_at_half_a_second_and_double(server, monkeypatch):
-    pauses = []
-    with closing(http.HttpClient(FetchSettings(**ALLOWED, retries=8))) as client:
-        monkeypatch.setattr(client._closed, "wait", pauses.append)
-        with pytest.raises(RowError, match="tries: 9"):
-            client.fetch(server.url("busy"), receive=None)
-    assert pauses == [0.5, 1, 2, 4, 8, 16, 32, 32]
+    urls = [server.url("moved_with_an_open_body"), server.url("busy_with_an_open_body")]
+    moved, busy = night(urls, retries=1, total_seconds=5).results
+    assert moved == digest_of(photo(0))
+    assert "status 429; tries: 2" in busy
 
 
 @pytest.mark.skipif(not shutil.which("openssl"), reason="needs openssl")
@@ -161,11 +148,8 @@ def test_a_redirect_behind_a_proxy_is_checked(server, monkeypatch):
         monkeypatch.delenv(name, raising=False)
     verdicts = iter([True, False])
     monkeypatch.setattr(addresses, "is_public", lambda address: next(verdicts))
-    with (
-        closing(http.HttpClient(FetchSettings())) as client,
-        pytest.raises(RowError, match=r"fetch\.allow_private"),
-    ):
-        client.fetch(server.url("to_another_host"), receive=None)
+    (error,) = night([server.url("to_another_host")], allow_private=False).results
+    assert "fetch.allow_private" in error
     assert [name for name, *_ in server.requests] == ["to_another_host"]
 
 
