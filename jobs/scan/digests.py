@@ -7,7 +7,7 @@ from concurrent.futures import CancelledError
 from contextlib import suppress
 from functools import partial
 from pathlib import Path
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, TypeVar
 
 from blake3 import blake3
 
@@ -31,7 +31,9 @@ if TYPE_CHECKING:
     from mmbatch.jobs.scan.fetch.downloads import Check, Downloads
 
 LazyContent = Content | Callable[[], bytes]
-"""A function stands for a URL. It reads the spool, or downloads again and may raise RowError."""
+"""A function reads on demand, as from the spool or a URL, and may raise RowError."""
+
+Fact = TypeVar("Fact")
 
 
 def loaded(content: LazyContent) -> Content:
@@ -146,6 +148,30 @@ class ItemDigests:
         if isinstance(place, bytes):
             return place[:START_BYTES]
         return self._look_at(place).start
+
+    def size(self, place: Content | str) -> int:
+        if isinstance(place, bytes):
+            return len(place)
+        return self._look_at(place).size
+
+    def derive(self, name: str, sources: list[Path | str], work_out: Callable[[], Fact]) -> Fact:
+        """A small fact that follows from these contents alone, in types that msgpack keeps.
+
+        It is remembered with the first source, so that later runs need not read any of them.
+        """
+        digests = [self._look_at(source).digest for source in sources]
+        fact_key = blake3(name.encode() + b"".join(digests)).digest(16)
+        key = source_key(sources[0])
+        seen = self.seen[key]
+        known = self._known.get(key)
+        facts = dict(seen.derived or {})
+        if known and known.derived and known.digest == seen.digest:
+            facts |= known.derived
+        if fact_key not in facts:
+            facts[fact_key] = work_out()
+        self.seen[key] = seen._replace(derived=facts)
+        fact: Fact = facts[fact_key]
+        return fact
 
     def check_size(self, size: int) -> None:
         check_size(size, self._reader.limits)

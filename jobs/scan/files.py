@@ -60,7 +60,7 @@ class FileHasher:
                 hasher.update(piece)
         if size != status.st_size:
             stamp = None
-        return Seen(Digest(hasher.digest()), size, start, stamp)
+        return Seen(Digest(hasher.digest()), size, start, derived=None, stamp=stamp)
 
     def _check_open(self) -> None:
         if self._closed.is_set():

@@ -2,7 +2,7 @@
 
 import os
 import time
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 from mmbatch.pipeline.keys import Digest
 
@@ -17,6 +17,7 @@ class Seen(NamedTuple):
     digest: Digest
     size: int
     start: bytes  # its first bytes
+    derived: dict[bytes, Any] | None  # see `ItemDigests.derive`
     stamp: str | None  # changes whenever the content does; None if nothing can be trusted to
 
 

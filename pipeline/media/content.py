@@ -18,6 +18,7 @@ from mmbatch.pipeline.settings import Limits
 
 Content = bytes | Path
 START_BYTES = 4  # enough to tell a TIFF
+CHANGED = "the file changed or vanished during the run"
 
 
 class Openable(Protocol):
@@ -67,7 +68,7 @@ def reading(file: Path, limits: Limits) -> Iterator[tuple[os.stat_result, Iterat
 def check_unchanged(content: Content, digest: Digest, limits: Limits) -> None:
     """A file replaced since the scan must not be stored under the old file's key."""
     if not content or hash_content(content, limits) != digest:
-        raise RowError("the file changed or vanished during the run")
+        raise RowError(CHANGED)
 
 
 def as_bytes(content: Content) -> bytes:

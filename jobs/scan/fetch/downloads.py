@@ -131,7 +131,7 @@ class Downloads:
             digest = Digest(hasher.digest())
             if writer:
                 writer.keep(digest)
-            return Seen(digest, size, start, reply.stamp), size
+            return Seen(digest, size, start, derived=None, stamp=reply.stamp), size
 
     def _read(self, url: str, deadline: float) -> bytes | Redirect:
         with self._open(url, known=None) as reply:
