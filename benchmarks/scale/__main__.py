@@ -6,11 +6,26 @@ import time
 from pathlib import Path
 
 from benchmarks.scale.bench import Bench, note
+from benchmarks.scale.driver_bytes import driver_bytes
 from benchmarks.scale.driver_cpu import driver_cpu
+from benchmarks.scale.growth import driver_memory, first_commit, row_group
+from benchmarks.scale.hosts import four_hosts
+from benchmarks.scale.kills import kills
+from benchmarks.scale.nights import idle_night, small_store
 from benchmarks.scale.processes import RELEASE
+from benchmarks.scale.scratch import scratch
 
 PARTS = {
     "driver-cpu": driver_cpu,
+    "driver-bytes": driver_bytes,
+    "first-commit": first_commit,
+    "driver-memory": driver_memory,
+    "row-group": row_group,
+    "scratch": scratch,
+    "idle-night": idle_night,
+    "small-store": small_store,
+    "kills": kills,
+    "hosts": four_hosts,
 }
 
 

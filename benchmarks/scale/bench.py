@@ -23,10 +23,13 @@ class Bench:
     @functools.cached_property
     def release(self) -> Path:
         """The source tree of ea2282d."""
-        return self.release_folder or unpack_release(Path(tempfile.mkdtemp(dir=self.folder)))
+        return self.release_folder or unpack_release(self.new_folder())
 
     def scaled(self, count: int) -> int:
         return max(1, round(count * self.scale))
+
+    def new_folder(self) -> Path:
+        return Path(tempfile.mkdtemp(dir=self.folder))
 
     def new_output(self) -> Path:
         return self.folder / f"output-{next(self._numbers)}"

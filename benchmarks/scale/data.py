@@ -6,6 +6,7 @@ import io
 import json
 import shutil
 from collections.abc import Callable
+from contextlib import suppress
 from pathlib import Path
 
 import numpy as np
@@ -19,6 +20,7 @@ PHOTO_BYTES = 100_000
 FILES_PER_FOLDER = 1000
 
 Picture = Callable[[int], bytes]
+Writer = Callable[[Path, int, Picture], Path]
 
 
 @functools.cache
@@ -90,6 +92,9 @@ def by_path(folder: Path, rows: int, picture: Picture) -> Path:
     return write_table(folder / f"{picture.__name__}-paths-{rows}.parquet", rows, path, 50_000)
 
 
+FORMS: dict[str, Writer] = {"by path": by_path, "in Parquet": in_parquet}
+
+
 def by_url(folder: Path, rows: int, server: str) -> Path:
     file = folder / f"urls-{rows}.parquet"
     return write_table(file, rows, lambda number: f"{server}/{number}.jpg", 50_000)
@@ -104,6 +109,29 @@ def in_json_lines(folder: Path, rows: int, picture: Picture) -> Path:
             row = {"id": number, "image": image, "question": question(number)}
             print(json.dumps(row), file=stream)
     return file
+
+
+def write_other_bytes(write: Writer, folder: Path, rows: int) -> None:
+    """Files with the names that `write` gives those of thumbnails, and other pictures in them."""
+
+    def other(number: int) -> bytes:
+        return thumbnail(rows + number)
+
+    other.__name__ = thumbnail.__name__
+    write(folder, rows, other)
+
+
+def committed_rows(output: Path) -> int:
+    """Of an output that is being written."""
+    rows = 0
+    for part in output.glob("*.parquet"):
+        with suppress(FileNotFoundError):  # it was merged into another
+            rows += pq.read_metadata(part).num_rows
+    return rows
+
+
+def read_answers(output: Path) -> list[str]:
+    return pq.read_table(output).sort_by("row_index")["response"].to_pylist()
 
 
 def check_output(output: Path, rows: int, answer: Callable[[int], str]) -> list[str]:

@@ -7,7 +7,6 @@ from benchmarks.scale.bench import Bench, note, require_answers
 from benchmarks.scale.processes import RELEASE, ROOT, Host
 
 ROWS = (2_000, 42_000)
-FORMS = {"by path": data.by_path, "in Parquet": data.in_parquet}
 CLUSTERS = {
     "with a scheduler and two workers beside it": True,
     "on the local cluster, whose scheduler it holds": False,
@@ -15,7 +14,7 @@ CLUSTERS = {
 
 
 def driver_cpu(bench: Bench) -> None:
-    for form, write in FORMS.items():
+    for form, write in data.FORMS.items():
         inputs = {rows: write(bench.folder, rows, data.photo) for rows in map(bench.scaled, ROWS)}
         for cluster, is_separate in CLUSTERS.items():
             before = _row_seconds(bench, bench.release, inputs, is_separate)
