@@ -10,10 +10,11 @@ from benchmarks.scale.driver_bytes import driver_bytes
 from benchmarks.scale.driver_cpu import driver_cpu
 from benchmarks.scale.growth import driver_memory, first_commit, row_group
 from benchmarks.scale.hosts import four_hosts
+from benchmarks.scale.idle_night import idle_night
 from benchmarks.scale.kills import kills
-from benchmarks.scale.nights import idle_night, small_store
 from benchmarks.scale.processes import RELEASE
 from benchmarks.scale.scratch import scratch
+from benchmarks.scale.small_store import small_store
 
 PARTS = {
     "driver-cpu": driver_cpu,

@@ -6,7 +6,7 @@ import tempfile
 from dataclasses import dataclass
 from pathlib import Path
 
-from benchmarks.scale.data import Picture, check_output, instant_answer
+from benchmarks.scale.data import Picture, check_output, instant_row
 from benchmarks.scale.processes import unpack_release
 
 
@@ -45,6 +45,6 @@ def note(text: str) -> None:
 
 def require_answers(output: Path, rows: int, picture: Picture) -> None:
     """A figure counts only if its run was right."""
-    faults = check_output(output, rows, functools.partial(instant_answer, picture))
+    faults = check_output(output, rows, functools.partial(instant_row, picture))
     if faults:
         raise SystemExit(f"The output is wrong: {', '.join(faults)}.")

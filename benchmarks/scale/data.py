@@ -8,6 +8,7 @@ import shutil
 from collections.abc import Callable
 from contextlib import suppress
 from pathlib import Path
+from typing import Any
 
 import numpy as np
 import pyarrow as pa
@@ -19,6 +20,7 @@ PROMPT = "{image}{question}"
 PHOTO_BYTES = 100_000
 FILES_PER_FOLDER = 1000
 
+Row = dict[str, Any]
 Picture = Callable[[int], bytes]
 Writer = Callable[[Path, int, Picture], Path]
 
@@ -47,8 +49,10 @@ def question(number: int) -> str:
     return f"Is it {number}?"
 
 
-def instant_answer(picture: Picture, number: int) -> str:
-    return blake3(picture(number)).hexdigest(8) + question(number)
+def instant_row(picture: Picture, number: int) -> Row:
+    """What the instant back end must make of that row."""
+    response = blake3(picture(number)).hexdigest(8) + question(number)
+    return {"row_index": number, "id": number, "response": response}
 
 
 def require_space(folder: Path, size: float) -> None:
@@ -130,18 +134,18 @@ def committed_rows(output: Path) -> int:
     return rows
 
 
-def read_answers(output: Path) -> list[str]:
-    return pq.read_table(output).sort_by("row_index")["response"].to_pylist()
+def read_rows(output: Path) -> list[Row]:
+    return pq.read_table(output).sort_by("row_index").to_pylist()
 
 
-def check_output(output: Path, rows: int, answer: Callable[[int], str]) -> list[str]:
-    """What is wrong with a finished output: rows that are lost, doubled or wrongly answered."""
+def check_output(output: Path, rows: int, expected: Callable[[int], Row]) -> list[str]:
+    """What is wrong with a finished output: rows that are lost, doubled or not as expected."""
     times = np.zeros(rows, np.int64)
     wrong = 0
     for part in output.glob("*.parquet"):
-        table = pq.read_table(part, columns=["row_index", "id", "response"])
+        table = pq.read_table(part, columns=list(expected(0)))
         np.add.at(times, table["row_index"].to_numpy(), 1)
-        for index, number, response in zip(*table.to_pydict().values(), strict=True):
-            wrong += index != number or response != answer(index)
+        for row in table.to_pylist():
+            wrong += row != expected(row["row_index"])
     faults = {"lost": np.sum(times == 0), "doubled": np.sum(times > 1), "wrong": wrong}
     return [f"{count:,} rows {fault}" for fault, count in faults.items() if count]

@@ -6,7 +6,7 @@ from benchmarks.scale import data
 from benchmarks.scale.bench import Bench, note, require_answers
 from benchmarks.scale.processes import RELEASE, ROOT, Host
 
-ROWS = (2_000, 42_000)
+ROWS = (2_000, 22_000)
 CLUSTERS = {
     "with a scheduler and two workers beside it": True,
     "on the local cluster, whose scheduler it holds": False,

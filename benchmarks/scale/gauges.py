@@ -32,6 +32,24 @@ class PeakMemory:
             self.mib[process] = max(peak, _proc_number(process.pid, "status", "VmHWM") / 1024)
 
 
+class FileReads:
+    """The bytes that a command's processes read from files and pipes."""
+
+    def __init__(self, command: Process) -> None:
+        self._command = command
+        self._by_process: dict[int, int] = {}
+
+    @property
+    def total(self) -> int:
+        """A child that has ended counts again with the parent that waited for it."""
+        return sum(self._by_process.values())
+
+    def sample(self) -> None:
+        for process in self._command.family():
+            read = _proc_number(process.pid, "io", "rchar")
+            self._by_process[process.pid] = max(read, self._by_process.get(process.pid, 0))
+
+
 class Traffic:
     """The bytes that one process reads, writes, sends and receives."""
 

@@ -1,6 +1,8 @@
 """What must not grow with the input: the time to the first commit, and memory."""
 
+import statistics
 import time
+from pathlib import Path
 
 from blake3 import blake3
 
@@ -10,6 +12,7 @@ from benchmarks.scale.gauges import PeakMemory
 from benchmarks.scale.processes import Host, wait_until
 
 COMMIT_SECONDS = 1  # a longer wait would be most of both figures
+TRIALS = 3
 LARGE_CELL_BYTES = 2_200_000
 
 
@@ -19,17 +22,19 @@ def first_commit(bench: Bench) -> None:
         one_row = data.in_parquet(bench.folder, 1, data.thumbnail)
         host.run(one_row, bench.new_output(), scheduler="inline").finish()  # compiles the modules
     for rows in map(bench.scaled, (100_000, 10_000_000)):
-        seconds[rows] = _seconds_to_first_part(bench, rows)
-        note(f"{rows:,} rows: {seconds[rows]:.1f} s, with commit_seconds {COMMIT_SECONDS}")
+        file = data.in_parquet(bench.folder, rows, data.thumbnail)
+        trials = [_seconds_to_first_part(bench, file, rows) for _ in range(TRIALS)]
+        seconds[rows] = statistics.median(trials)
+        shown = ", ".join(f"{trial:.1f} s" for trial in trials)
+        note(f"{rows:,} rows, with commit_seconds {COMMIT_SECONDS}: {shown}")
     few, many = seconds
     later = seconds[many] / seconds[few]
     figure = f"first commit, from {few:,} rows to {many:,}: {later:.2f}x later"
     bench.verdict(figure, "2x", later <= 2)
 
 
-def _seconds_to_first_part(bench: Bench, rows: int) -> float:
+def _seconds_to_first_part(bench: Bench, file: Path, rows: int) -> float:
     """From the command's start. The workers are up before it, so their start hides nothing."""
-    file = data.in_parquet(bench.folder, rows, data.thumbnail)
     output = bench.new_output()
     with Host(bench.folder) as host:
         run = host.run(file, output, scheduler=host.start_cluster(), commit_seconds=COMMIT_SECONDS)

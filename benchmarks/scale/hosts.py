@@ -28,14 +28,15 @@ def four_hosts(bench: Bench) -> None:
         expected = bench.new_output()
         with Host(bench.folder, instant=False) as host:
             host.run(file, expected).finish()
-        answers = data.read_answers(expected)
+        alone = data.read_rows(expected)
         output = bench.new_output()
         with network(bench.folder, files, other_files) as hosts:
             scheduler = start_workers(hosts, [HOME, SHARING, LACKING, DIFFERING])
             report = run_with_cut(hosts, scheduler, file, output, cut_after=rows // 2)
-        faults = data.check_output(output, rows, answers.__getitem__)
+        faults = data.check_output(output, rows, alone.__getitem__)
         losses = report["worker_losses"]
-        note(f"{len(set(answers)):,} distinct answers, in {report['seconds']['total']:.0f} s")
+        answers = {row["response"] for row in alone}
+        note(f"{len(answers):,} distinct answers, in {report['seconds']['total']:.0f} s")
         bench.verdict(
             f"four hosts, {rows:,} pictures {form}, workers lost {losses}: "
             f"{', '.join(faults) or 'the same answers as one host'}",
@@ -62,16 +63,8 @@ def network(folder: Path, files: Path, other_files: Path) -> Iterator[list[Host]
             host.prefix = ["unshare", "--net", "--mount"]
             holder = host.python("-c", WAIT_UNTIL_MADE)  # the namespaces last as long as it does
             wait_until(lambda holder=holder: "made" in holder.printed)
-            host.prefix = [
-                "nsenter",
-                "-t",
-                holder.pid,
-                "--net",
-                "--mount",
-                "env",
-                "-C",
-                host.folder,
-            ]
+            host.prefix = ["nsenter", "-t", holder.pid, "--net", "--mount"]
+            host.prefix += ["env", "-C", host.folder]
             host.address = f"10.77.0.{number + 1}"
             if number == HOME:
                 _ip(host, "link add hub type bridge")

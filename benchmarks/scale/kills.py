@@ -12,7 +12,7 @@ import pyarrow.parquet as pq
 
 from benchmarks.scale import data
 from benchmarks.scale.bench import Bench, note
-from benchmarks.scale.processes import Host, Process, wait_until
+from benchmarks.scale.processes import Host, Process, report_of, wait_until
 
 Victim = Literal["driver", "worker", "shard"]
 
@@ -50,7 +50,7 @@ class KilledJob:
         self._file = data.in_parquet(bench.folder, rows, data.thumbnail)
         clean = bench.new_output()
         self._start(clean, None).finish()
-        self._answers = data.read_answers(clean)
+        self._clean_rows = data.read_rows(clean)
 
     def kill(self, victim: Victim, wanted: int, seed: int) -> tuple[int, list[str]]:
         """Returns the number of kills that it made, and the faults that it found."""
@@ -61,6 +61,7 @@ class KilledJob:
         for _ in range(MOST_JOBS):
             output = self._bench.new_output()
             runs = {shard: self._start(output, shard) for shard in shards}
+            committed = 0  # at the last kill of a driver
             while made < wanted:
                 self._wait_for_moment(output, list(runs.values()), self._rows // (wanted + 1), rng)
                 running = [shard for shard, run in runs.items() if run.is_running]
@@ -74,10 +75,14 @@ class KilledJob:
                 made += 1
                 if victim == "driver":  # now nothing writes, so this is what a reader would see
                     faults += _doubled(output)
+                    committed = max(committed, data.committed_rows(output))
                 runs[shard] = self._start(output, shard)
             for run in runs.values():
                 run.finish()
-            faults += data.check_output(output, self._rows, self._answers.__getitem__)
+            faults += data.check_output(output, self._rows, self._clean_rows.__getitem__)
+            redone = committed - report_of(output)["rows_reused"]
+            if redone > 0:
+                faults.append(f"{redone:,} committed rows answered again")
             if made == wanted:
                 break
         return made, faults

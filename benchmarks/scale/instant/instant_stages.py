@@ -6,14 +6,16 @@ They have no store, so the driver must have every item's content brought to a de
 
 import os
 import time
+from importlib.resources import files
 
 from blake3 import blake3
 
 from mmbatch.pipeline.request import Answer
 
-try:
+# A trial import would not tell: an editable install lends ea2282d the modules that it lacks.
+if files("mmbatch.pipeline").joinpath("protocol.py").is_file():
     from mmbatch.pipeline.protocol import Encoded, Generated, Hardware, Prepared, StoreLookup
-except ModuleNotFoundError:  # ea2282d
+else:  # ea2282d
     from mmbatch.pipeline.messages import Encoded, Generated, Hardware, Prepared
     from mmbatch.pipeline.messages import Holdings as StoreLookup
 
@@ -32,8 +34,6 @@ class InstantPreparer:
         for item, content in contents.items():
             data = content if isinstance(content, bytes) else content.read_bytes()
             marks[item] = blake3(data).hexdigest(8)
-            if hasattr(prepared, "bytes_read"):
-                prepared.bytes_read += len(data)
         for request in parcel.requests:
             answer = ""
             for part in request.messages[-1].parts:
@@ -60,6 +60,12 @@ class InstantPreparer:
 class InstantBackend:
     def hardware(self):
         return Hardware("cpu", "float32", 1)
+
+    def store_identity(self):
+        return b""
+
+    def store_contents(self, most_bytes):
+        """It has no store."""
 
     def look_up(self, items):
         return StoreLookup(os.urandom(16), {item: item.digest for item in items}, {})

@@ -1,17 +1,15 @@
-"""What a second run saves: with nothing new, and on a store that is too small."""
+"""A night with nothing new."""
 
-import re
 from pathlib import Path
 
 from benchmarks.scale import data
 from benchmarks.scale.bench import Bench, note, require_answers
+from benchmarks.scale.gauges import FileReads
 from benchmarks.scale.processes import RELEASE, ROOT, Host, report_of
 from benchmarks.scale.web import FETCH, PhotoServer, serving_photos
 
 PHOTOS = 50_000
 BANDWIDTHS = {"at 1 Gbit/s": 1e9, "at loopback's speed": None}
-STORED_ITEMS = 4000
-STORE_ROOM = 0.7
 
 
 class _Nights:
@@ -38,6 +36,14 @@ class _Nights:
         require_answers(self.output, self._rows, data.photo)
         return seconds
 
+    def idle_file_bytes(self) -> int:
+        """In a run of its own, since sampling takes time."""
+        with self._host:
+            run = self._host.run(self._file, self.output, fetch=FETCH)
+            reads = FileReads(run)
+            run.finish(reads.sample)
+        return reads.total
+
 
 def idle_night(bench: Bench) -> None:
     rows = bench.scaled(PHOTOS)
@@ -45,6 +51,10 @@ def idle_night(bench: Bench) -> None:
         file = write(bench.folder, rows, data.photo)
         before, today = (_Nights(bench, tree, file, rows) for tree in (bench.release, ROOT))
         _compare(bench, f"{rows:,} photos {form}", before, today)
+        note(
+            f"by the kernel's count, it reads {today.idle_file_bytes() / 1e6:,.0f} MB, modules "
+            f"included; the photos are {rows * data.PHOTO_BYTES / 1e6:,.0f} MB"
+        )
         file.unlink()
     with serving_photos() as server:
         file = data.by_url(bench.folder, rows, server.url)
@@ -71,27 +81,4 @@ def _compare(
         f"{seconds / seconds_before:.2f} of {RELEASE}'s {seconds_before:.1f} s",
         "0.33",
         seconds <= seconds_before / 3,
-    )
-
-
-def small_store(bench: Bench) -> None:
-    """With the tiny checkpoint's real stages."""
-    items = bench.scaled(STORED_ITEMS)
-    file = data.in_parquet(bench.folder, items, data.thumbnail)
-    with Host(bench.folder, instant=False) as host:
-        host.run(file, bench.new_output(), store="whole").finish()
-        stats = host.python("-m", "mmbatch", "store", "stats", "--store", "whole").finish()
-        megabytes = re.findall(r"Entries: .* \(([\d.,]+) MB\)", stats.printed)[0]
-        needed = float(megabytes.replace(",", "")) * 1e6
-        note(f"{items:,} items take {megabytes} MB")
-        store = {"store": "small", "store_size": int(STORE_ROOM * needed)}
-        for prompt in (data.PROMPT, "{image}Describe it."):
-            output = bench.new_output()
-            host.run(file, output, prompt=prompt, **store).finish()
-    hits = report_of(output)["store_hits"]
-    bench.verdict(
-        f"second job on a store with room for {STORE_ROOM:.0%}: "
-        f"{hits:,} hits of {items:,}, {hits / items:.0%}",
-        "60%",
-        hits >= 0.6 * items,
     )
