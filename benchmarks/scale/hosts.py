@@ -31,7 +31,7 @@ def four_hosts(bench: Bench) -> None:
         alone = data.read_rows(expected)
         output = bench.new_output()
         with network(bench.folder, files, other_files) as hosts:
-            scheduler = start_workers(hosts, [HOME, SHARING, LACKING, DIFFERING])
+            scheduler = start_workers(hosts)
             report = run_with_cut(hosts, scheduler, file, output, cut_after=rows // 2)
         faults = data.check_output(output, rows, alone.__getitem__)
         losses = report["worker_losses"]
@@ -82,12 +82,12 @@ def network(folder: Path, files: Path, other_files: Path) -> Iterator[list[Host]
         yield hosts
 
 
-def start_workers(hosts: list[Host], numbers: list[int]) -> str:
-    """A worker in both roles on each of those hosts. Returns the scheduler's address."""
+def start_workers(hosts: list[Host]) -> str:
+    """A worker in both roles on each host. Returns the scheduler's address."""
     scheduler = hosts[HOME].start_scheduler()
     workers = [
-        hosts[number].start_worker(scheduler, f"host-{number}", "model=1 decode=1")
-        for number in numbers
+        host.start_worker(scheduler, f"host-{number}", "model=1 decode=1")
+        for number, host in enumerate(hosts)
     ]
     wait_until_joined(workers)
     return scheduler

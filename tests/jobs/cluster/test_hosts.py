@@ -4,30 +4,30 @@ import json
 import os
 import subprocess
 import sys
-import warnings
 from importlib.metadata import version
 
+import pyarrow as pa
+import pyarrow.parquet as pq
 import pytest
 
+from benchmarks.scale import data, hosts
+from benchmarks.scale.processes import TINY_MODEL
 from mmbatch import JobError, RunError
 from tests.support.jobs import questions, read_output
-from tests.support.processes import COMMAND, report_of, wait_until, write_job
+from tests.support.processes import wait_until
 
 DASK = [sys.executable, "-m", "dask"]
+LOOPBACK = ["--host", "127.0.0.1", "--no-dashboard", "--dashboard-address", "127.0.0.1:0"]
 QUIET = {"stdout": subprocess.DEVNULL, "stderr": subprocess.DEVNULL}
 
 
 class Host:
-    def __init__(self, background, address="127.0.0.1", namespace=None):
-        self.background, self.address = background, address
-        self.prefix = ["ip", "netns", "exec", namespace] if namespace else []
-
-    def start(self, *command, **options):
-        return self.background.start(*self.prefix, *command, **options)
+    def __init__(self, background):
+        self.start = background.start
 
     def scheduler(self, folder):
         file = folder / "scheduler.json"
-        self.start(*DASK, "scheduler", "--port", 0, "--scheduler-file", file, *self._own(), **QUIET)
+        self.start(*DASK, "scheduler", "--port", 0, "--scheduler-file", file, *LOOPBACK, **QUIET)
         wait_until(lambda: file.exists() and file.read_text().rstrip().endswith("}"))
         return json.loads(file.read_text())["address"]
 
@@ -44,76 +44,43 @@ class Host:
             "--no-nanny",
         ]
         variables = {**os.environ, **{key: str(value) for key, value in environment.items()}}
-        return self.start(*DASK, "worker", scheduler, *flags, *self._own(), env=variables, **QUIET)
-
-    def _own(self):
-        return [
-            "--host",
-            self.address,
-            "--no-dashboard",
-            "--dashboard-address",
-            f"{self.address}:0",
-        ]
+        return self.start(*DASK, "worker", scheduler, *flags, *LOOPBACK, env=variables, **QUIET)
 
 
-def ip(command):
-    subprocess.run(["ip", *command.split()], check=True, capture_output=True)
+def paths_and_cells(folder, pictures):
+    """Every other picture is a file, and the rest lie in the table."""
+    rows = []
+    for number, picture in enumerate(pictures):
+        image = {"bytes": picture, "path": None}
+        if number % 2:
+            (folder / f"{number}.ppm").write_bytes(picture)
+            image = {"bytes": None, "path": f"{number}.ppm"}
+        rows.append({"id": number, "image": image, "question": data.question(number)})
+    pq.write_table(pa.Table.from_pylist(rows), folder / "rows.parquet", row_group_size=50)
+    return folder / "rows.parquet"
 
 
-@pytest.fixture
-def hosts(background):
-    """Three hosts on a bridge, which reach nothing else."""
-    names = [f"mmbatch-{os.getpid()}-{number}" for number in range(3)]
-    made = []
-    try:
-        for name in names:
-            ip(f"netns add {name}")
-            made.append(name)
-            ip(f"-n {name} link set lo up")
-        ip(f"-n {names[0]} link add hub type bridge")
-        for number, name in enumerate(names):
-            if number:
-                ip(f"-n {names[0]} link add port{number} type veth peer name hub netns {name}")
-                ip(f"-n {names[0]} link set port{number} master hub up")
-            ip(f"-n {name} address add 10.77.0.{number + 1}/24 dev hub")
-            ip(f"-n {name} link set hub up")
-        found = [Host(background, f"10.77.0.{n + 1}", name) for n, name in enumerate(names)]
-    except (OSError, subprocess.CalledProcessError):
-        warnings.warn(
-            "No network namespaces here: the hosts are processes on loopback.", stacklevel=1
-        )
-        found = [Host(background) for _ in names]
-    yield found
-    for name in made:
-        ip(f"netns delete {name}")
-
-
-def test_two_hosts_and_one_dies(jobs, hosts, tmp_path):
-    rows = questions(200, 2)
-    for index, row in enumerate(rows):  # paths that only the driver needs to reach
-        (tmp_path / f"{index % 200}.png").write_bytes(row["image"])
-        row["image"] = str(tmp_path / f"{index % 200}.png")
-    scheduler, stores = hosts[0].scheduler(tmp_path), [tmp_path / "one", tmp_path / "two"]
-    job = write_job(jobs, rows, scheduler=scheduler, store=None, commit_seconds=0, max_tokens=30)
-    workers = [
-        host.worker(
-            scheduler, store.name, "model=1 decode=1", XDG_CACHE_HOME=store, OMP_NUM_THREADS=1
-        )
-        for host, store in zip(hosts[1:], stores, strict=True)
-    ]
-    driver = hosts[0].start(*COMMAND, "run", job, stderr=subprocess.PIPE, text=True)
-
-    def has_encoded(store):
-        data = store / "mmbatch" / "store" / "data.mdb"
-        return driver.poll() is not None or (data.exists() and data.stat().st_size > 150_000)
-
-    # The first to have stored a few dozen items is surely still at work.
-    (doomed, *_) = wait_until(lambda: [n for n, store in enumerate(stores) if has_encoded(store)])
-    workers[doomed].kill()
-    errors = driver.communicate(timeout=300)[1]
-    assert (driver.returncode, f"{stores[doomed].name} is gone" in errors) == (0, True), errors
-    assert report_of(jobs)["worker_losses"] >= 1
-    assert read_output(tmp_path / "out") == jobs.run(rows, max_tokens=30).rows
+def test_four_hosts_and_one_is_cut_off(jobs, tmp_path, monkeypatch):
+    """Of the other two, one sees none of the driver's files, and one sees others in their place."""
+    if not hosts.has_namespaces():
+        pytest.skip("namespaces need root, util-linux and iproute2")
+    rows = 400
+    files, other_files = tmp_path / "files", tmp_path / "other-files"
+    for folder, first in ((other_files, rows), (files, 0)):
+        folder.mkdir()
+        file = paths_and_cells(folder, map(data.thumbnail, range(first, first + rows)))
+    keys = {"model": TINY_MODEL, "keep": ["id"], "max_tokens": 4}
+    alone = jobs.run(file, **keys)
+    assert alone.column("error") == [None] * rows
+    monkeypatch.setenv("DASK_DISTRIBUTED__COMM__TIMEOUTS__TCP", "11s")  # the least that it takes
+    monkeypatch.setenv("DASK_DISTRIBUTED__COMM__TIMEOUTS__CONNECT", "10s")
+    output = tmp_path / "out"
+    with hosts.network(tmp_path, files, other_files) as four:
+        scheduler = hosts.start_workers(four)
+        small = {"max_sequences": 8}
+        report = hosts.run_with_cut(four, scheduler, file, output, rows // 4, engine=small, **keys)
+    assert report["worker_losses"] >= 1
+    assert read_output(output) == alone.rows
 
 
 def test_waiting_joining_and_other_versions(jobs, background, tmp_path):

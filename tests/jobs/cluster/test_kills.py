@@ -16,6 +16,9 @@ import pyarrow as pa
 import pyarrow.parquet as pq
 from distributed.client import AllExit
 
+from benchmarks.scale.bench import Bench
+from benchmarks.scale.kills import KilledJob
+from benchmarks.scale.processes import Host
 from mmbatch.jobs.cluster.client import hide_closed_connections
 from tests.support.jobs import questions, read_output
 from tests.support.processes import COMMAND, report_of, wait_until, write_job
@@ -77,6 +80,13 @@ def test_the_driver_killed_at_many_points(jobs, tmp_path, background):
     assert all(moment.startswith(("before", "after", "finished")) for moment in moments)
     assert len(moments) - moments.count("finished") >= 20
     assert {"before rename.parquet", "after rename.aside", "before remove"} <= set(moments)
+
+
+def test_shards_killed_while_the_others_run(tmp_path):
+    with Host(tmp_path) as host:  # with stages that answer at once, so no shard imports torch
+        host.variables["INSTANT_ROW_SECONDS"] = "0.002"
+        job = KilledJob(Bench(tmp_path), host, rows=1800, scheduler="inline")
+        assert job.kill("shard", wanted=2, seed=0) == (2, [])
 
 
 def test_a_fetch_that_dask_abandons_prints_no_traceback(caplog):
