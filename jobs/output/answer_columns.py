@@ -3,6 +3,7 @@
 import json
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field, replace
+from operator import attrgetter
 from typing import Any, Literal
 
 import pyarrow as pa
@@ -64,7 +65,9 @@ class AnswerColumns:
         return record
 
     def arrays(self, requests: Sequence[RequestHash], answers: Sequence[Answer]) -> dict[str, Any]:
-        details = [answer.unpacked_details() for answer in answers]
+        details = []
+        if self.form == "embedding" or self._detail_columns():
+            details = [answer.unpacked_details() for answer in answers]
         arrays = {self.value: self._value_array(answers, details)}
         for name, column in self._detail_columns().items():
             if name == "scores":
@@ -82,6 +85,11 @@ class AnswerColumns:
     def read(self, batch: pa.RecordBatch | pa.Table) -> Iterator[tuple[RequestHash, Answer]]:
         detail_names = list(self._detail_columns())
         columns = [batch[name].to_pylist() for name in self.names]
+        if self.form == "text" and not detail_names:  # the usual case, and far quicker so
+            *fields, hashes = columns
+            for request, answer in zip(hashes, map(Answer, *fields), strict=True):
+                yield RequestHash(bytes.fromhex(request)), answer
+            return
         for value, *cells in zip(*columns, strict=True):
             *detail_cells, finish_reason, prompt_tokens, output_tokens, error, request = cells
             details = dict(zip(detail_names, detail_cells, strict=True))
@@ -131,8 +139,8 @@ def outcome_arrays(
     arrays = {}
     for name, column_type in OUTCOME_TYPES.items():
         if name == "request_hash":
-            cells = [request.hex() for request in requests]
+            cells = list(map(bytes.hex, requests))
         else:
-            cells = [getattr(answer, name) for answer in answers]
+            cells = list(map(attrgetter(name), answers))
         arrays[prefix + name] = pa.array(cells, column_type)
     return arrays

@@ -45,7 +45,6 @@ class _FormerTask(NamedTuple):
     number: int
     max_tokens: int
     settings_hash: bytes
-    retries: bool
 
 
 @dataclass
@@ -104,9 +103,7 @@ class AnswerIndex:
             for number, settings in enumerate(tasks):
                 if max_tokens < max_tokens_of(settings):
                     settings_hash = hash_fields(canonical(with_max_tokens(settings, max_tokens)))
-                    retries = settings.get("loops") == "retry"
-                    former = _FormerTask(number, max_tokens, settings_hash, retries)
-                    self._former_tasks.append(former)
+                    self._former_tasks.append(_FormerTask(number, max_tokens, settings_hash))
 
     def find(self, requests: Sequence[RequestHash], row_hashes: Sequence[bytes]) -> Found:
         """Both have an entry for each row and task."""
@@ -174,8 +171,7 @@ class AnswerIndex:
             if not former:
                 continue
             found.formers[position] = Former(request, former)
-            # A retry is seeded by the request's hash, and no answer says whether it was one.
-            if not (former & CUT_OFF or former in looped_at_the_cap or task.retries):
+            if not (former & CUT_OFF or former in looped_at_the_cap):
                 found.answers[position] = former
 
     def _read(self, number: int, ids: list[int] | None) -> None:

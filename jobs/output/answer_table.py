@@ -3,7 +3,7 @@
 import json
 import sqlite3
 from collections.abc import Iterable, Mapping
-from typing import NamedTuple
+from dataclasses import dataclass, field
 
 import msgpack
 
@@ -24,19 +24,37 @@ NO_ANSWER = 0
 ANSWERS_A_QUERY = 1024
 
 
-class AnsweredRow(NamedTuple):
-    """With one request, and its answer, for each task."""
+@dataclass
+class AnsweredRows:
+    """`requests` and `answers` have an entry for each row and task, row by row."""
 
-    row_index: int
-    requests: list[RequestHash]
-    answers: list[Answer]
+    task_count: int
+    row_indices: list[int] = field(default_factory=list)
+    requests: list[RequestHash] = field(default_factory=list)
+    answers: list[Answer] = field(default_factory=list)
 
-    @property
-    def failure(self) -> Answer | None:
-        for answer in self.answers:
-            if answer.error:
-                return answer
-        return None
+    def __len__(self) -> int:
+        return len(self.row_indices)
+
+    def positions_of(self, row: int) -> slice:
+        return slice(row * self.task_count, (row + 1) * self.task_count)
+
+    def errors(self) -> dict[int, str]:
+        """By position."""
+        return {at: answer.error for at, answer in enumerate(self.answers) if answer.error}
+
+    def extend(self, other: "AnsweredRows") -> None:
+        self.row_indices += other.row_indices
+        self.requests += other.requests
+        self.answers += other.answers
+
+    def select(self, rows: Iterable[int]) -> "AnsweredRows":
+        selected = AnsweredRows(self.task_count)
+        for row in rows:
+            selected.row_indices.append(self.row_indices[row])
+            selected.requests += self.requests[self.positions_of(row)]
+            selected.answers += self.answers[self.positions_of(row)]
+        return selected
 
 
 def answer_id(number: int, answer: Answer) -> int:
@@ -47,9 +65,9 @@ def answer_id(number: int, answer: Answer) -> int:
     return number << FLAG_BITS
 
 
-def size_of(answer: Answer) -> int:
-    """About its bytes in memory, with its details as Python floats."""
-    return len(answer.response or "") + 4 * len(answer.details or b"")
+def size_of(answers: Iterable[Answer]) -> int:
+    """About their bytes in memory, with their details as Python floats."""
+    return sum([len(answer.response or "") + 4 * len(answer.details or b"") for answer in answers])
 
 
 class AnswerTable:

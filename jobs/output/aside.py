@@ -1,7 +1,7 @@
 """Answers that no part of the table holds: their row has left the input, or is not written yet."""
 
 import json
-from collections.abc import Collection, Iterable, Mapping
+from collections.abc import Collection, Mapping
 from functools import partial
 from typing import Any
 
@@ -9,7 +9,7 @@ import numpy as np
 import pyarrow as pa
 
 from mmbatch.jobs.output.answer_columns import AnswerColumns
-from mmbatch.jobs.output.answer_table import FAILED, HASH_AT_KEY, AnsweredRow
+from mmbatch.jobs.output.answer_table import FAILED, HASH_AT_KEY, AnsweredRows
 from mmbatch.jobs.output.earlier_answers import earlier_max_tokens
 from mmbatch.jobs.output.folder import OutputFolder, Writer
 from mmbatch.jobs.output.ledger import Ledger
@@ -40,16 +40,16 @@ class AsideFiles:
         """`caps` are the lower `max_tokens` under which some of them may have been given."""
         pairs = list(answers.items())
         for start in range(0, len(pairs), self._capacity.rows):
-            self._folder.add_aside(self.writer(pairs[start : start + self._capacity.rows], caps))
+            some = dict(pairs[start : start + self._capacity.rows])
+            self._folder.add_aside(self.writer(some, caps))
             self._has_grown = True
 
-    def writer(
-        self, answers: Iterable[tuple[RequestHash, Answer]], caps: Collection[int] = ()
-    ) -> Writer:
-        rows = [AnsweredRow(NO_ROW, [request], [answer]) for request, answer in answers]
+    def writer(self, answers: Mapping[RequestHash, Answer], caps: Collection[int] = ()) -> Writer:
+        rows = AnsweredRows(1, [NO_ROW] * len(answers), list(answers), list(answers.values()))
         details: set[str] = set()
-        for row in rows:
-            details.update(row.answers[0].unpacked_details())
+        for answer in rows.answers:
+            if answer.details:
+                details.update(answer.unpacked_details())
         packed = AnswerColumns(form="packed", reasoning="reasoning" in details)
         tasks = (packed,) if details else PLAIN
         footer = Footer(self._settings, "", True, tasks, earlier_max_tokens=sorted(caps))

@@ -1,6 +1,5 @@
 """Notes what earlier runs answered, and refuses answers that come from other settings."""
 
-import logging
 from collections.abc import Callable, Iterator
 from typing import Any
 
@@ -12,8 +11,6 @@ from mmbatch.jobs.spec.answer_settings import settings_by_task
 from mmbatch.models.checkpoint import BEFORE_ADAPTER
 from mmbatch.models.errors import JobError
 
-logger = logging.getLogger("mmbatch")
-
 
 def load_answers(folder: OutputFiles, ledger: Ledger, settings: dict[str, Any]) -> dict[str, int]:
     """Reads hashes, and leaves the answers where they are. Returns each file's last row index."""
@@ -21,7 +18,6 @@ def load_answers(folder: OutputFiles, ledger: Ledger, settings: dict[str, Any]) 
     if folder.is_discarded():
         return last_rows
     own = dict.fromkeys(folder.parts() + folder.parts_set_aside())
-    raised: set[str] = set()
     for name in [*own, *folder.borrowed_parts()]:
         try:
             with stored_part(folder, name) as part:
@@ -32,17 +28,10 @@ def load_answers(folder: OutputFiles, ledger: Ledger, settings: dict[str, Any]) 
                 if part.footer.answers:
                     ledger.earlier.add(folder, name, part, outcomes, copy=name not in own)
                     ledger.earlier_max_tokens |= earlier_max_tokens(part.footer, settings)
-                    raised.update(raised_from(part.footer.settings, settings))
         except JobError as error:
             if not has_vanished(error):
                 raise
-    tasks = settings_by_task(settings)
-    ledger.earlier.seal(list(tasks.values()), ledger.earlier_max_tokens)
-    if any(tasks[name].get("loops") == "retry" for name in raised):
-        logger.warning(
-            "`max_tokens` was raised under `loops: retry`, where any answer may depend on it. "
-            "So all of that task's rows are answered again."
-        )
+    ledger.earlier.seal(list(settings_by_task(settings).values()), ledger.earlier_max_tokens)
     return last_rows
 
 

@@ -46,12 +46,12 @@ class Unsaved:
     def add(self, answers: Mapping[RequestHash, Answer]) -> None:
         succeeded = {request: answer for request, answer in answers.items() if not answer.error}
         self.answers |= succeeded
-        self.size += sum(map(size_of, succeeded.values()))
+        self.size += size_of(succeeded.values())
 
     def drop(self, requests: Iterable[RequestHash]) -> None:
         for request in requests:
             self.answers.pop(request, None)
-        self.size = sum(map(size_of, self.answers.values()))
+        self.size = size_of(self.answers.values())
 
     def clear(self) -> None:
         self.answers = {}

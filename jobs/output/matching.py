@@ -7,7 +7,7 @@ from typing import Any, NamedTuple
 import pyarrow as pa
 
 from mmbatch.pipeline.request import RequestHash
-from mmbatch.pipeline.scratch import scratch_database
+from mmbatch.pipeline.scratch import execute_for_rows, scratch_database
 
 MOST_COLUMNS = 16
 LONGEST_KEY = 3
@@ -37,7 +37,6 @@ class RowMatcher:
         self._paths = {f"kept{number}": path for number, path in enumerate(paths[:MOST_COLUMNS])}
         self._columns = [*self._paths, "requests"]  # in the tables, each holds its values' hashes
         hashes = ", ".join([*self._columns, "whole"])
-        self._places = ", ".join("?" * (len(self._columns) + 1))
         self._database = scratch_database(
             f"""
             CREATE TABLE old (row_index, part, may_wait, {hashes});
@@ -51,23 +50,19 @@ class RowMatcher:
     ) -> None:
         """`part` is any number for the part that holds them."""
         hashes = self._hashes([row.requests for row in rows], kept)
-        self._database.executemany(
-            f"INSERT INTO old VALUES (?, ?, ?, {self._places})",
-            (
-                (row.row_index, part, row.may_wait, *cells)
-                for row, cells in zip(rows, hashes, strict=True)
-            ),
-        )
+        records = [
+            (row.row_index, part, row.may_wait, *cells)
+            for row, cells in zip(rows, hashes, strict=True)
+        ]
+        execute_for_rows(self._database, "INSERT INTO old {rows}", records)
 
     def add_new(
         self, rows: Mapping[int, list[RequestHash]], kept: Mapping[str, pa.ChunkedArray]
     ) -> None:
         """`rows` are the requests of input rows that no part holds, by their indices."""
         hashes = self._hashes(list(rows.values()), kept)
-        self._database.executemany(
-            f"INSERT INTO new VALUES (?, {self._places})",
-            ((row_index, *cells) for row_index, cells in zip(rows, hashes, strict=True)),
-        )
+        records = [(row_index, *cells) for row_index, cells in zip(rows, hashes, strict=True)]
+        execute_for_rows(self._database, "INSERT INTO new {rows}", records)
 
     def pairs(self) -> Iterator[tuple[int, int, bool]]:
         """Each new row's index, with the part and `may_wait` of its old row, if it has one."""

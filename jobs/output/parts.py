@@ -14,7 +14,7 @@ import pyarrow.compute as pc
 import pyarrow.parquet as pq
 
 from mmbatch.jobs.output.answer_columns import OUTCOME_TYPES, AnswerColumns, outcome_arrays
-from mmbatch.jobs.output.answer_table import HASH_BYTES, AnsweredRow
+from mmbatch.jobs.output.answer_table import HASH_BYTES, AnsweredRows
 from mmbatch.jobs.output.folder import OutputFiles
 from mmbatch.jobs.sources.features import features_of, with_features
 from mmbatch.models.errors import JobError, cause_of
@@ -76,16 +76,17 @@ def own_columns(tasks: Sequence[AnswerColumns]) -> list[str]:
     return names
 
 
-def answer_table(rows: Sequence[AnsweredRow], tasks: Sequence[AnswerColumns]) -> pa.Table:
+def answer_table(rows: AnsweredRows, tasks: Sequence[AnswerColumns]) -> pa.Table:
     """All of a part's columns but the kept ones."""
-    columns = {"row_index": pa.array([row.row_index for row in rows], pa.int64())}
-    for task_index, task in enumerate(tasks):
-        requests = [row.requests[task_index] for row in rows]
-        answers = [row.answers[task_index] for row in rows]
-        columns |= task.arrays(requests, answers)
+    columns = {"row_index": pa.array(rows.row_indices, pa.int64())}
+    for number, task in enumerate(tasks):
+        own = slice(number, None, len(tasks))
+        columns |= task.arrays(rows.requests[own], rows.answers[own])
     if tasks[0].task:
-        hashes = [hash_fields(*row.requests) for row in rows]
-        columns |= outcome_arrays(hashes, [_row_outcome(row, tasks) for row in rows])
+        each_row = [rows.positions_of(row) for row in range(len(rows))]
+        hashes = [hash_fields(*rows.requests[positions]) for positions in each_row]
+        outcomes = [_row_outcome(rows.answers[positions], tasks) for positions in each_row]
+        columns |= outcome_arrays(hashes, outcomes)
     return pa.table(columns)
 
 
@@ -115,9 +116,6 @@ def write_part(stream: BinaryIO, answers: pa.Table, kept: pa.Table, footer: Foot
 class StoredPart:
     footer: Footer
     file: pq.ParquetFile
-
-    def rows(self) -> Iterator[AnsweredRow]:
-        return _read_rows(self.file, self.footer.tasks)
 
     @property
     def size(self) -> int:
@@ -174,9 +172,9 @@ class StoredPart:
 
 
 @contextmanager
-def open_part(folder: OutputFiles, name: str) -> Iterator[tuple[Footer, Iterator[AnsweredRow]]]:
+def open_part(folder: OutputFiles, name: str) -> Iterator[tuple[Footer, pq.ParquetFile]]:
     with stored_part(folder, name) as part:
-        yield part.footer, part.rows()
+        yield part.footer, part.file
 
 
 @contextmanager
@@ -212,7 +210,10 @@ def schema_of_parts(kept: pa.Table, tasks: tuple[AnswerColumns, ...]) -> pa.Sche
     """As a reader gets it, which is not quite as it is written. `kept` has no rows."""
     stream = io.BytesIO()
     write_part(
-        stream, answer_table([], tasks), kept, Footer({}, kept="", answers=False, tasks=tasks)
+        stream,
+        answer_table(AnsweredRows(len(tasks)), tasks),
+        kept,
+        Footer({}, kept="", answers=False, tasks=tasks),
     )
     return pq.read_schema(stream)
 
@@ -240,7 +241,7 @@ def _hashes(column: pa.ChunkedArray) -> np.ndarray:
 
 
 def _row_columns(tasks: Sequence[AnswerColumns]) -> list[str]:
-    """The columns that hold an `AnsweredRow`."""
+    """The columns that hold the rows' indices, requests and answers."""
     names = ["row_index"]
     for task in tasks:
         names.extend(task.names)
@@ -261,9 +262,9 @@ def _kept_names(names: list[str], reserved: list[str]) -> dict[str, str]:
     return output_names
 
 
-def _row_outcome(row: AnsweredRow, tasks: Sequence[AnswerColumns]) -> Answer:
+def _row_outcome(answers: list[Answer], tasks: Sequence[AnswerColumns]) -> Answer:
     """How a row of several tasks went as a whole."""
-    reasons = {answer.finish_reason for answer in row.answers}
+    reasons = {answer.finish_reason for answer in answers}
     if "error" in reasons:
         finish_reason = "error"
     elif "repetition" in reasons:
@@ -273,20 +274,10 @@ def _row_outcome(row: AnsweredRow, tasks: Sequence[AnswerColumns]) -> Answer:
     else:
         finish_reason = "stop"
     first_error = None
-    for task, answer in zip(tasks, row.answers, strict=True):
+    for task, answer in zip(tasks, answers, strict=True):
         if answer.error:
             first_error = f"task '{task.task}', {answer.error}"
             break
-    prompt_tokens = sum(answer.prompt_tokens for answer in row.answers)
-    output_tokens = sum(answer.output_tokens for answer in row.answers)
+    prompt_tokens = sum(answer.prompt_tokens for answer in answers)
+    output_tokens = sum(answer.output_tokens for answer in answers)
     return Answer(None, finish_reason, prompt_tokens, output_tokens, first_error)
-
-
-def _read_rows(file: pq.ParquetFile, tasks: Sequence[AnswerColumns]) -> Iterator[AnsweredRow]:
-    for batch in batches_of_part(file, _row_columns(tasks)):
-        row_indices = batch["row_index"].to_pylist()
-        readers = [task.read(batch) for task in tasks]
-        for row_index, *pairs in zip(row_indices, *readers, strict=True):
-            requests = [request for request, _ in pairs]
-            answers = [answer for _, answer in pairs]
-            yield AnsweredRow(row_index, requests, answers)

@@ -4,10 +4,11 @@ import json
 from collections.abc import Iterable, Iterator, Mapping
 from itertools import groupby, islice
 from operator import itemgetter
+from typing import cast
 
 import pyarrow as pa
 
-from mmbatch.jobs.output.answer_table import ANSWERS_A_QUERY, FAILED, HASH_AT_KEY, AnsweredRow
+from mmbatch.jobs.output.answer_table import FAILED, HASH_AT_KEY, AnsweredRows
 from mmbatch.jobs.output.ledger import SLOTS_A_QUERY, Ledger
 from mmbatch.jobs.output.parts import Outcomes
 from mmbatch.pipeline.request import Answer, RequestHash
@@ -80,7 +81,7 @@ class Placement:
         rows = [(request, failure.error) for request, failure in failures]
         execute_for_rows(self._database, "REPLACE INTO old_errors {rows}", rows)
 
-    def note_shown(self, row_indices: list[int], errors: Mapping[int, str | None]) -> bool:
+    def note_shown(self, row_indices: list[int], errors: Mapping[int, str]) -> bool:
         """What a part shows for these rows. `errors` are by position.
 
         Returns whether a slot without an error still waits, and so shows its former answer.
@@ -131,16 +132,21 @@ class Placement:
         source = "(SELECT row_index FROM placed WHERE part = ? ORDER BY row_index LIMIT ?)"
         return select_columns(self._database, ["row_index"], source, part, most)[0]
 
-    def rows(self, row_indices: list[int]) -> Iterator[AnsweredRow]:
+    def rows(self, row_indices: list[int]) -> AnsweredRows:
         """As they are now. A waiting slot has its old error, its former answer, or a stand-in."""
-        for start in range(0, len(row_indices), ANSWERS_A_QUERY):
-            some = row_indices[start : start + ANSWERS_A_QUERY]
-            requests, answers = self._slots(self._ledger.slots_of(some))
-            first = 0
-            for row_index in some:
-                end = first + self._tasks
-                yield AnsweredRow(row_index, requests[first:end], answers[first:end])
-                first = end
+        slots = self._ledger.slots_of(row_indices)
+        columns = ["hex(request)", "answer"]
+        hashes, ids = select_columns(self._database, columns, EACH_SLOT, json.dumps(slots))
+        requests = cast(list[RequestHash], list(map(bytes.fromhex, hashes)))
+        unsaved = self._ledger.unsaved.answers if self._ledger.unsaved else {}
+        answers = [unsaved.get(request, NOT_ANSWERED_YET) for request in requests]
+        saved = [at for at, answer in enumerate(answers) if answer is NOT_ANSWERED_YET and ids[at]]
+        by_id = self._ledger.answers(ids[position] for position in saved)
+        for position in saved:
+            answers[position] = by_id[ids[position]]
+        if not all(ids):
+            self._fill_waiting(slots, requests, answers)
+        return AnsweredRows(self._tasks, row_indices, requests, answers)
 
     def formers_answered(self, row_indices: list[int]) -> set[bytes]:
         """The requests under a lower `max_tokens` whose answers these rows no longer need."""
@@ -160,20 +166,6 @@ class Placement:
         """
         for row_index, slots in groupby(self._database.execute(query), itemgetter(0)):
             yield row_index, [request for _, request in slots]
-
-    def _slots(self, slots: list[int]) -> tuple[list[RequestHash], list[Answer]]:
-        columns = ["hex(request)", "answer"]
-        hashes, ids = select_columns(self._database, columns, EACH_SLOT, json.dumps(slots))
-        requests = [RequestHash(bytes.fromhex(text)) for text in hashes]
-        unsaved = self._ledger.unsaved.answers if self._ledger.unsaved else {}
-        pairs = list(zip(requests, ids, strict=True))
-        stored = self._ledger.answers(one for request, one in pairs if request not in unsaved)
-        answers = [
-            stored.get(one) or unsaved.get(request, NOT_ANSWERED_YET) for request, one in pairs
-        ]
-        if not all(ids):
-            self._fill_waiting(slots, requests, answers)
-        return requests, answers
 
     def _fill_waiting(
         self, slots: list[int], requests: list[RequestHash], answers: list[Answer]

@@ -9,7 +9,7 @@ from typing import Any, NamedTuple
 import pyarrow as pa
 
 from mmbatch.jobs.output.answer_columns import AnswerColumns
-from mmbatch.jobs.output.answer_table import AnsweredRow, size_of
+from mmbatch.jobs.output.answer_table import ANSWERS_A_QUERY, AnsweredRows, size_of
 from mmbatch.jobs.output.aside import AsideFiles
 from mmbatch.jobs.output.folder import OutputFolder, Writer
 from mmbatch.jobs.output.kept import KeptColumns, digest_table
@@ -54,23 +54,23 @@ class Table:
         fitting = MOST_GROWTH * self.capacity.size / max(self.kept.bytes_per_row, 1)
         return min(self.capacity.rows, math.ceil(fitting))
 
-    def add_ready_rows(self) -> list[AnsweredRow]:
+    def add_ready_rows(self) -> AnsweredRows:
         """Writes and returns as many as fit in a part. Failed rows get a part of their own."""
         rows = self._fitting(self.placement.next_ready(self.capacity.rows), self.capacity.size)
-        # Taken first: if this fails, rows are answered again, but never written twice.
-        self.placement.drop_ready(rows[-1].row_index)
-        failed = [row for row in rows if row.failure]
-        succeeded = rows
-        if failed:
-            succeeded = [row for row in rows if not row.failure]
+        # Taken first: if this fails, rows are written by the next run, but never twice.
+        self.placement.drop_ready(rows.row_indices[-1])
+        failed = {position // rows.task_count for position in rows.errors()}
+        if not failed:
+            self._add(rows, have_failed=False)
+            return rows
+        succeeded = [row for row in range(len(rows)) if row not in failed]
         if succeeded:
-            self._add(succeeded, have_failed=False)
-        if failed:
-            self._add(failed, have_failed=True)
+            self._add(rows.select(succeeded), have_failed=False)
+        self._add(rows.select(sorted(failed)), have_failed=True)
         return rows
 
     def add_empty_part(self) -> None:
-        self.folder.add_part(self._writer(self._content_of([])))
+        self.folder.add_part(self._writer(self._content_of(self.placement.rows([]))))
 
     def forget(self) -> None:
         """Every part is then held against the input again."""
@@ -81,9 +81,9 @@ class Table:
         """Returns the number of rows written."""
         row_count = 0
         with signals_held():
-            for name, rows, write in self._successors(part):
+            for name, count, write in self._successors(part):
                 self.folder.replace(name, write)
-                row_count += len(rows)
+                row_count += count
             if not row_count:
                 self.folder.remove(part)
         return row_count
@@ -110,7 +110,7 @@ class Table:
             while parts := files_to_merge(self._fills(lacks_answers=lacks_answers)):
                 self._merge(parts)
 
-    def _add(self, rows: list[AnsweredRow], *, have_failed: bool) -> None:
+    def _add(self, rows: AnsweredRows, *, have_failed: bool) -> None:
         """Extending a small part is one atomic step, which a later merge could not be."""
         content = self._content_of(rows)
         fill = self._fill(content)
@@ -120,7 +120,7 @@ class Table:
         else:
             name = self.folder.new_part_name()
         self.folder.replace(name, self._writer(content))
-        self.placement.place([row.row_index for row in rows], name if have_failed else None)
+        self.placement.place(rows.row_indices, name if have_failed else None)
         self.current[name] = CurrentPart(self._fill(content), lacks_answers=have_failed)
 
     def _merge(self, parts: list[str]) -> None:
@@ -141,46 +141,48 @@ class Table:
         for part in parts:
             del self.current[part]
 
-    def _successors(self, part: str) -> Iterator[tuple[str, list[AnsweredRow], Writer]]:
-        """What replaces a part: itself, and new parts if it has grown. Nothing, if it has no rows.
+    def _successors(self, part: str) -> Iterator[tuple[str, int, Writer]]:
+        """The name and row count of what replaces a part: itself, and new ones if it has grown.
 
         It first sets aside the answers that the part will no longer hold.
         """
         self.ledger.earlier.copy(part)
         self.current.pop(part, None)
         rows = self._first_rows_in(part)
-        staying = self.placement.formers_answered([row.row_index for row in rows])
-        for row in rows:
-            for request, answer in zip(row.requests, row.answers, strict=True):
-                if not answer.error:
-                    staying.add(request)
+        staying = self.placement.formers_answered(rows.row_indices)
+        for request, answer in zip(rows.requests, rows.answers, strict=True):
+            if not answer.error:
+                staying.add(request)
         self.aside.add_from(part, staying)
         while rows:
-            answers = (answer for row in rows for answer in row.answers)
-            errors = {at: answer.error for at, answer in enumerate(answers) if answer.error}
-            shows_formers = self.placement.note_shown([row.row_index for row in rows], errors)
+            errors = rows.errors()
+            shows_formers = self.placement.note_shown(rows.row_indices, errors)
             caps = self.ledger.earlier_max_tokens if shows_formers else set()
             content = self._content_of(rows, caps)
             self.current[part] = CurrentPart(self._fill(content), bool(errors) or shows_formers)
-            yield part, rows, self._writer(content)
+            yield part, len(rows), self._writer(content)
             next_part = self.folder.new_part_name()
-            self.placement.hand_over(part, next_part, after_row=rows[-1].row_index)
+            self.placement.hand_over(part, next_part, after_row=rows.row_indices[-1])
             part = next_part
             rows = self._first_rows_in(part)
 
-    def _first_rows_in(self, part: str) -> list[AnsweredRow]:
+    def _first_rows_in(self, part: str) -> AnsweredRows:
         row_indices = self.placement.rows_in(part, self.most_rows)
         return self._fitting(row_indices, MOST_GROWTH * self.capacity.size)
 
-    def _fitting(self, row_indices: list[int], most_bytes: int) -> list[AnsweredRow]:
-        rows = []
-        size = 0.0
-        kept_size = self.kept.bytes_per_row
-        for row in self.placement.rows(row_indices):
-            rows.append(row)
-            size += kept_size + sum(map(size_of, row.answers))
-            if size >= most_bytes:
-                break
+    def _fitting(self, row_indices: list[int], most_bytes: int) -> AnsweredRows:
+        """The first of these rows, up to the one that fills a part."""
+        rows = AnsweredRows(self.ledger.task_count)
+        room = float(most_bytes)
+        step = ANSWERS_A_QUERY
+        while room > 0 and len(rows) < len(row_indices):
+            some = self.placement.rows(row_indices[len(rows) : len(rows) + step])
+            size = size_of(some.answers) + len(some) * self.kept.bytes_per_row
+            if size > room and len(some) > 1:
+                step = len(some) // 2
+            else:
+                rows.extend(some)
+                room -= size
         return rows
 
     def _fills(self, *, lacks_answers: bool) -> dict[str, float]:
@@ -192,8 +194,8 @@ class Table:
         size = content.answers.nbytes + row_count * self.kept.bytes_per_row
         return self.capacity.for_merging.fill(row_count, size)
 
-    def _content_of(self, rows: list[AnsweredRow], caps: Collection[int] = ()) -> _Content:
-        has_answers = any(not answer.error for row in rows for answer in row.answers)
+    def _content_of(self, rows: AnsweredRows, caps: Collection[int] = ()) -> _Content:
+        has_answers = any(not answer.error for answer in rows.answers)
         return _Content(answer_table(rows, self.tasks), has_answers, set(caps))
 
     def _stored_content(self, part: str) -> _Content:

@@ -16,6 +16,7 @@ from mmbatch.jobs.output.parts import PLAIN
 from mmbatch.jobs.output.placement import Placement
 from mmbatch.jobs.output.signals import signals_held
 from mmbatch.jobs.output.table import Table
+from mmbatch.models.errors import RunError
 
 PART_ROWS = 25_000
 PART_BYTES = 128 << 20
@@ -57,6 +58,7 @@ class Output:
         self._unconfirmed: list[tuple[float, str]] = []  # the same, with the lowest last
         self._behind: dict[str, None] = {}  # parts with rows that were tried again, oldest first
         self._orders_seen: int | None = None  # when a part was first confirmed or written
+        self._input_rows = 0
         self._has_begun = False
         self._awaits_end_of_scan = False
         self._holds_old_answers = False  # that are to be overwritten
@@ -101,12 +103,9 @@ class Output:
 
     def end_scan(self, input_rows: int) -> bool:
         """Replaces the parts that are outdated, and commits. `input_rows` counts every shard's."""
+        self._input_rows = input_rows
         if not self._holds_old_answers:
-            self._awaits_end_of_scan = True  # in case this is cut short
-            self._folder.adopt(self._placement.are_own, input_rows)
-            self._replace_outdated_parts()
-            self._unconfirmed = []
-            self._awaits_end_of_scan = False
+            self._reconcile()
         return self.commit()
 
     def flush(self) -> None:
@@ -118,6 +117,10 @@ class Output:
     def finish(self) -> None:
         """When every row has its answer."""
         self.flush()
+        if self._holds_old_answers and not may_hold_answers(self._folder):
+            self._holds_old_answers = False  # another shard has overwritten them
+            self._reconcile()
+            self.flush()
         if self._holds_old_answers:
             self._spare_old_answers()
         else:
@@ -138,6 +141,13 @@ class Output:
                     self._unconfirmed.pop()
                 else:
                     self._awaits_end_of_scan = True
+
+    def _reconcile(self) -> None:
+        self._awaits_end_of_scan = True  # in case this is cut short
+        self._folder.adopt(self._placement.are_own, self._input_rows)
+        self._replace_outdated_parts()
+        self._unconfirmed = []
+        self._awaits_end_of_scan = False
 
     def _note_orders(self) -> None:
         if self._orders_seen is None:
@@ -169,7 +179,7 @@ class Output:
         while self._ledger.ready_count:
             with signals_held():
                 rows = self._table.add_ready_rows()
-                self._unsaved.drop(request for row in rows for request in row.requests)
+                self._unsaved.drop(rows.requests)
             row_count += len(rows)
         return row_count
 
@@ -190,7 +200,7 @@ class Output:
     def _overwrite(self) -> None:
         """The first new answers are written before the old ones go, in case that fails."""
         with signals_held():
-            first = self._folder.stage(self._aside.writer(self._unsaved.answers.items()))
+            first = self._folder.stage(self._aside.writer(self._unsaved.answers))
             self._folder.discard()
             self._holds_old_answers = False
             self._awaits_end_of_scan = False
@@ -202,7 +212,13 @@ class Output:
         if self._ledger.row_count:
             outcome = "Every row failed, so %s still holds its earlier rows and answers."
         else:
-            outcome = "The input is empty, so the earlier answers in %s are only set aside."
+            cause = "This shard has no rows" if self._input_rows else "The input is empty"
+            outcome = f"{cause}, so the earlier answers in %s are only set aside."
+            self._folder.adopt(self._placement.are_own, self._input_rows)
             for part in self._folder.parts():
-                self._folder.set_aside(part)
+                try:
+                    self._folder.set_aside(part)
+                except RunError:
+                    if self._folder.exists(part):  # else another shard has overwritten it
+                        raise
         logger.warning(f"Nothing was overwritten. {outcome}", self._folder.shown)

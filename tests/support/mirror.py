@@ -33,8 +33,11 @@ class Mirror:
     answers_a_commit: int = 4
     answers_in_scan: bool = True
 
-    def run(self, location, on_commit=lambda computed: None):
-        """Returns the number of requests that were computed. Some are answered during the scan."""
+    def run(self, location, on_commit=lambda slots: None):
+        """Returns the number of requests that were computed.
+
+        `on_commit` gets the task and the prompt of each one that a commit has dealt with.
+        """
         table = pa.table({})
         if self.rows:
             table = pa.Table.from_pylist(self.rows).drop_columns("prompt")
@@ -51,12 +54,12 @@ class Mirror:
 
             def answer_some():
                 random.Random(0).shuffle(queue)
-                some = dict(queue[: self.answers_a_commit])
+                some = queue[: self.answers_a_commit]
                 del queue[: self.answers_a_commit]
                 computed.extend(some)
-                ledger.add_answers(some)
+                ledger.add_answers({self.request(*slot): self._answer(*slot) for slot in some})
                 output.commit()
-                on_commit(computed)
+                on_commit(some)
 
             try:
                 for start in range(0, len(self.rows), SPLIT_ROWS):
@@ -98,13 +101,13 @@ class Mirror:
         return {"tasks": tasks}
 
     def _scan(self, ledger, start):
-        """The requests of one split that are to be computed, with their answers."""
+        """The task and the prompt of each request that is to be computed for one split."""
         prompts = [row["prompt"] for row in self.rows[start : start + SPLIT_ROWS]]
         slots = [(task, prompt) for prompt in prompts for task in self.tasks]
         requests = [self.request(*slot) for slot in slots]
         row_hashes = [hash_fields(prompt) for _, prompt in slots]
         intake = ledger.add_rows(list(range(start, start + len(prompts))), requests, row_hashes, {})
-        return [(requests[position], self._answer(*slots[position])) for position in intake.new]
+        return [slots[position] for position in intake.new]
 
     def _answer(self, task, prompt):
         if prompt in self.failing:
