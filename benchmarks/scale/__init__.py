@@ -1,1 +1,1 @@
-"""Costs and safety as the input grows. It sees mmbatch only from outside, as a command."""
+"""Costs and safety as the input grows, measured from outside the `mmbatch` command."""

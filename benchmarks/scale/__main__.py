@@ -6,6 +6,7 @@ import time
 from pathlib import Path
 
 from benchmarks.scale.bench import Bench, note
+from benchmarks.scale.crashes import crashes
 from benchmarks.scale.driver_bytes import driver_bytes
 from benchmarks.scale.driver_cpu import driver_cpu
 from benchmarks.scale.growth import driver_memory, first_commit, row_group
@@ -25,6 +26,7 @@ PARTS = {
     "scratch": scratch,
     "idle-night": idle_night,
     "small-store": small_store,
+    "crashes": crashes,
     "kills": kills,
     "hosts": four_hosts,
 }
