@@ -6,6 +6,8 @@ from typing import Annotated
 
 import typer
 
+from mmbatch.jobs.report.summary import state_of
+
 
 def report(
     output: Annotated[str, typer.Argument(metavar="OUTPUT", help="A run's output folder.")],
@@ -16,6 +18,12 @@ def report(
     input: Annotated[str | None, typer.Option(help="Where the input is now, if it moved.")] = None,
 ) -> None:
     """Write one self-contained HTML page about a run."""
+    from mmbatch.jobs.output.files import OutputFiles
     from mmbatch.jobs.report.page import write_page
+    from mmbatch.jobs.report.stored import read_report
 
-    typer.echo(f"Report:  {write_page(os.path.expanduser(output), to, input)}")
+    output = os.path.expanduser(output)
+    state = state_of(read_report(OutputFiles(output)))
+    if state:
+        typer.echo(f"State:   {state}")
+    typer.echo(f"Report:  {write_page(output, to, input)}")

@@ -27,6 +27,8 @@ from mmbatch.models.errors import RunError, cause_of
 FOOTER_KEY = b"mmbatch"
 BORROWED_BYTES = 32 << 20
 """How much a shard reads of its siblings' files. All of them would cost N times the table."""
+LEAST_FILE_BYTES = 256 << 10
+"""What a smaller file counts for, since each takes a request."""
 
 
 class OutputFiles:
@@ -167,9 +169,10 @@ class OutputFiles:
         chosen = set()
         room = BORROWED_BYTES
         for name, size in sizes.items():  # those set aside come first: their rows have moved
-            if size <= room:
+            cost = max(size, LEAST_FILE_BYTES)
+            if cost <= room:
                 chosen.add(name)
-                room -= size
+                room -= cost
         if len(chosen) < len(sizes):
             sample = self.first_with_answers(sorted(sizes, key=sizes.__getitem__))
             if sample:

@@ -9,12 +9,13 @@ from typing import Any, NamedTuple
 import jinja2
 
 from mmbatch.jobs.output.answer_columns import AnswerColumns
-from mmbatch.jobs.output.folder import OWN, OutputFiles
+from mmbatch.jobs.output.files import OutputFiles
+from mmbatch.jobs.output.names import OWN
 from mmbatch.jobs.report.charts import Bar, bars_of, matrix_of
 from mmbatch.jobs.report.gallery import Asked, Gallery
-from mmbatch.jobs.report.summary import backend_name, duration, scores_by_task
+from mmbatch.jobs.report.stored import read_report
+from mmbatch.jobs.report.summary import backend_name, duration, scores_by_task, state_of
 from mmbatch.jobs.report.survey import Distribution, Survey
-from mmbatch.jobs.run.stats import REPORT_VERSION
 from mmbatch.jobs.spec.job import Job
 from mmbatch.jobs.spec.load import load_job
 from mmbatch.jobs.spec.locations import Location, is_url, without_secrets
@@ -22,6 +23,7 @@ from mmbatch.models.errors import JobError, cause_of
 
 MISTAKES_SHOWN = 12
 CAUSES_SHOWN = 20
+SHARDS_SHOWN = 64
 logger = logging.getLogger("mmbatch")
 
 
@@ -76,7 +78,7 @@ def write_page(output: Location, target: Path | None = None, source: str | None 
 
 def _render(output: Location, source: str | None) -> str:
     folder = OutputFiles(output)
-    report = _read_report(folder)
+    report = read_report(folder)
     scores = scores_by_task(report)
     survey = Survey(folder, _mistaken_rows(scores))
     asked, note = _read_input(report, survey, output, source)
@@ -84,9 +86,11 @@ def _render(output: Location, source: str | None) -> str:
     causes = sorted(survey.causes.values(), key=lambda cause: -cause.count)
     return _template().render(
         report=report,
+        state=state_of(report),
         backend=backend_name(report),
         output=folder.shown,
         survey=survey,
+        shards=_shards_to_show(report),
         note=note,
         saved=_work_saved(report),
         stages=_stages(report["seconds"]),
@@ -96,6 +100,12 @@ def _render(output: Location, source: str | None) -> str:
         causes=causes[:CAUSES_SHOWN],
         cards=[cards.of_row(row["row_index"]) for row in survey.first_rows],
     )
+
+
+def _shards_to_show(report: dict[str, Any]) -> list[dict[str, Any]]:
+    """Those that have not finished come first."""
+    shards = sorted(report.get("shards", []), key=lambda shard: shard["state"] == "finished")
+    return shards[:SHARDS_SHOWN]
 
 
 def _shown_mistakes(score: dict[str, Any]) -> list[dict[str, Any]]:
@@ -120,21 +130,6 @@ def _accuracy(task: str, score: dict[str, Any], cards: Cards) -> dict[str, Any]:
 
 def _charts(columns: dict[str, Distribution]) -> dict[str, list[Bar]]:
     return {name: bars_of(values) for name, values in columns.items() if values.total}
-
-
-def _read_report(folder: OutputFiles) -> dict[str, Any]:
-    try:
-        with folder.open(f"{OWN}/report.json") as stream:
-            report = dict(json.load(stream))
-        version = int(report["format"])
-    except Exception as error:  # each filesystem has errors of its own
-        raise JobError(
-            f"{folder.shown} has no {OWN}/report.json that can be read. Give the output of a run "
-            f"that has ended. {without_secrets(cause_of(error))}"
-        ) from error
-    if version > REPORT_VERSION:
-        raise JobError(f"A newer mmbatch wrote {folder.shown} (format {version}). Upgrade.")
-    return report
 
 
 def _read_input(

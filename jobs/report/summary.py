@@ -3,8 +3,12 @@
 from itertools import chain, islice
 from typing import Any
 
+from mmbatch.jobs.run.feeding.store_fit import size_advice
+from mmbatch.jobs.spec.shard import Shard
+
 MOST_MATRIX_SIDE = 8
 ERRORS_SHOWN = 3
+RANGES_SHOWN = 20
 
 
 def summarise(report: dict[str, Any], verb: str = "answered") -> str:
@@ -16,6 +20,7 @@ def summarise(report: dict[str, Any], verb: str = "answered") -> str:
     lines = [
         f"Rows:    {report['rows']:,} in all; {report['rows_answered']:,} {verb}, "
         f"{report['rows_reused']:,} reused from earlier runs, {report['rows_failed']:,} failed",
+        *_shard(report),
         *_columns(report),
         *_work(report, media, "computed"),
         f"Model:   {_printable(report['job']['model'])}, on {backend_name(report)}",
@@ -52,6 +57,21 @@ def summarise_plan(plan: dict[str, Any]) -> str:
     return "\n".join(lines)
 
 
+def state_of(report: dict[str, Any]) -> str:
+    """How far the run or the shards of a stored report are. Empty for a run that has finished."""
+    sentences = []
+    if "shards" in report:
+        sentences.append(_shards_finished(report["shards_unfinished"], len(report["shards"])))
+    if report.get("running"):
+        sentence = f"Still running at {report['updated']}"
+        if report["seconds_left"] is not None:
+            sentence += f", with about {duration(report['seconds_left'])} left"
+        sentences.append(f"{sentence}. A run that was killed stays so until it is run again.")
+    elif not report["finished"] and "shards" not in report:
+        sentences.append("The last run broke off. The same command resumes it.")
+    return " ".join(sentences)
+
+
 def backend_name(report: dict[str, Any]) -> str:
     backend = report.get("backend", "engine")  # the first release had no other
     if backend == "server":
@@ -76,6 +96,35 @@ def duration(seconds: float) -> str:
     if seconds < 7200:
         return f"{seconds / 60:.0f} min"
     return f"{seconds / 3600:.1f} h"
+
+
+def _shard(report: dict[str, Any]) -> list[str]:
+    if "shards_unfinished" not in report:
+        return []
+    shard = Shard.parse(report["job"]["shard"])
+    others = _shards_finished(report["shards_unfinished"], shard.total)
+    return [f"Shard:   {shard}, to which these figures belong. {others}"]
+
+
+def _shards_finished(unfinished: list[int], total: int) -> str:
+    if not unfinished:
+        return f"All {total:,} shards have finished."
+    finished = total - len(unfinished)
+    return f"Shards finished: {finished:,} of {total:,}. Not finished: {_ranges(unfinished)}."
+
+
+def _ranges(numbers: list[int]) -> str:
+    """As a job array takes them: 1,4-7."""
+    ranges: list[list[int]] = []
+    for number in numbers:
+        if ranges and ranges[-1][1] == number - 1:
+            ranges[-1][1] = number
+        else:
+            ranges.append([number, number])
+    texts = [str(first) if first == last else f"{first}-{last}" for first, last in ranges]
+    if len(texts) > RANGES_SHOWN:
+        return ",".join(texts[:RANGES_SHOWN]) + " and more (see report.json)"
+    return ",".join(texts)
 
 
 def _columns(counts: dict[str, Any]) -> list[str]:
@@ -113,6 +162,15 @@ def _bottleneck(report: dict[str, Any]) -> list[str]:
 
 def _notes(report: dict[str, Any]) -> list[str]:
     lines = []
+    if report.get("rows_unchecked"):
+        lines.append(
+            f"Note:    {report['rows_unchecked']:,} rows keep their answers unchecked, because "
+            "their URLs could not be fetched. The next run checks them again."
+        )
+    if report.get("rows_cut_off"):
+        lines.append(f"Note:    {report['rows_cut_off']:,} rows {_cut_off_advice(report['job'])}")
+    if report.get("store_too_small"):
+        lines.append(f"Note:    {size_advice(report['store_size_needed'])}")
     if report.get("answers_with_reasoning"):
         lines.append(
             f"Note:    {report['answers_with_reasoning']:,} answers hold the model's reasoning. "
@@ -125,6 +183,14 @@ def _notes(report: dict[str, Any]) -> list[str]:
             "stopped. Their `finish_reason` is repetition."
         )
     return lines
+
+
+def _cut_off_advice(job: dict[str, Any]) -> str:
+    advice = "were cut off by `max_tokens`. Raise it and run again: only those are answered again"
+    tasks = [job, *(job.get("tasks") or {}).values()]
+    if any(isinstance(task, dict) and task.get("loops") == "retry" for task in tasks):
+        return f"{advice}, except in a task with `loops: retry`, where all are."
+    return f"{advice}."
 
 
 def _accuracy(task: str, score: dict[str, Any]) -> list[str]:

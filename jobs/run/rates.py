@@ -75,7 +75,8 @@ def _rates_of(work: Work) -> dict[str, _Rate]:
     stretch = (work.total_seconds - seconds["startup"]) / busy
     tokens = _weighted(work.prefill_tokens, work.output_tokens)
     return {
-        "startup": _Rate(1, seconds["startup"] - seconds["scan"]),
+        # A long scan goes on after the start.
+        "startup": _Rate(1, max(0.0, seconds["startup"] - seconds["scan"])),
         "encode": _Rate(work.encoder_units, seconds["encode"] * stretch),
         "generate": _Rate(tokens, seconds["generate"] * stretch),
         "length": _Rate(work.generations, work.output_tokens),

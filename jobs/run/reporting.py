@@ -68,7 +68,7 @@ class Reporter:
         report = self._report(finished=finished, running=False) | (scores or {})
         self._write(report)
         if self._total:
-            self._total.write_last()
+            report["shards_unfinished"] = self._total.write()["shards_unfinished"]
         return report
 
     def _refresh(self) -> None:

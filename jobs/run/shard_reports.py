@@ -2,14 +2,17 @@
 
 import json
 from collections import Counter, defaultdict
+from contextlib import suppress
 from typing import Any
 
 from mmbatch.jobs.output.folder import OutputFiles, OutputFolder
 from mmbatch.jobs.run.accuracy import MISTAKES_KEPT
-from mmbatch.jobs.run.stats import COUNTS, ERRORS_KEPT
+from mmbatch.jobs.run.stats import COUNTS, ERRORS_KEPT, REPORT_VERSION
+from mmbatch.models.errors import RunError
 
 Report = dict[str, Any]
 SUMMED = (*COUNTS, "replicas", "decode_workers")
+NEEDED = {*COUNTS, "job", "seconds", "errors", "running", "updated", "settings_digest"}
 STAGES = ("scan", "decode", "encode", "generate", "commit")
 LISTED = ("rows", "rows_failed", "seconds_left", "updated")
 """What the sum tells of each shard."""
@@ -20,40 +23,38 @@ class TotalReport:
 
     def __init__(self, folder: OutputFolder) -> None:
         self._folder = folder
-        self._last_seen: bytes | None = None
+        self._last_seen = b""
 
     def refresh(self) -> None:
         """Only if no sibling has done so since the last time, since it reads N files."""
         content = self._folder.total_report()
-        if self._last_seen in (None, content):
-            content = self._write()
-        self._last_seen = content
+        if self._last_seen and content != self._last_seen:
+            self._last_seen = content
+        else:
+            self.write()
 
-    def write_last(self) -> None:
-        self._write()
-
-    def _write(self) -> bytes:
+    def write(self) -> Report:
         """A sibling may end meanwhile, and this older sum must not stay in place of its last."""
-        total = total_of(self._folder, self._folder.shard.total)
-        while True:
-            content = (json.dumps(total, indent=2) + "\n").encode()
-            self._folder.write_total_report(content)
+        shard_count = self._folder.shard.total
+        total = total_of(self._folder, shard_count)
+        while total:
+            self._last_seen = (json.dumps(total, indent=2) + "\n").encode()
+            self._folder.write_total_report(self._last_seen)
             written = total
-            total = total_of(self._folder, self._folder.shard.total)
+            total = total_of(self._folder, shard_count)
             if _ends(total) == _ends(written):
-                return content
+                return written
+        raise RunError(f"The shards' reports have been deleted from {self._folder.shown}.")
 
 
 def total_of(folder: OutputFiles, shard_count: int) -> Report:
-    """Empty if no shard has a report. One that can't be read counts as missing."""
+    """Empty if no shard has a report. A damaged one, or a newer release's, counts as missing."""
     reports = {}
     for number, content in sorted(folder.shard_reports(shard_count).items()):
-        try:
-            report = json.loads(content)
-        except ValueError:
-            continue
-        if isinstance(report, dict) and "updated" in report:
-            reports[number] = report
+        with suppress(ValueError, TypeError):
+            report = dict(json.loads(content))
+            if report.get("format") == REPORT_VERSION and report.keys() >= NEEDED:
+                reports[number] = report
     return add_up(reports, shard_count) if reports else {}
 
 
@@ -61,6 +62,7 @@ def add_up(by_number: dict[int, Report], shard_count: int) -> Report:
     reports = list(by_number.values())
     newest = max(reports, key=lambda report: report["updated"])
     total = newest | {"job": newest["job"] | {"shard": None}}
+    del total["settings_digest"]
     for key in SUMMED:
         total[key] = sum(report.get(key, 0) for report in reports)
     total["input_rows"] = max(report["input_rows"] for report in reports)

@@ -1,9 +1,10 @@
 """Counts what a run did, from what the stages say they did."""
 
 import platform
+import re
 import time
 from collections import Counter, defaultdict
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterator
 from contextlib import contextmanager
 from functools import cache
 from importlib.metadata import version
@@ -12,11 +13,11 @@ from typing import TYPE_CHECKING, Any
 from mmbatch.jobs.cluster.workers import WorkerLost
 from mmbatch.jobs.run.feeding.dispatch import Event, Fed
 from mmbatch.jobs.run.feeding.store_fit import StoreFit
+from mmbatch.jobs.run.item_counts import ItemCounts
 from mmbatch.jobs.run.rates import Work
-from mmbatch.models.inputs.reasoning import split_without_prompt
+from mmbatch.models.inputs.reasoning import MARKS, split_without_prompt
 from mmbatch.pipeline.protocol import Encoded, Generated, Hardware, StoreLookup
-from mmbatch.pipeline.request import Answer, Item
-from mmbatch.pipeline.scratch import DistinctCounter
+from mmbatch.pipeline.request import Answer
 
 if TYPE_CHECKING:
     from mmbatch.jobs.output.ledger import Finished
@@ -59,6 +60,7 @@ LIBRARIES = (
     "av",
 )
 ERRORS_KEPT = 20
+_ANY_MARK = re.compile("|".join(re.escape(mark) for marks in MARKS for mark in marks[:2]))
 
 
 class RunStats:
@@ -80,7 +82,7 @@ class RunStats:
         self._first_commit: float | None = None
         self._store_fit = StoreFit()
         self._errors: Counter[str] = Counter()
-        self._seen = DistinctCounter()
+        self._items = ItemCounts()
 
     @property
     def elapsed(self) -> float:
@@ -149,9 +151,7 @@ class RunStats:
     def count_event(self, event: Event | None) -> None:
         self._store_fit.watch(event)
         if isinstance(event, StoreLookup):
-            # What this run encoded itself is no hit.
-            hits = [item for item in event.layouts if not self._was_encoded(item)]
-            self._count_distinct("store_hits", hits)
+            self.counts["store_hits"] += self._items.add_found(event.layouts)
         elif isinstance(event, Encoded):
             self._count_encoded(event)
         elif isinstance(event, Generated):
@@ -200,11 +200,11 @@ class RunStats:
         }
 
     def close(self) -> None:
-        self._seen.close()
+        self._items.close()
 
     def _count_encoded(self, encoded: Encoded) -> None:
-        self._count_distinct("media_decoded", encoded.prepared.decoded)
-        self._count_distinct("media_encoded", encoded.stored)
+        self.counts["media_decoded"] += self._items.add_decoded(encoded.prepared.decoded)
+        self.counts["media_encoded"] += self._items.add_encoded(encoded.stored)
         self.counts["shipped_bytes"] += encoded.shipped_bytes
         self.counts["media_bytes_read"] += encoded.prepared.bytes_read
         self.counts["encoder_units"] += encoded.units
@@ -232,12 +232,6 @@ class RunStats:
         for operation, names in generated.kernels.items():
             self._kernels[operation].update(names)
 
-    def _count_distinct(self, name: str, items: Iterable[Item]) -> None:
-        self.counts[name] += self._seen.add(name, map(_identity, items))
-
-    def _was_encoded(self, item: Item) -> bool:
-        return self._seen.has("media_encoded", _identity(item))
-
 
 @cache
 def _library_versions() -> dict[str, str]:
@@ -245,10 +239,8 @@ def _library_versions() -> dict[str, str]:
 
 
 def _holds_reasoning(answer: Answer) -> bool:
-    if "holds_reasoning" in answer.unpacked_details():
+    if answer.details and "holds_reasoning" in answer.unpacked_details():
         return True
-    return split_without_prompt(answer.response or "").reasoning is not None
-
-
-def _identity(item: Item) -> bytes:
-    return item.identity + item.modality.encode()
+    if not (answer.response and _ANY_MARK.search(answer.response)):  # the usual case, and cheap
+        return False
+    return split_without_prompt(answer.response).reasoning is not None

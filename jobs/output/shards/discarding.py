@@ -7,7 +7,7 @@ from contextlib import suppress
 from typing import Any
 
 from mmbatch.jobs.output.locked_files import LockedFiles
-from mmbatch.jobs.output.names import ASIDE, COPY, DISCARDED, OWN, REPORT, owner_of, stem_of, tagged
+from mmbatch.jobs.output.names import ASIDE, COPY, DISCARDED, NOTE, OWN, REPORT, owner_of, stem_of, tagged
 from mmbatch.jobs.output.shards.adoption import PART_TURNS
 from mmbatch.jobs.spec.shard import WHOLE, Shard
 
@@ -39,9 +39,11 @@ def discard(folder: LockedFiles, agrees: Agrees) -> None:
     """If this is cut short, no later run uses the answers that are left."""
     turns = PART_TURNS if folder.former_parts() else []  # else an adoption could put one back
     with folder.turn(*turns):
+        running = {owner_of(note) for note in folder.hidden_files(NOTE)}
         files = files_to_discard(folder, agrees)
-        for sibling in {owner_of(name) for name in files if folder.is_siblings(name)}:
-            files.append(f"{OWN}/{tagged(REPORT, sibling, '.json')}")
+        # A sibling that loses its answers has no longer finished.
+        emptied = {owner_of(name) for name in files if folder.is_siblings(name)} - running
+        folder.remove_all(f"{OWN}/{tagged(REPORT, sibling, '.json')}" for sibling in emptied)
         mark = folder.fixed_name(DISCARDED)
         folder.write_bytes(mark, b"" if folder.shard == WHOLE else json.dumps(files).encode())
         folder.remove_all([*files, mark])
