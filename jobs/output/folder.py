@@ -13,6 +13,7 @@ from mmbatch.jobs.output.lock import DiskLock
 from mmbatch.jobs.output.locked_files import LockedFiles, Writer
 from mmbatch.jobs.output.names import ASIDE, NOTE, OWN, PART, RECORD, REPORT, STAGED, TOTAL_REPORT
 from mmbatch.jobs.output.object_lock import ObjectLock
+from mmbatch.jobs.output.setting_changes import refuse_changes
 from mmbatch.jobs.output.shards import adoption, discarding, notes
 from mmbatch.jobs.output.shards.adoption import OwnRows
 from mmbatch.jobs.spec.locations import PART_NAME, Location, is_url, without_secrets
@@ -41,16 +42,6 @@ def open_output(location: Location, shard: Shard = WHOLE) -> "OutputFolder":
     except Exception as error:  # each filesystem has errors of its own
         message = f"The output {location} can't be used: {cause(error)}."
         raise JobError(without_secrets(message)) from error
-
-
-def new_part_name() -> str:
-    """Going away: a name says whose the file is, so use `OutputFolder.new_part_name`."""
-    return names.random_name(WHOLE, PART)
-
-
-def new_aside_name() -> str:
-    """Going away: use `OutputFolder.new_aside_name`."""
-    return names.random_name(WHOLE, ASIDE)
 
 
 class OutputFolder(LockedFiles):
@@ -157,16 +148,16 @@ class OutputFolder(LockedFiles):
         self.write_bytes(TOTAL_REPORT, content)
 
     def close(self) -> None:
-        if self.settings_digest:
-            with suppress(RunError):  # left behind, it costs a sibling a short wait
-                self.remove_all([self.fixed_name(self.settings_digest, NOTE)])
-        self._lock.release()
+        try:
+            if self.settings_digest:
+                with suppress(RunError):  # left behind, it costs a sibling a short wait
+                    self.remove_all([self.fixed_name(self.settings_digest, NOTE)])
+        finally:
+            self._lock.release()
 
     def _agrees(self, earlier: dict[str, Any]) -> bool:
-        from mmbatch.jobs.output.earlier_answers import _refuse_changes
-
         try:
-            _refuse_changes(self.shown, earlier, self._settings or earlier)
+            refuse_changes(self.shown, earlier, self._settings or earlier)
         except JobError:
             return False
         return True

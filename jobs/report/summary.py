@@ -3,7 +3,6 @@
 from itertools import chain, islice
 from typing import Any
 
-from mmbatch.jobs.run.feeding.store_fit import size_advice
 from mmbatch.jobs.spec.shard import Shard
 
 MOST_MATRIX_SIDE = 8
@@ -170,6 +169,9 @@ def _notes(report: dict[str, Any]) -> list[str]:
     if report.get("rows_cut_off"):
         lines.append(f"Note:    {report['rows_cut_off']:,} rows {_cut_off_advice(report['job'])}")
     if report.get("store_too_small"):
+        # Imported here, since a command loads this file before it starts its workers.
+        from mmbatch.jobs.run.feeding.store_fit import size_advice
+
         lines.append(f"Note:    {size_advice(report['store_size_needed'])}")
     if report.get("answers_with_reasoning"):
         lines.append(

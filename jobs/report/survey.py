@@ -8,12 +8,12 @@ from typing import Any
 
 import pyarrow as pa
 import pyarrow.compute as pc
-import pyarrow.parquet as pq
 
 from mmbatch.jobs.output.answer_columns import AnswerColumns
-from mmbatch.jobs.output.folder import OutputFiles
-from mmbatch.jobs.output.parts import Footer, batches_of_part, open_part
+from mmbatch.jobs.output.files import OutputFiles
+from mmbatch.jobs.output.parts import Footer, StoredPart, batches_of_part, has_vanished, stored_part
 from mmbatch.jobs.run.breaker import without_particulars
+from mmbatch.models.errors import JobError
 
 FIRST_ROWS = 24
 MOST_VALUES = 10_000  # counted at once for a column; past that, the rarest are forgotten
@@ -65,18 +65,29 @@ class Survey:
         self.wanted_rows: dict[int, dict[str, Any]] = {}
         self._wanted = pa.array(wanted_rows, pa.int64())
         for part in folder.parts():
-            with open_part(folder, part) as (self.footer, _), folder.open(part) as stream:
-                tasks = self.footer.tasks
-                names = ["row_index", "error"]
-                for task in tasks:
-                    names += task.names
-                for batch in batches_of_part(pq.ParquetFile(stream), names):
-                    self._add(batch, tasks)
+            try:
+                with stored_part(folder, part) as stored:
+                    self._add_part(stored)
+            except JobError as error:
+                if not has_vanished(error):  # a run that is at work may have merged it
+                    raise
 
     @property
     def kept_rows(self) -> dict[int, dict[str, Any]]:
         """The wanted rows and the first ones, by their index."""
         return self.wanted_rows | {row["row_index"]: row for row in self.first_rows}
+
+    def _add_part(self, part: StoredPart) -> None:
+        self.footer = self.footer or part.footer
+        tasks = part.footer.tasks
+        names = ["row_index", "error"]
+        for task in tasks:
+            names += task.names
+        for batch in batches_of_part(part.file, names):
+            self._add(batch, tasks)
+            # The tasks differ until every shard has run after a change, and cards have one form.
+            if tasks == self.footer.tasks:
+                self._keep_rows(batch)
 
     def _add(self, batch: pa.RecordBatch, tasks: tuple[AnswerColumns, ...]) -> None:
         failed = batch.filter(batch["error"].is_valid())
@@ -86,7 +97,6 @@ class Survey:
             self._add_failure(row["row_index"], row["error"])
         for task in tasks:
             self._add_answers(batch, task)
-        self._keep_rows(batch)
 
     def _add_answers(self, batch: pa.RecordBatch, task: AnswerColumns) -> None:
         answered = batch.filter(batch[task.outcome("error")].is_null())

@@ -8,9 +8,10 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from functools import cache
 from importlib.metadata import version
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 from mmbatch.jobs.cluster.workers import WorkerLost
+from mmbatch.jobs.output.ledger import Finished
 from mmbatch.jobs.run.feeding.dispatch import Event, Fed
 from mmbatch.jobs.run.feeding.store_fit import StoreFit
 from mmbatch.jobs.run.item_counts import ItemCounts
@@ -18,9 +19,6 @@ from mmbatch.jobs.run.rates import Work
 from mmbatch.models.inputs.reasoning import MARKS, split_without_prompt
 from mmbatch.pipeline.protocol import Encoded, Generated, Hardware, StoreLookup
 from mmbatch.pipeline.request import Answer
-
-if TYPE_CHECKING:
-    from mmbatch.jobs.output.ledger import Finished
 
 REPORT_VERSION = 1
 COUNTS = (
@@ -136,7 +134,7 @@ class RunStats:
     def end_scan(self) -> None:
         self.scan_has_ended = True
 
-    def count_finished(self, finished: "Finished") -> None:
+    def count_finished(self, finished: Finished) -> None:
         self.counts["rows_answered"] += finished.answered
         self.counts["rows_failed"] += len(finished.failures)
         self.counts["prompt_tokens"] += finished.prompt_tokens
@@ -160,15 +158,6 @@ class RunStats:
             self._count_round(event)
         elif isinstance(event, WorkerLost):
             self.counts["worker_losses"] += 1
-
-    def count_row(self, failure: Answer | None) -> None:
-        """A row that this run has finished, with its first failure if it has one."""
-        if not (failure and failure.error):
-            self.counts["rows_answered"] += 1
-            return
-        self.counts["rows_failed"] += 1
-        if failure.error in self._errors or len(self._errors) < ERRORS_KEPT:
-            self._errors[failure.error] += 1
 
     def work(self) -> Work:
         return Work(
