@@ -7,7 +7,17 @@ from contextlib import suppress
 from typing import Any
 
 from mmbatch.jobs.output.locked_files import LockedFiles
-from mmbatch.jobs.output.names import ASIDE, COPY, DISCARDED, NOTE, OWN, REPORT, owner_of, stem_of, tagged
+from mmbatch.jobs.output.names import (
+    ASIDE,
+    COPY,
+    DISCARDED,
+    NOTE,
+    OWN,
+    REPORT,
+    owner_of,
+    stem_of,
+    tagged,
+)
 from mmbatch.jobs.output.shards.adoption import PART_TURNS
 from mmbatch.jobs.spec.shard import WHOLE, Shard
 

@@ -189,6 +189,7 @@ def test_running_shards_add_their_rates_and_the_slowest_gives_the_time(runs):
 
 def test_an_older_sum_does_not_stay_in_place_of_the_last(runs, monkeypatch):
     slow = runs.start(Shard(0, 2))
+    slow.stats.input_rows = 10
     write = slow.folder.write_total_report
 
     def write_late(content):
@@ -233,5 +234,9 @@ def test_an_item_counts_once_and_what_the_run_encoded_is_no_hit():
     a, b, c = Item("image", b"1" * 32), Item("video", b"1" * 32), Item("image", b"2" * 32)
     with closing(ItemCounts()) as counts:
         assert [counts.add_decoded([a, b, a]), counts.add_decoded([b, c])] == [2, 1]
-        assert [counts.add_encoded([a]), counts.add_found([a, b]), counts.add_found([b])] == [1, 1, 0]
+        assert [counts.add_encoded([a]), counts.add_found([a, b]), counts.add_found([b])] == [
+            1,
+            1,
+            0,
+        ]
         assert counts.add_encoded([a, b]) == 1

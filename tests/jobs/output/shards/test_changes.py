@@ -115,7 +115,9 @@ def test_overwriting_never_mixes_settings(tmp_path, total):
 
 def test_an_overwriting_shard_whose_rows_all_fail_shows_them_once_the_old_ones_are_gone(tmp_path):
     ShardedJob(ROWS, system="old").run_all(tmp_path, 2)
-    failing = {f"p{row['id']}" for row in pq.read_table(list(tmp_path.glob("*.1-of-2.*"))).to_pylist()}
+    failing = {
+        f"p{row['id']}" for row in pq.read_table(list(tmp_path.glob("*.1-of-2.*"))).to_pylist()
+    }
     job = ShardedJob(ROWS, system="new", overwrite=True, failing=failing)
     job.run_all(tmp_path, 2)
     job.assert_mirrored(tmp_path)

@@ -51,4 +51,6 @@ def test_no_row_is_lost_or_doubled_and_no_answer_is_paid_twice(tmp_path, monkeyp
         assert not answered & set(job.computed)
         answered |= set(job.computed)
         leftovers = (".copy", ".partial", ".settings")
-        assert not [name for name in OutputFiles(tmp_path).hidden_files() if name.endswith(leftovers)]
+        assert not [
+            name for name in OutputFiles(tmp_path).hidden_files() if name.endswith(leftovers)
+        ]
