@@ -132,7 +132,7 @@ class StoredPart:
         table = self.columns(["row_index", *hash_names, *reason_names])
 
         def ended_by(reason: str) -> np.ndarray:
-            by_task = [_booleans(pc.match_like(table[name], reason)) for name in reason_names]
+            by_task = [_booleans(pc.starts_with(table[name], reason)) for name in reason_names]
             return np.column_stack(by_task).ravel()
 
         hashes = np.column_stack([_hashes(table[name]) for name in hash_names]).tobytes()

@@ -12,6 +12,7 @@ from mmbatch.jobs.output.answer_columns import AnswerColumns
 from mmbatch.jobs.output.folder import OutputFiles, open_output
 from mmbatch.jobs.output.kept import KeptColumns
 from mmbatch.jobs.output.ledger import Ledger
+from mmbatch.jobs.output.setting_changes import with_max_tokens
 from mmbatch.jobs.output.writer import Output
 from mmbatch.jobs.spec.answer_settings import settings_by_task
 from mmbatch.pipeline.keys import canonical, hash_fields
@@ -38,13 +39,12 @@ class Mirror:
 
         `on_commit` gets the task and the prompt of each one that a commit has dealt with.
         """
-        table = pa.table({})
-        if self.rows:
-            table = pa.Table.from_pylist(self.rows).drop_columns("prompt")
+        batches = self.kept_batches()
+        schema = batches[0].schema if batches else pa.schema([])
         with ExitStack() as resources:
             folder = resources.enter_context(closing(open_output(location)))
             ledger = resources.enter_context(closing(Ledger(len(self.tasks))))
-            kept = resources.enter_context(closing(KeptColumns(table.schema)))
+            kept = resources.enter_context(closing(KeptColumns(schema)))
             columns = tuple(map(AnswerColumns, self.tasks))
             output = Output(folder, ledger, kept, self._settings(), columns)
             if not self.overwrite:
@@ -62,10 +62,9 @@ class Mirror:
                 on_commit(some)
 
             try:
-                for start in range(0, len(self.rows), SPLIT_ROWS):
-                    for batch in table.slice(start, SPLIT_ROWS).to_batches():
-                        kept.append(batch)
-                    queue += self._scan(ledger, start)
+                for number, batch in enumerate(batches):
+                    kept.append(batch)
+                    queue += self._scan(ledger, number * SPLIT_ROWS)
                     if self.answers_in_scan:
                         answer_some()
                 output.end_scan(len(self.rows))
@@ -76,6 +75,13 @@ class Mirror:
                 output.flush()
                 raise
         return len(computed)
+
+    def kept_batches(self):
+        """One for each split."""
+        if not self.rows:
+            return []
+        table = pa.Table.from_pylist(self.rows)
+        return [batch.drop_columns("prompt") for batch in table.to_batches(SPLIT_ROWS)]
 
     def assert_mirrored(self, location):
         found = sorted(rows_of(location), key=lambda row: row["row_index"])
@@ -96,8 +102,8 @@ class Mirror:
 
     def _settings(self):
         if self.tasks == ("",):
-            return {"max_tokens": self.max_tokens}
-        tasks = {task: {"prompt": task, "max_tokens": self.max_tokens} for task in self.tasks}
+            return with_max_tokens({}, self.max_tokens)
+        tasks = {task: with_max_tokens({"prompt": task}, self.max_tokens) for task in self.tasks}
         return {"tasks": tasks}
 
     def _scan(self, ledger, start):

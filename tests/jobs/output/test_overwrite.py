@@ -1,6 +1,5 @@
 """`--overwrite` deletes answers only once a new one is there, and never mixes the two."""
 
-import os
 import shutil
 from dataclasses import replace
 
@@ -8,7 +7,7 @@ import pyarrow as pa
 import pytest
 
 import mmbatch
-from mmbatch.jobs.output import writer
+from mmbatch.jobs.output import aside
 from mmbatch.jobs.output.folder import DiskOutput
 from mmbatch.jobs.run.driver import _Driver
 from mmbatch.jobs.run.dry_run import plan_job
@@ -23,10 +22,8 @@ NEW = Mirror(ROWS, mark=" new", overwrite=True)
 
 
 @pytest.fixture
-def out(tmp_path, monkeypatch):
+def out(tmp_path, small_parts):
     """With old answers, some of them set aside."""
-    monkeypatch.setattr(writer, "PART_ROWS", 6)
-    monkeypatch.setattr(os, "fsync", lambda descriptor: None)
     OLD.run(tmp_path / "out")
     replace(OLD, rows=ROWS[:15]).run(tmp_path / "out")
     return tmp_path / "out"
@@ -89,7 +86,7 @@ def test_new_answers_that_cannot_be_written_cost_no_old_ones(out, monkeypatch):
         raise OSError(28, "No space left on device")
 
     with monkeypatch.context() as patch, pytest.raises(mmbatch.RunError, match="No space"):
-        patch.setattr(writer, "write_part", full_disk)
+        patch.setattr(aside, "write_part", full_disk)
         NEW.run(out)
     assert OLD.run(out) == 0
 

@@ -2,7 +2,6 @@
 
 import datetime
 import itertools
-import os
 import random
 import shutil
 import signal
@@ -18,6 +17,8 @@ from mmbatch.jobs.output.folder import DiskOutput
 from mmbatch.jobs.output.signals import signals_held
 from tests.support.media import photo
 from tests.support.mirror import Mirror, Reader, after_each_change, parts_of, rows_of
+
+pytestmark = pytest.mark.usefixtures("small_parts")
 
 
 def table(prompts, count=24):
@@ -58,12 +59,6 @@ CHANGES = {
     "task removed": (Mirror(ALIKE, ("a", "b")), Mirror(ALIKE[1:], ("b",))),
     "column added": (Mirror(ALIKE), Mirror(edited(shuffled(ALIKE)[2:], more=str))),
 }
-
-
-@pytest.fixture(autouse=True)
-def small_parts(monkeypatch):
-    monkeypatch.setattr(writer, "PART_ROWS", 6)
-    monkeypatch.setattr(os, "fsync", lambda descriptor: None)
 
 
 @pytest.fixture

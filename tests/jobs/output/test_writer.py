@@ -12,7 +12,7 @@ import pytest
 
 from mmbatch import JobError, RunError
 from mmbatch.jobs.cluster import inline
-from mmbatch.jobs.output import writer
+from mmbatch.jobs.output import table, writer
 from mmbatch.jobs.output.folder import open_output
 from tests.support.jobs import questions, read_output
 
@@ -83,7 +83,7 @@ def test_changed_settings_need_overwrite(run):
 
 
 def test_a_part_appears_whole_or_not_at_all(run, jobs, tmp_path, monkeypatch):
-    write_part, calls = writer.write_part, []
+    write_part, calls = table.write_part, []
 
     def fail_later(stream, **content):
         write_part(stream, **content)
@@ -92,7 +92,7 @@ def test_a_part_appears_whole_or_not_at_all(run, jobs, tmp_path, monkeypatch):
             raise OSError(28, "No space left on device")
 
     with monkeypatch.context() as patch:
-        patch.setattr(writer, "write_part", fail_later)
+        patch.setattr(table, "write_part", fail_later)
         with pytest.raises(RunError, match="No space left"):
             run(ROWS, **MANY_PARTS)
     committed = len(read_output(tmp_path / "out"))
