@@ -47,6 +47,7 @@ class Mirror:
             kept = resources.enter_context(closing(KeptColumns(schema)))
             columns = tuple(map(AnswerColumns, self.tasks))
             output = Output(folder, ledger, kept, self._settings(), columns)
+            folder.announce(self._settings(), schema.names, overwrite=self.overwrite)
             if not self.overwrite:
                 output.load_answers()
             output.begin(self.overwrite)
@@ -71,6 +72,7 @@ class Mirror:
                 while queue:
                     answer_some()
                 output.finish()
+                folder.finish()
             except KeyboardInterrupt:
                 output.flush()
                 raise
