@@ -67,13 +67,23 @@ class Request:
         return distinct_items([self])
 
     def to_bytes(self) -> bytes:
-        return bytes(msgpack.packb([self.hash, self.seed, self.messages, self.task, self.options]))
+        body = packed_body(self.messages, self.task, self.options)
+        return bytes(msgpack.packb([self.hash, self.seed, body]))
 
     @classmethod
     def from_bytes(cls, data: bytes) -> "Request":
-        request_hash, seed, records, task, options = msgpack.unpackb(data)
+        return cls.from_body(*msgpack.unpackb(data))
+
+    @classmethod
+    def from_body(cls, request_hash: RequestHash, seed: bytes, body: bytes) -> "Request":
+        records, task, options = msgpack.unpackb(body)
         messages = [Message(role, list(map(_part_of, parts))) for role, parts in records]
         return cls(request_hash, seed, messages, task, options)
+
+
+def packed_body(messages: list[Message[HashedItem]], task: int, options: str) -> bytes:
+    """All of a request but its hash and its seed, which depend on the rows before it."""
+    return bytes(msgpack.packb([messages, task, options]))
 
 
 def distinct_items(requests: Iterable[Request]) -> list[Item]:

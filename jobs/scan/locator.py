@@ -51,6 +51,18 @@ class Locator:
             return Path(value).absolute()
         return self._url(f"{self._root}/{text.removeprefix('./')}")
 
+    def describe(self) -> list[object]:
+        """All that shapes what a cell points at."""
+        here = os.getcwd() if self._tries_working_directory and not self._real_root else None
+        return [self._root, self._real_root, self._confined, here, os.path.expanduser("~")]
+
+    def from_root(self, file: Path) -> Path:
+        """Its path from the root, if it lies under it."""
+        for root in (self._root, self._real_root):
+            if isinstance(root, Path) and file.is_relative_to(root):
+                return file.relative_to(root)
+        return file
+
     def _file(self, text: str) -> Path:
         root = self._root if isinstance(self._root, Path) else Path("/")
         path = root / text

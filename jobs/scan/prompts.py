@@ -1,7 +1,6 @@
 """Fills each task's prompt with a row's cells. Media is located, and not yet read."""
 
-import logging
-from collections.abc import Iterable, Sequence
+from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
 import pyarrow as pa
@@ -9,18 +8,16 @@ import pyarrow as pa
 from mmbatch.jobs.scan import tags
 from mmbatch.jobs.scan.cells import CellItem, media_cells_of, media_values, text_of
 from mmbatch.jobs.scan.clips import Clip, cell_items
-from mmbatch.jobs.scan.columns import MESSAGES, TEXT, Columns, holds_anything
-from mmbatch.jobs.scan.locator import Locator
+from mmbatch.jobs.scan.columns import MESSAGES, TEXT, holds_anything
 from mmbatch.jobs.scan.openai_messages import MessageReader
+from mmbatch.jobs.scan.settings import ScanSettings
 from mmbatch.jobs.sources.rows import OPTIONS, PROBLEM
-from mmbatch.jobs.spec.task import Task
 from mmbatch.jobs.spec.template import Column, Template
 from mmbatch.models.errors import RowError
 from mmbatch.models.inputs.message import Message, items_of
 from mmbatch.pipeline.request import Answer
 
 MOST_WARNINGS = 10
-logger = logging.getLogger("mmbatch")
 
 Parts = list[str | CellItem]
 Filled = list[Message[CellItem]] | Answer
@@ -33,16 +30,16 @@ class FilledRow(NamedTuple):
 
 
 class FilledBatch(NamedTuple):
-    batch: pa.RecordBatch
     rows: list[FilledRow]
     urls: list[str]  # that the rows need
 
 
 class PromptFiller:
-    def __init__(self, tasks: Iterable[Task], columns: Columns, locator: Locator) -> None:
-        self._columns = columns
-        self._tasks = [(task.templates, task.messages_column) for task in tasks]
-        self._locate = locator
+    def __init__(self, settings: ScanSettings, warn: Callable[[str], None]) -> None:
+        self._columns = settings.columns
+        self._tasks = [(task.templates, task.messages_column) for task in settings.tasks.values()]
+        self._locate = settings.locator
+        self._warn = warn
         self._urls: dict[str, None] = {}
         self._warnings: set[str] = set()
 
@@ -59,7 +56,7 @@ class PromptFiller:
                 else:
                     tasks.append(_fill_task(templates, messages_column, columns, index))
             rows.append(FilledRow(tasks, options[index]))
-        return FilledBatch(batch, rows, list(self._urls))
+        return FilledBatch(rows, list(self._urls))
 
     def _read_column(self, name: str, batch: pa.RecordBatch) -> list[Any]:
         kind = self._columns.kinds[name]
@@ -122,7 +119,7 @@ class PromptFiller:
     def _warn_once(self, message: str) -> None:
         if message not in self._warnings and len(self._warnings) < MOST_WARNINGS:
             self._warnings.add(message)
-            logger.warning("%s", message)
+            self._warn(message)
 
     def _located(self, parts: Sequence[str | CellItem]) -> Parts:
         located: Parts = []

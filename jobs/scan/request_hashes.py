@@ -1,67 +1,88 @@
 """Gives each request its hash. Outputs are matched by it, so it must never change."""
 
 import json
-from collections.abc import Mapping
-from typing import Any
+from collections.abc import Iterable, Mapping
+from typing import Any, NamedTuple
 
 from mmbatch.jobs.spec.answer_settings import settings_by_task
-from mmbatch.jobs.spec.task import Task
 from mmbatch.models.inputs.message import Message
 from mmbatch.pipeline.keys import canonical, hash_fields
-from mmbatch.pipeline.request import Answer, HashedItem, Request, RequestHash
+from mmbatch.pipeline.request import Answer, HashedItem, RequestHash
 from mmbatch.pipeline.scratch import scratch_database
 
 
-class RequestHasher:
-    """A hash covers the task's settings and the row's content, and never a name or a place."""
+class Hashes(NamedTuple):
+    """Of some slots, row by row."""
 
-    def __init__(self, tasks: Mapping[str, Task], answer_settings: dict[str, Any]) -> None:
-        self._tasks = list(tasks.values())
+    requests: list[RequestHash]
+    row_hashes: list[bytes]  # a sampled slot's includes the number of its repeat
+    seeds: dict[int, bytes]  # by the position of each sampled slot
+    repeats: dict[bytes, int]  # how often each sampled row has now come
+
+
+def row_hash_of(messages: list[Message[HashedItem]], options: dict[str, Any]) -> bytes:
+    """`options` are the answer keys of this row alone."""
+    fields = _fields_of(messages)
+    if options:
+        fields.insert(0, canonical(options))
+    return hash_fields(*fields)
+
+
+def row_hash_of_failure(failure: Answer) -> bytes:
+    """A row that can't be read still needs a hash, for its place in the output."""
+    return hash_fields(str(failure.error))
+
+
+def options_as_text(options: dict[str, Any]) -> str:
+    return json.dumps(options) if options else ""
+
+
+class RequestHasher:
+    """A hash covers the task's settings and the row's content, and never a name or a place.
+
+    Repeats of a sampled row are numbered in the input's order, so that they get different samples
+    whichever other rows and tasks come and go.
+    """
+
+    def __init__(self, task_names: Iterable[str], answer_settings: dict[str, Any]) -> None:
         by_task = settings_by_task(answer_settings)
         self._settings_hashes = [
-            hash_fields(canonical(by_task.get(name, answer_settings))) for name in tasks
+            hash_fields(canonical(by_task.get(name, answer_settings))) for name in task_names
         ]
+        if "pooled" in answer_settings:  # a row then makes one request
+            del self._settings_hashes[1:]
         self._repeats = scratch_database(
             "CREATE TABLE seen (row BLOB PRIMARY KEY, repeats INTEGER) WITHOUT ROWID"
         )
 
-    def to_answer(
-        self, task: int, messages: list[Message[HashedItem]], options: dict[str, Any]
-    ) -> Request:
-        """`options` are the answer keys of this row alone."""
-        settings = self._tasks[task]
-        fields = _fields_of(messages)
-        if options:
-            fields.insert(0, canonical(options))
-        row_hash = hash_fields(*fields)
-        seed = b""
-        if options.get("temperature", settings.temperature) and settings.generates:
-            # Repeated rows get different samples, whichever other rows and tasks come and go.
-            row_hash = hash_fields(row_hash, str(self._count_repeat(task, row_hash)))
-            seed = hash_fields(row_hash, str(options.get("seed", settings.seed)))
-        options_json = json.dumps(options) if options else ""
-        return Request(self._hash(task, row_hash), seed, messages, task, options_json)
+    def hashes(self, row_hashes: list[bytes], seeds: Mapping[int, str]) -> Hashes:
+        """As if these slots came next. `seeds` has the `seed` setting of each sampled one."""
+        tasks = len(self._settings_hashes)
+        numbered = list(row_hashes)
+        own_seeds = {}
+        repeats: dict[bytes, int] = {}
+        for position in sorted(seeds):
+            key = row_hashes[position] + (position % tasks).to_bytes(4)
+            repeat = repeats[key] if key in repeats else self._repeats_of(key)
+            repeats[key] = repeat + 1
+            numbered[position] = hash_fields(row_hashes[position], str(repeat))
+            own_seeds[position] = hash_fields(numbered[position], seeds[position])
+        requests = [
+            RequestHash(hash_fields(self._settings_hashes[position % tasks], row_hash))
+            for position, row_hash in enumerate(numbered)
+        ]
+        return Hashes(requests, numbered, own_seeds, repeats)
 
-    def to_embed(self, messages: list[Message[HashedItem]]) -> Request:
-        return Request(self._hash(0, hash_fields(*_fields_of(messages))), b"", messages)
-
-    def failed(self, task: int, failure: Answer) -> Request:
-        """A row that can't be read still needs a hash, for its place in the output."""
-        return Request(self._hash(task, hash_fields(str(failure.error))), b"", [], task)
+    def count(self, hashes: Hashes) -> None:
+        """Notes that those slots did come next."""
+        self._repeats.executemany("REPLACE INTO seen VALUES (?, ?)", hashes.repeats.items())
 
     def close(self) -> None:
         self._repeats.close()
 
-    def _hash(self, task: int, row_hash: bytes) -> RequestHash:
-        return RequestHash(hash_fields(self._settings_hashes[task], row_hash))
-
-    def _count_repeat(self, task: int, row_hash: bytes) -> int:
-        query = """
-            INSERT INTO seen VALUES (?, 0) ON CONFLICT DO UPDATE SET repeats = repeats + 1
-            RETURNING repeats
-        """
-        (repeats,) = self._repeats.execute(query, (row_hash + task.to_bytes(4),)).fetchone()
-        return int(repeats)
+    def _repeats_of(self, key: bytes) -> int:
+        found = self._repeats.execute("SELECT repeats FROM seen WHERE row = ?", (key,)).fetchone()
+        return int(found[0]) if found else 0
 
 
 def _fields_of(messages: list[Message[HashedItem]]) -> list[str | bytes]:

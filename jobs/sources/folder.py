@@ -69,7 +69,7 @@ def open_folder(
         for file, modality in usable:
             yield {"path": file.shown, modality: {"path": _address(file, folder)}}, 0
 
-    return Rows(schema, lambda names: batches_of(records(), schema, names), folder)
+    return Rows(schema, lambda names: batches_of(records(), schema, names), folder, len(usable))
 
 
 def _video_as_audio(media_file: MediaFile) -> MediaFile:

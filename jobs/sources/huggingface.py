@@ -60,7 +60,7 @@ def open_dataset(dataset: Any, settings: DatasetSettings, folder: Location) -> R
         for table in dataset.with_format("arrow", columns=names).iter(BATCH_ROWS):
             yield from table.select(names).combine_chunks().to_batches()
 
-    return Rows(dataset.features.arrow_schema, read, folder)
+    return Rows(dataset.features.arrow_schema, read, folder, len(dataset))
 
 
 def _choose_split(splits: list[str], chosen: str | None) -> str:

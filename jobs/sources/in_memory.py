@@ -105,4 +105,4 @@ def _open_table(table: pa.Table) -> Rows:
     def read(names: list[str]) -> Iterator[pa.RecordBatch]:
         yield from table.select(names).to_batches(BATCH_ROWS)
 
-    return Rows(table.schema, read, Path.cwd())
+    return Rows(table.schema, read, Path.cwd(), len(table))

@@ -18,6 +18,7 @@ from mmbatch.jobs.sources.huggingface import is_saved_dataset, open_named_datase
 from mmbatch.jobs.sources.in_memory import open_object
 from mmbatch.jobs.sources.jsonl import JsonFiles
 from mmbatch.jobs.sources.listing import InputFile, list_input
+from mmbatch.jobs.sources.parquet.files import ParquetFiles
 from mmbatch.jobs.sources.parquet.reading import is_parquet
 from mmbatch.jobs.sources.parquet.table_formats import open_logged_table, open_parquet_files
 from mmbatch.jobs.sources.rows import Rows, TableFiles, repeated_name, with_plain_layouts
@@ -92,6 +93,8 @@ def _open_path(source: str, output: Outputs, wanted: Sequence[str], csv: CsvSett
     if tables:
         _check_for_media_beside(tables, files, archives, folder, wanted)
         _warn_of(archives)
+        if isinstance(tables, ParquetFiles):
+            return Rows(tables.schema, tables.read, folder, tables.row_count, tables.row_files)
         return Rows(tables.schema, tables.read, folder)
 
     media = find_media(files)

@@ -4,12 +4,15 @@ import sys
 from collections import Counter
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from dataclasses import dataclass, replace
-from typing import Any, Protocol
+from typing import TYPE_CHECKING, Any, Protocol
 
 import pyarrow as pa
 
 from mmbatch.jobs.sources.nested import empty, expanded
 from mmbatch.jobs.spec.locations import Location
+
+if TYPE_CHECKING:
+    from mmbatch.jobs.sources.parquet.row_file import RowFile
 
 BATCH_ROWS = 256
 BATCH_BYTES = 16 << 20
@@ -27,6 +30,8 @@ class Rows:
     schema: pa.Schema
     read: Callable[[list[str]], Iterator[pa.RecordBatch]]  # these columns, from the first row
     folder: Location  # where relative media paths start
+    count: int | None = None  # if it is known without reading them
+    files: Callable[[list[str]], Iterator["RowFile"]] | None = None  # if workers can read them
 
     def batches(self, columns: list[str], limit: int | None = None) -> Iterator[pa.RecordBatch]:
         rows_left = sys.maxsize if limit is None else limit

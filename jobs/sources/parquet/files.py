@@ -3,18 +3,26 @@
 from collections import defaultdict
 from collections.abc import Iterator
 from contextlib import suppress
+from typing import NamedTuple
 from urllib.parse import unquote
 
 import pyarrow as pa
 
 from mmbatch.jobs.sources.listing import InputFile
 from mmbatch.jobs.sources.nested import Place, change_fields, change_leaves, empty, expanded
-from mmbatch.jobs.sources.parquet.reading import LEAVE_IT_OUT, conform, open_parquet
+from mmbatch.jobs.sources.parquet.reading import LEAVE_IT_OUT, open_parquet
+from mmbatch.jobs.sources.parquet.row_file import RowFile
 from mmbatch.jobs.sources.parquet.timestamps import FarTimestamps
 from mmbatch.jobs.sources.rows import repeated_name
 from mmbatch.models.errors import JobError
 
 NULL_PARTITION = "__HIVE_DEFAULT_PARTITION__"
+
+
+class _Footer(NamedTuple):
+    schema: pa.Schema  # with the file's partitions
+    int96_names: set[str]
+    row_count: int
 
 
 class ParquetFiles:
@@ -24,10 +32,11 @@ class ParquetFiles:
         self._files = files
         self._disagreements: dict[str, str] = {}  # refused only if that column is read
         footers = [_read_footer(file) for file in files]
-        unified = self._unify([schema for schema, _ in footers])
+        self.row_count = sum(footer.row_count for footer in footers)
+        unified = self._unify([footer.schema for footer in footers])
 
         self._far_timestamps = FarTimestamps()
-        for file, (schema, int96_names) in zip(files, footers, strict=True):
+        for file, (schema, int96_names, _) in zip(files, footers, strict=True):
             names = []
             for field in schema:
                 if field.name in int96_names or field.type != unified.field(field.name).type:
@@ -36,14 +45,16 @@ class ParquetFiles:
         self.schema = pa.schema(map(self._far_timestamps.field_for, unified), unified.metadata)
 
     def read(self, names: list[str]) -> Iterator[pa.RecordBatch]:
+        for file in self.row_files(names):
+            yield from file.read(names)
+
+    def row_files(self, names: list[str]) -> Iterator[RowFile]:
+        """The files in order, for reading these columns."""
         for name in names:
             if name in self._disagreements:
                 raise JobError(self._disagreements[name])
-        schema = pa.schema([self.schema.field(name) for name in names])
         for file in self._files:
-            partitions = _partitions(file)
-            for batch in self._far_timestamps.read(file, names):
-                yield conform(batch, schema, partitions, file)
+            yield RowFile(file, self.schema, _partitions(file), self._far_timestamps)
 
     def _unify(self, schemas: list[pa.Schema]) -> pa.Schema:
         # For each column, one field of each type, by the first file that has it.
@@ -67,9 +78,9 @@ class ParquetFiles:
         return pa.schema(fields, schemas[0].metadata)
 
 
-def _read_footer(file: InputFile) -> tuple[pa.Schema, set[str]]:
-    """The file's columns with its partitions, and the names of those that hold INT96."""
+def _read_footer(file: InputFile) -> _Footer:
     with open_parquet(file) as parquet:
+        row_count = parquet.metadata.num_rows
         schema = parquet.schema_arrow
         int96_names = set()
         for leaf, path in zip(parquet.schema, parquet.reader.column_paths, strict=True):
@@ -81,7 +92,7 @@ def _read_footer(file: InputFile) -> tuple[pa.Schema, set[str]]:
     for name in _partitions(file):
         if name not in schema.names:
             schema = schema.append(pa.field(name, pa.string()))
-    return schema, int96_names
+    return _Footer(schema, int96_names, row_count)
 
 
 def _common_field(fields: list[pa.Field]) -> pa.Field | None:

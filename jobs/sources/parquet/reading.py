@@ -38,13 +38,15 @@ def open_parquet(file: InputFile, **options: Any) -> Iterator[pq.ParquetFile]:
         ) from error
 
 
-def read_file(file: InputFile, names: list[str], *, int96_unit: str) -> Iterator[pa.RecordBatch]:
-    """Those of the named columns that the file has."""
+def read_file(
+    file: InputFile, names: list[str], *, int96_unit: str, first_group: int = 0
+) -> Iterator[pa.RecordBatch]:
+    """Those of the named columns that the file has, from that row group on."""
     with ExitStack() as stack:
         parquet = stack.enter_context(open_parquet(file, coerce_int96_timestamp_unit=int96_unit))
         schema = parquet.schema_arrow
         present = [name for name in names if name in schema.names]
-        row_groups = [range(parquet.num_row_groups)]
+        row_groups = [range(first_group, parquet.num_row_groups)]
         dictionaries = _dictionary_leaves(schema, present)
         if dictionaries:
             # Asked for like this they get 32-bit codes. The file's own may be too short to read it.
@@ -56,7 +58,7 @@ def read_file(file: InputFile, names: list[str], *, int96_unit: str) -> Iterator
             )
             parquet = stack.enter_context(reopened)
             # Arrow can't read a nested dictionary across row groups.
-            row_groups = [range(group, group + 1) for group in range(parquet.num_row_groups)]
+            row_groups = [range(group, group + 1) for group in row_groups[0]]
 
         # Metadata understates repeated media, so the batch size follows what is read.
         size = 1

@@ -47,14 +47,14 @@ class FarTimestamps:
         nothing = empty(field.type)
         return field.with_type(self._merge(field.name, nothing, nothing).type)
 
-    def read(self, file: InputFile, names: list[str]) -> Iterator[pa.RecordBatch]:
-        batches = read_file(file, names, int96_unit="ns")
+    def read(self, file: InputFile, names: list[str], first_group: int) -> Iterator[pa.RecordBatch]:
+        batches = read_file(file, names, int96_unit="ns", first_group=first_group)
         far_names = [name for name in names if name in self._places]
         if not far_names:
             yield from batches
             return
         # A file is read in one unit, so these columns are read a second time.
-        coarse_batches = read_file(file, far_names, int96_unit="us")
+        coarse_batches = read_file(file, far_names, int96_unit="us", first_group=first_group)
         coarse = next(coarse_batches, None)
         for batch in batches:
             while len(batch):

@@ -1,0 +1,57 @@
+"""What the scan of a split notes for later runs."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass
+
+import msgpack
+
+from mmbatch.jobs.scan.stamps import Seen, stamp_now
+
+HASH_BYTES = 32
+
+
+@dataclass(frozen=True)
+class Notes:
+    offsets: list[int]  # of this shard's rows in the split
+    joined_hashes: bytes  # the row hash of each of their slots
+    seeds: dict[int, str]  # the `seed` setting, by the position of each sampled slot
+    failed: list[int]  # the positions of the slots that could not be read
+    files: bytes  # from `packed_seen`; the driver has no need to unpack them
+    urls: bytes
+
+    @property
+    def row_hashes(self) -> list[bytes]:
+        joined = self.joined_hashes
+        return [joined[start : start + HASH_BYTES] for start in range(0, len(joined), HASH_BYTES)]
+
+    def seen(self) -> dict[bytes, Seen]:
+        """Each file and URL, by its `source_key`."""
+        return unpacked_seen(self.files) | unpacked_seen(self.urls)
+
+    def files_are_unchanged(self) -> bool:
+        records = msgpack.unpackb(self.files) if self.files else []
+        return all(stamp and stamp == stamp_now(path) for path, *_, stamp in records)
+
+    def to_bytes(self) -> bytes:
+        return bytes(msgpack.packb([getattr(self, name) for name in self.__dataclass_fields__]))
+
+    @classmethod
+    def from_bytes(cls, data: bytes) -> "Notes":
+        return cls(*msgpack.unpackb(data, strict_map_key=False))
+
+
+def packed_seen(seen: Mapping[bytes, Seen]) -> bytes:
+    """Empty for none. Equal mappings give equal bytes."""
+    if not seen:
+        return b""
+    return bytes(msgpack.packb([(key, *seen[key]) for key in sorted(seen)]))
+
+
+def unpacked_seen(packed: bytes) -> dict[bytes, Seen]:
+    if not packed:
+        return {}
+    return {key: Seen(*fields) for key, *fields in msgpack.unpackb(packed)}
+
+
+def is_url_key(key: bytes) -> bool:
+    return key.startswith(b"\0")
