@@ -2,48 +2,59 @@
 
 import os
 from collections import defaultdict
-from collections.abc import Callable, Mapping
+from collections.abc import Iterable, Mapping
 from contextlib import suppress
 from pathlib import Path
 
+from mmbatch.jobs.scan.clips import values_of
 from mmbatch.jobs.scan.digests import MediaReader
-from mmbatch.jobs.scan.places import Kind, Place
+from mmbatch.jobs.scan.items import hash_items
+from mmbatch.jobs.scan.places import Kind, Place, unpacked_places
 from mmbatch.jobs.scan.prompts import PromptFiller
 from mmbatch.jobs.scan.settings import ScanSettings
-from mmbatch.jobs.scan.slots import SlotMaker
 from mmbatch.jobs.scan.splits import FileSplit, SplitReader
 from mmbatch.jobs.scan.stamps import same_file, stamp_now
 from mmbatch.models.errors import JobError, RowError
+from mmbatch.models.inputs.message import items_of
 from mmbatch.pipeline.keys import Digest
 from mmbatch.pipeline.media.content import Content, as_bytes
 from mmbatch.pipeline.media.pictures.frame_lists import pack_frames
+from mmbatch.pipeline.request import Answer
 
-KEPT_BYTES = 96 << 20  # of Parquet batches: the parcels of one window take rows from all over it
+KEPT_BYTES = 96 << 20  # of Parquet batches: the parcels of one window may take rows from all of it
 
 Places = Mapping[Digest, list[Place]]
 """Any of a content's places will do."""
 Files = Mapping[int, FileSplit]
 """Whole Parquet files, by their numbers in the input."""
+Found = dict[Digest, Content | RowError]
+
+
+def places_of(digests: Iterable[Digest], packed: Iterable[bytes]) -> Places:
+    """From the packed places of some requests."""
+    places: dict[Digest, list[Place]] = {digest: [] for digest in digests}
+    for of_request in dict.fromkeys(packed):
+        for place in unpacked_places(of_request):
+            if place.digest in places:
+                places[place.digest].append(place)
+    return places
 
 
 class ContentReader:
+    """Threads may share it."""
+
     def __init__(self, settings: ScanSettings, media: MediaReader) -> None:
         self._settings = settings
         self._media = media
         self._reader = SplitReader(settings.column_names, KEPT_BYTES)
 
-    def read(
-        self,
-        places: Places,
-        files: Files,
-        held: Callable[[int, Digest], bytes | None] | None = None,
-    ) -> dict[Digest, Content | RowError]:
-        """Leaves out what it can't find. Only the driver has `held`, and it is the last resort."""
-        found: dict[Digest, Content | RowError] = {}
+    def read(self, places: Places, files: Files, *, is_last_resort: bool = False) -> Found:
+        """Leaves out what it can't find. As the last resort, it takes a file that was touched."""
+        found: Found = {}
         rows: defaultdict[int, set[int]] = defaultdict(set)
         urls = {}
         for digest, choices in places.items():
-            content = _at_hand(choices, held)
+            content = _at_hand(choices)
             if content is not None:
                 found[digest] = content
                 continue
@@ -54,22 +65,19 @@ class ContentReader:
             elif place.kind == Kind.URL:
                 urls[digest] = place.where[0]
             elif place.kind == Kind.FRAMES:
-                found |= self._clip(place, held)
-            elif place.kind == Kind.FILE and held:  # it may only have been touched
+                found |= self._clip(place, is_last_resort)
+            elif place.kind == Kind.FILE and is_last_resort:
                 found[digest] = _likeliest_file(choices)
         for file_number, of_file in rows.items():
             with suppress(JobError):  # the file has changed, or is out of this host's reach
                 cells = self._cells(files[file_number], sorted(of_file))
                 found |= {digest: cells[digest] for digest in places.keys() & cells.keys()}
-        if urls:
-            downloads = self._media.download(urls.values())
-            found |= {digest: downloads[url] for digest, url in urls.items()}
-        return found
+        downloads = self._media.download(urls.values())
+        return found | {digest: downloads[url] for digest, url in urls.items()}
 
-    def _clip(
-        self, place: Place, held: Callable[[int, Digest], bytes | None] | None
-    ) -> dict[Digest, Content | RowError]:
-        found = self.read({frame.digest: [frame] for frame in place.frames()}, {}, held)
+    def _clip(self, place: Place, is_last_resort: bool) -> Found:
+        places = {frame.digest: [frame] for frame in place.frames()}
+        found = self.read(places, {}, is_last_resort=is_last_resort)
         frames = []
         for frame in place.frames():
             content = found.get(frame.digest)
@@ -79,42 +87,48 @@ class ContentReader:
         return {place.digest: pack_frames(frames)}
 
     def _cells(self, file: FileSplit, rows: list[int]) -> dict[Digest, Content]:
-        """A cell may hold its item in many forms, so its row is scanned again."""
+        """A cell may hold its item in many forms, so its row is read as the scan read it."""
         filler = PromptFiller(self._settings, warn=lambda message: None)
-        maker = SlotMaker(self._settings, self._media.for_split())
-        cells: dict[Digest, Content] = {}
+        cell_items = {}  # by identity, since tasks share them
         for batch in self._reader.read(file, rows):
             for row in filler.fill(batch).rows:
-                for slot in maker.slots_of(row):
-                    for digest, (_, content) in slot.origins.items():
-                        if isinstance(content, bytes):
-                            cells[digest] = content
+                for messages in row.tasks:
+                    if not isinstance(messages, Answer):
+                        cell_items |= {id(item): item for item in items_of(messages)}
+        digests = self._media.for_split()
+        cells: dict[Digest, Content] = {}
+        for cell_item in cell_items.values():
+            if any(isinstance(value, bytes) for value in values_of(cell_item)):
+                with suppress(RowError):  # another task's cell
+                    hashed, content = hash_items(cell_item, digests)
+                    assert isinstance(content, bytes)
+                    cells[hashed[0].item.digest] = content
         return cells
 
 
-def _at_hand(
-    choices: list[Place], held: Callable[[int, Digest], bytes | None] | None
-) -> Content | None:
-    """From the first place that is quick to read."""
+def _at_hand(choices: list[Place]) -> Content | None:
+    """From the first place that is quick to read. The scratch folder may be cleared at any time."""
     for place in choices:
-        if place.kind == Kind.FILE and _is_as_scanned(place):
+        if place.kind == Kind.FILE and is_as_scanned(place):
             return Path(os.fsdecode(place.where[0]))
-        if place.kind == Kind.URL:
-            with suppress(OSError):  # as bytes, since the spool may be cleared during decoding
+        with suppress(OSError):
+            if place.kind == Kind.URL:
                 return Path(os.fsdecode(place.where[1]), place.digest.hex()).read_bytes()
-        if place.kind == Kind.HELD and held and (content := held(place.where, place.digest)):
-            return content
+            if place.kind == Kind.HELD:
+                with open(place.where[0], "rb") as stream:
+                    stream.seek(place.where[1])
+                    return stream.read(place.size)
     return None
 
 
-def _is_as_scanned(place: Place) -> bool:
-    path, stamp = place.where
-    return same_file(stamp, stamp_now(path)) if stamp else _has_its_size(place)
+def is_as_scanned(file: Place) -> bool:
+    path, stamp = file.where
+    return same_file(stamp, stamp_now(path)) if stamp else _has_its_size(file)
 
 
-def _has_its_size(place: Place) -> bool:
+def _has_its_size(file: Place) -> bool:
     try:
-        return os.stat(place.where[0]).st_size == place.size
+        return os.stat(file.where[0]).st_size == file.size
     except OSError:
         return False
 

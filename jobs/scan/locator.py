@@ -51,6 +51,10 @@ class Locator:
             return Path(value).absolute()
         return self._url(f"{self._root}/{text.removeprefix('./')}")
 
+    @property
+    def follows_links(self) -> bool:
+        return self._confined
+
     def describe(self) -> list[object]:
         """All that shapes what a cell points at."""
         here = os.getcwd() if self._tries_working_directory and not self._real_root else None

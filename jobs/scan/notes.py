@@ -1,7 +1,9 @@
 """What the scan of a split notes for later runs."""
 
+import zlib
 from collections.abc import Mapping
 from dataclasses import dataclass
+from typing import Any
 
 import msgpack
 
@@ -24,12 +26,15 @@ class Notes:
         joined = self.joined_hashes
         return [joined[start : start + HASH_BYTES] for start in range(0, len(joined), HASH_BYTES)]
 
+    def has_hashes_of(self, other: "Notes") -> bool:
+        return self.joined_hashes == other.joined_hashes and self.seeds == other.seeds
+
     def seen(self) -> dict[bytes, Seen]:
         """Each file and URL, by its `source_key`."""
         return unpacked_seen(self.files) | unpacked_seen(self.urls)
 
     def files_are_unchanged(self) -> bool:
-        records = msgpack.unpackb(self.files) if self.files else []
+        records = _records_in(self.files)
         return all(stamp and stamp == stamp_now(path) for path, *_, stamp in records)
 
     def to_bytes(self) -> bytes:
@@ -44,13 +49,15 @@ def packed_seen(seen: Mapping[bytes, Seen]) -> bytes:
     """Empty for none. Equal mappings give equal bytes."""
     if not seen:
         return b""
-    return bytes(msgpack.packb([(key, *seen[key]) for key in sorted(seen)]))
+    return zlib.compress(msgpack.packb([(key, *seen[key]) for key in sorted(seen)]), level=1)
 
 
 def unpacked_seen(packed: bytes) -> dict[bytes, Seen]:
-    if not packed:
-        return {}
-    return {key: Seen(*fields) for key, *fields in msgpack.unpackb(packed)}
+    return {key: Seen(*fields) for key, *fields in _records_in(packed)}
+
+
+def _records_in(packed: bytes) -> list[Any]:
+    return list(msgpack.unpackb(zlib.decompress(packed))) if packed else []
 
 
 def is_url_key(key: bytes) -> bool:

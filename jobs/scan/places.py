@@ -12,9 +12,9 @@ class Kind(enum.IntEnum):
     """With what a place of each kind has as its `where`."""
 
     FILE = 0  # its path and stamp
-    URL = 1  # the URL, and the folder and the host of the spool that may have it
+    URL = 1  # the URL, and the folder of the spool that may have it
     CELL = 2  # the number of its Parquet file, and its row there
-    HELD = 3  # the number of its split: the driver has the bytes
+    HELD = 3  # a file in the driver's scratch folder, and its offset there
     FRAMES = 4  # the places of a clip's frames
 
 

@@ -1,6 +1,7 @@
 """Gives each request its hash. Outputs are matched by it, so it must never change."""
 
 import json
+import threading
 from collections.abc import Iterable, Mapping
 from typing import Any, NamedTuple
 
@@ -8,7 +9,7 @@ from mmbatch.jobs.spec.answer_settings import settings_by_task
 from mmbatch.models.inputs.message import Message
 from mmbatch.pipeline.keys import canonical, hash_fields
 from mmbatch.pipeline.request import Answer, HashedItem, RequestHash
-from mmbatch.pipeline.scratch import scratch_database
+from mmbatch.pipeline.scratch import execute_for_rows, scratch_database
 
 
 class Hashes(NamedTuple):
@@ -41,7 +42,7 @@ class RequestHasher:
     """A hash covers the task's settings and the row's content, and never a name or a place.
 
     Repeats of a sampled row are numbered in the input's order, so that they get different samples
-    whichever other rows and tasks come and go.
+    whichever other rows and tasks come and go. Threads may share it.
     """
 
     def __init__(self, task_names: Iterable[str], answer_settings: dict[str, Any]) -> None:
@@ -51,6 +52,7 @@ class RequestHasher:
         ]
         if "pooled" in answer_settings:  # a row then makes one request
             del self._settings_hashes[1:]
+        self._lock = threading.Lock()
         self._repeats = scratch_database(
             "CREATE TABLE seen (row BLOB PRIMARY KEY, repeats INTEGER) WITHOUT ROWID"
         )
@@ -75,13 +77,17 @@ class RequestHasher:
 
     def count(self, hashes: Hashes) -> None:
         """Notes that those slots did come next."""
-        self._repeats.executemany("REPLACE INTO seen VALUES (?, ?)", hashes.repeats.items())
+        with self._lock:
+            execute_for_rows(self._repeats, "REPLACE INTO seen {rows}", [*hashes.repeats.items()])
 
     def close(self) -> None:
-        self._repeats.close()
+        with self._lock:
+            self._repeats.close()
 
     def _repeats_of(self, key: bytes) -> int:
-        found = self._repeats.execute("SELECT repeats FROM seen WHERE row = ?", (key,)).fetchone()
+        with self._lock:
+            query = "SELECT repeats FROM seen WHERE row = ?"
+            found = self._repeats.execute(query, (key,)).fetchone()
         return int(found[0]) if found else 0
 
 

@@ -4,7 +4,7 @@ from dataclasses import dataclass
 from functools import cached_property
 from importlib.metadata import version
 
-from mmbatch.jobs.scan.columns import Columns
+from mmbatch.jobs.scan.columns import TEXT, Columns
 from mmbatch.jobs.scan.locator import Locator
 from mmbatch.jobs.spec.input_settings import FetchSettings
 from mmbatch.jobs.spec.shard import Shard
@@ -21,11 +21,16 @@ class ScanSettings:
     fetch: FetchSettings
     limits: Limits
     shard: Shard
+    recheck: str = "changed"
     pooled: bool = False  # a row makes one request, of its media alone
 
     @property
     def slots_a_row(self) -> int:
         return 1 if self.pooled else len(self.tasks)
+
+    @property
+    def may_have_media(self) -> bool:
+        return any(kind != TEXT for kind in self.columns.kinds.values())
 
     @property
     def column_names(self) -> list[str]:

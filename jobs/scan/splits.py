@@ -9,7 +9,8 @@ from typing import NamedTuple
 import pyarrow as pa
 from blake3 import blake3
 
-from mmbatch.jobs.scan.stamps import same_file, settled_stamp_of_input
+from mmbatch.jobs.scan.stamps import same_file, stamp_now
+from mmbatch.jobs.sources.listing import InputFile
 from mmbatch.jobs.sources.parquet.row_file import RowFile
 from mmbatch.models.errors import JobError
 
@@ -29,6 +30,10 @@ class BatchSplit:
     def of(cls, batches: list[pa.RecordBatch]) -> "BatchSplit":
         return cls(list(map(_as_stream, batches)), sum(map(len, batches)))
 
+    @property
+    def size(self) -> int:
+        return sum(map(len, self.streams))
+
     def version(self) -> str:
         """Equal versions mean equal rows."""
         hasher = blake3()
@@ -45,6 +50,7 @@ class FileSplit:
     """Rows of a Parquet file, which are read where they lie."""
 
     file: RowFile
+    file_number: int  # in the input
     stamp: str | None  # of the file, as the driver saw it
     start: int  # in the file
     row_count: int
@@ -146,9 +152,22 @@ def _weight(batch: pa.RecordBatch) -> int:
 
 
 def _check_stamp(split: FileSplit) -> None:
-    stamp = settled_stamp_of_input(split.file.file)
-    if stamp != split.stamp and not same_file(stamp, split.stamp):
+    file = split.file.file
+    stamp = stamp_of_input(file)
+    is_copy = not file.filesystem and same_file(stamp, split.stamp)
+    if split.stamp and stamp != split.stamp and not is_copy:
         raise _changed(split)
+
+
+def stamp_of_input(file: InputFile) -> str | None:
+    if not file.filesystem:
+        return stamp_now(file.path)
+    from mmbatch.jobs.scan.fetch.object_stores import stamp_of
+
+    try:
+        return stamp_of(file.filesystem.info(file.path), hasattr(file.filesystem, "fo"))
+    except Exception:  # each filesystem has errors of its own, and reading will name the cause
+        return None
 
 
 def _changed(split: FileSplit) -> OutOfReach:

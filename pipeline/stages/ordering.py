@@ -1,104 +1,105 @@
-"""Orders all requests so that those which share media or a prefix are neighbours."""
+"""Orders the requests so that those which share media or a prefix are neighbours."""
 
-import os
 import threading
-from collections.abc import Callable, Iterator, Mapping
-from pathlib import Path
+from collections import Counter, deque
+from collections.abc import Iterable, Iterator, Sequence
+from typing import NamedTuple
 
+import msgpack
 from blake3 import blake3
 
-from mmbatch.pipeline.keys import Digest
-from mmbatch.pipeline.media.content import Content
-from mmbatch.pipeline.request import Item, Request
-from mmbatch.pipeline.scratch import Appender, scratch_database
+from mmbatch.models.inputs.message import Message
+from mmbatch.pipeline.request import HashedItem, Item, Request, RequestHash
+from mmbatch.pipeline.scratch import execute_for_rows, scratch_database
+from mmbatch.pipeline.stages.item_order import WINDOW_DIGITS, ItemOrder
 
 PARCEL_REQUESTS = 256
 PARCEL_BYTES = 64 << 20
-PIECE_BYTES = 256 << 20  # SQLite holds no value over 1 GB
-REMEMBERED_CONTENTS = 1_000_000
+READ_BYTES = 16 << 20
+HASH_BYTES = 32
+
+
+class Unhashed(NamedTuple):
+    """A request as the scan of a split gives it. Its hash may depend on earlier splits."""
+
+    key_before: bytes  # its sort key up to its first item
+    key_after: bytes
+    body: bytes
+    places: bytes  # where its contents lie, packed
+    size: int  # of those contents
+    marks: bytes  # of their digests, from `item_order.marks_of`
+    is_streamed: bool  # whether they are best read in the input's order
+    cells: tuple[int, ...]  # tells which of its items the row's other tasks have too
+
+
+class Whereabouts(NamedTuple):
+    split: int
+    places: bytes
+
+
+class _Queued(NamedTuple):
+    request: Request
+    items: list[Item]
+    size: int
 
 
 class RequestQueue:
-    """Filled in one pass over the input, sealed, then read in parcels by any number of threads.
+    """The scan fills it while any number of threads take parcels. It lies on disk.
 
-    Filling only appends to a file, which is then sorted, so memory does not grow with the input.
-    Bytes from cells are copied there; media files are read where they are.
+    Requests leave window by window. Within one, the queue sweeps through the sort keys and then
+    starts again, so that neighbours stay together although more keep coming.
     """
 
     def __init__(self) -> None:
         self._lock = threading.Lock()
         self._database = scratch_database(
-            """
-            CREATE TABLE requests (sort_key BLOB, record BLOB);
-            CREATE TABLE contents (
-                digest BLOB, start INTEGER, size INTEGER, path BLOB, changed INTEGER, piece BLOB
-            )
-            """
+            "CREATE TABLE requests (key BLOB PRIMARY KEY, record BLOB) WITHOUT ROWID"
         )
-        self._requests = Appender(self._database, "requests")
-        self._contents = Appender(self._database, "contents")
-        self._copied: set[bytes] = set()  # forgetting one costs only a second copy
-        self._sorted: Iterator[Request] = iter(())
-        self._next: Request | None = None
-        self.content_count = 0
+        self._order = ItemOrder()
+        self._on_disk = 0
+        self._largest_record = 1
+        self._last_key = b""
+        self._next: deque[_Queued] = deque()
+        self._unanswered: dict[RequestHash, Whereabouts] = {}  # of those that have left the disk
+        self._open_splits: Counter[int] = Counter()
+        self.added = 0
 
     @property
     def has_more(self) -> bool:
-        return self._next is not None
+        with self._lock:
+            return bool(self._next or self._on_disk)
+
+    @property
+    def content_count(self) -> int:
+        """The distinct contents of all requests so far."""
+        return self._order.count
 
     @property
     def next_items(self) -> list[Item]:
         """Those of the next request, which stays in the queue."""
-        return self._next.distinct_items() if self._next else []
-
-    def add(
-        self, request: Request, contents: Mapping[Digest, Content | Callable[[], bytes]]
-    ) -> None:
-        """A function stands for a download, and is called only if the queue lacks that item."""
-        record = request.to_bytes()
-        self._requests.add((sort_key(request) + request.hash, record), len(record))
-        for digest, content in contents.items():
-            if digest in self._copied:
-                continue
-            if len(self._copied) >= REMEMBERED_CONTENTS:
-                self._copied.clear()
-            if isinstance(content, Path):
-                self._add_file(digest, content)
-            else:
-                self._add_bytes(digest, content() if callable(content) else content)
-
-    def seal(self) -> None:
-        self._requests.flush()
-        self._contents.flush()
-        self._copied.clear()
-        self._database.execute(
-            "CREATE INDEX by_digest ON contents (digest, start, size, path, changed)"
-        )
-        query = "SELECT count(DISTINCT digest) FROM contents"
-        (self.content_count,) = self._database.execute(query).fetchone()
-        self._sorted = self._distinct_in_order()
-        self._next = next(self._sorted, None)
-
-    def content(self, digest: Digest) -> Content:
-        """Of several files with these bytes, the first that is still as the scan found it."""
         with self._lock:
-            query = """
-                SELECT piece FROM contents WHERE digest = ? AND path IS NULL
-                GROUP BY start ORDER BY start
-            """
-            if pieces := self._database.execute(query, (digest,)).fetchall():
-                return b"".join(piece for (piece,) in pieces)
-            query = "SELECT path, size, changed FROM contents WHERE digest = ?"
-            files = self._database.execute(query, (digest,))
-            fallback = None
-            for path, size, changed in files:
-                status = _status_of(path)
-                if status == (size, changed):
-                    return Path(os.fsdecode(path))
-                if fallback is None or status[0] == size:  # it may only have been touched
-                    fallback = Path(os.fsdecode(path))
-            assert fallback
-            return fallback
+            return self._next[0].items if self._read_ahead() else []
+
+    def add(self, split: int, requests: Sequence[tuple[RequestHash, bytes, Unhashed]]) -> None:
+        """Each comes with its hash and its seed, and only once in a run."""
+        with self._lock:
+            spots = self._order.spots_of([unhashed for _, _, unhashed in requests])
+            rows = []
+            for (request_hash, seed, one), spot in zip(requests, spots, strict=True):
+                window, rank = spot[:WINDOW_DIGITS], spot[WINDOW_DIGITS:]
+                key = window + one.key_before + rank + one.key_after + request_hash
+                record = msgpack.packb((key, rank, seed, one.body, one.size, split, one.places))
+                self._largest_record = max(self._largest_record, len(record))
+                rows.append((key, record))
+            execute_for_rows(self._database, "INSERT INTO requests {rows}", rows)
+            self._on_disk += len(rows)
+            self._open_splits[split] += len(rows)
+            self.added += len(rows)
+
+    def add_repeats(self, requests: Sequence[Unhashed]) -> None:
+        """Requests that were added before. Their files may be other copies of the contents."""
+        with self._lock:
+            self._order.add_copies(requests)
 
     def next_parcel(self, most_items: int, enough_requests: int = PARCEL_REQUESTS) -> list[Request]:
         """The next requests in order. A parcel ends where a new item begins, if it can."""
@@ -106,61 +107,102 @@ class RequestQueue:
             parcel: list[Request] = []
             items: set[Item] = set()
             size = 0
-            while self._next and len(parcel) < PARCEL_REQUESTS:
-                new = set(self._next.distinct_items()) - items
-                size += sum(self._size(item.digest) for item in new)
-                if parcel and new and (len(items) >= most_items or size > PARCEL_BYTES):
+            while len(parcel) < PARCEL_REQUESTS and (self._next or self._read_ahead()):
+                first = self._next[0]
+                is_new = not items.issuperset(first.items)
+                if is_new:
+                    size += first.size
+                if parcel and is_new and (len(items) >= most_items or size > PARCEL_BYTES):
                     break
-                if len(parcel) >= enough_requests and (new or not items):
+                if len(parcel) >= enough_requests and (is_new or not items):
                     break
-                parcel.append(self._next)
-                items |= new
-                self._next = next(self._sorted, None)
+                parcel.append(self._next.popleft().request)
+                items.update(first.items)
             return parcel
+
+    def sample_next(self, count: int) -> list[RequestHash]:
+        """Lets about this many requests from all over the queue come first."""
+        with self._lock:
+            share = count / max(self._on_disk + len(self._next), count + 1)
+            bound = int(share * 2**32).to_bytes(4)
+            self._take(f"substr(key, -{HASH_BYTES}) < ?", bound, most=2 * count)
+            chosen = [queued for queued in self._next if queued.request.hash < bound]
+            others = [queued for queued in self._next if queued.request.hash >= bound]
+            self._next = deque(chosen + others)
+            return [queued.request.hash for queued in chosen]
+
+    def whereabouts(self, request: RequestHash) -> Whereabouts:
+        """Of a request that has been taken, and is not yet done."""
+        return self._unanswered[request]
+
+    def copies(self, item: Item) -> list[bytes]:
+        """The packed places of other rows whose files have this item's content."""
+        with self._lock:
+            return self._order.copies(item.digest)
+
+    def done(self, requests: Iterable[RequestHash]) -> list[int]:
+        """Returns the splits whose contents are no longer needed."""
+        with self._lock:
+            splits = Counter(self._unanswered.pop(request).split for request in requests)
+            self._open_splits.subtract(splits)
+            finished = [split for split in splits if not self._open_splits[split]]
+            for split in finished:
+                del self._open_splits[split]
+            return finished
 
     def close(self) -> None:
         with self._lock:
             self._database.close()
+            self._order.close()
 
-    def _add_file(self, digest: Digest, file: Path) -> None:
-        """Every copy is noted, since the first may be deleted during the run."""
-        path = bytes(file)
-        if digest + path not in self._copied:
-            self._copied.add(digest + path)
-            size, changed = _status_of(path)
-            self._contents.add((digest, 0, size, path, changed, None))
+    def _read_ahead(self) -> bool:
+        while not self._next and self._on_disk:
+            (lowest,) = self._database.execute("SELECT min(key) FROM requests").fetchone()
+            window = lowest[:WINDOW_DIGITS]
+            start = self._last_key if self._last_key.startswith(window) else b""
+            end = (int.from_bytes(window) + 1).to_bytes(WINDOW_DIGITS)
+            self._last_key, rank = self._take("key > ? AND key < ?", start, end)
+            self._order.note_taken(rank)
+        return bool(self._next)
 
-    def _add_bytes(self, digest: Digest, content: bytes) -> None:
-        self._copied.add(digest)
-        for start in range(0, len(content) or 1, PIECE_BYTES):
-            piece = content[start : start + PIECE_BYTES]
-            self._contents.add((digest, start, len(content), None, None, piece), len(piece))
-
-    def _size(self, digest: Digest) -> int:
-        query = "SELECT size FROM contents WHERE digest = ?"
-        return int(self._database.execute(query, (digest,)).fetchone()[0])
-
-    def _distinct_in_order(self) -> Iterator[Request]:
-        previous = None
-        for key, record in self._database.execute("SELECT * FROM requests ORDER BY sort_key"):
-            if key != previous:
-                yield Request.from_bytes(record)
-            previous = key
-
-
-def _status_of(path: bytes) -> tuple[int, int]:
-    """A file's size and time of change. Zeros if it has gone."""
-    try:
-        status = os.stat(path)
-    except OSError:
-        return 0, 0
-    return status.st_size, status.st_mtime_ns
+    def _take(
+        self, condition: str, *values: bytes, most: int = PARCEL_REQUESTS
+    ) -> tuple[bytes, bytes]:
+        """Moves the first of these requests to `_next`. Returns their highest key and rank."""
+        most = min(most, max(1, READ_BYTES // self._largest_record))
+        # As one value: after each row of a result, this thread would wait for all others.
+        query = f"""
+            SELECT CAST(group_concat(record, '') AS BLOB)
+            FROM (SELECT record FROM requests WHERE {condition} ORDER BY key LIMIT {most})
+        """
+        (joined,) = self._database.execute(query, values).fetchone()
+        key = highest_rank = b""
+        for key, rank, seed, body, size, split, places in sorted(_records_in(joined or b"")):
+            request = Request.from_body(key[-HASH_BYTES:], seed, body)
+            self._next.append(_Queued(request, request.distinct_items(), size))
+            self._unanswered[request.hash] = Whereabouts(split, places)
+            self._on_disk -= 1
+            highest_rank = max(highest_rank, rank)
+        deletion = f"DELETE FROM requests WHERE key <= ? AND {condition}"
+        self._database.execute(deletion, (key, *values))
+        return key, highest_rank
 
 
-def sort_key(request: Request) -> bytes:
-    """Short hashes of the prompt's pieces in order. A poor key costs speed, never correctness."""
-    key = bytearray()
-    for message in request.messages:
+def _records_in(joined: bytes) -> Iterator[tuple[RequestHash, bytes, bytes, bytes, int, int, bytes]]:
+    unpacker = msgpack.Unpacker(use_list=False, max_buffer_size=len(joined))
+    unpacker.feed(joined)
+    return iter(unpacker)
+
+
+def sort_key(messages: list[Message[HashedItem]]) -> tuple[bytes, bytes]:
+    """Short hashes of the prompt's pieces: those before its first item, and those after it.
+
+    A poor key costs speed, never correctness.
+    """
+    before = bytearray()
+    after = bytearray()
+    key = before
+    for message in messages:
         for part in message.parts:
             if isinstance(part, str):
                 # Ever longer starts of the text, so that texts which begin alike sort together.
@@ -169,6 +211,8 @@ def sort_key(request: Request) -> bytes:
                     key += blake3(text[:length]).digest(2)
                     length *= 2
                 key += blake3(text).digest(4)
+            elif key is before:
+                key = after
             else:
                 key += part.item.digest[:8]
-    return bytes(key)
+    return bytes(before), bytes(after)

@@ -1,0 +1,118 @@
+"""What a process keeps to read a run's input and media, and the calls that workers take for it."""
+
+import pickle
+from dataclasses import dataclass, replace
+from pathlib import Path
+from typing import NamedTuple
+
+from mmbatch.jobs.cluster.run_state import kept_for_run
+from mmbatch.jobs.scan.contents import ContentReader, Files, places_of
+from mmbatch.jobs.scan.digests import MediaReader
+from mmbatch.jobs.scan.settings import ScanSettings
+from mmbatch.jobs.scan.split_scanner import SplitScanner
+from mmbatch.jobs.scan.spool_folders import SpoolFolders
+from mmbatch.jobs.scan.tasks import ScannedSplit, ScanTask, Unknown
+from mmbatch.models.errors import RowError
+from mmbatch.pipeline.media.content import Content
+from mmbatch.pipeline.protocol import Parcel, Prepared, Preparer
+from mmbatch.pipeline.request import Item, distinct_items
+
+
+class Readers:
+    def __init__(self, settings: ScanSettings, *, has_spools: bool = True) -> None:
+        self.settings = settings
+        self._media = MediaReader(settings.fetch, settings.limits)
+        self._spools = SpoolFolders() if has_spools else None
+        self._scanner = SplitScanner(settings, self._media)
+        self.contents = ContentReader(settings, self._media)
+
+    @property
+    def spools(self) -> SpoolFolders:
+        assert self._spools
+        return self._spools
+
+    def scan(self, task: ScanTask) -> ScannedSplit | Unknown:
+        """A local worker uses the driver's scratch folder, since it is killed at the end."""
+        folder = self.spools.folder_of(task.number) if task.is_remote else task.held_file.parent
+        return self._scanner.scan(task, folder)
+
+    def stop(self) -> None:
+        """Threads that read or wait raise CancelledError."""
+        self._media.close()
+
+    def close(self) -> None:
+        self.stop()
+        if self._spools:
+            self._spools.close()
+
+
+@dataclass(frozen=True)
+class RunOnWorker:
+    """Goes with each call. Only a run's first call on a worker unpacks the settings."""
+
+    run_id: str
+    pickled_settings: bytes
+    is_remote: bool
+
+    def readers(self) -> Readers:
+        return kept_for_run(self.run_id, self._make_readers)
+
+    def _make_readers(self) -> Readers:
+        return Readers(pickle.loads(self.pickled_settings), has_spools=self.is_remote)
+
+
+class Directions(NamedTuple):
+    """To the contents that a parcel lacks."""
+
+    run: RunOnWorker
+    places: list[bytes]
+    files: Files
+
+
+def scan_split(run: RunOnWorker, task: ScanTask) -> ScannedSplit | Unknown:
+    return run.readers().scan(task)
+
+
+def remove_spool(run: RunOnWorker, split_number: int) -> None:
+    run.readers().spools.remove(split_number)
+
+
+def prepare(preparer: Preparer, parcel: Parcel, directions: Directions | None) -> Prepared:
+    """Requests with an item that this worker can't read are deferred, for the driver to help."""
+    out_of_reach = []
+    contents = dict(parcel.contents)
+    if directions:
+        at_hand = parcel.layouts.keys() | contents.keys()
+        wanted = [item for item in distinct_items(parcel.requests) if item not in at_hand]
+        places = places_of((item.digest for item in wanted), directions.places)
+        found = directions.run.readers().contents.read(places, directions.files)
+        for item in wanted:
+            content = found.get(item.digest)
+            if content is None or isinstance(content, RowError):
+                out_of_reach.append(item)
+            else:
+                contents[item] = content
+
+    unread = set(out_of_reach)
+    requests = []
+    deferred = []
+    for request in parcel.requests:
+        if unread and not unread.isdisjoint(request.distinct_items()):
+            deferred.append(request.hash)
+        else:
+            requests.append(request)
+    prepared = preparer.prepare(replace(parcel, requests=requests, contents=contents))
+    prepared.deferred += deferred
+    prepared.out_of_reach = out_of_reach
+    prepared.bytes_read = _size_of(prepared.decoded, contents)
+    return prepared
+
+
+def _size_of(items: list[Item], contents: dict[Item, Content]) -> int:
+    size = 0
+    for content in {item.digest: contents[item] for item in items}.values():
+        if not isinstance(content, Path):
+            size += len(content)
+        elif content.exists():
+            size += content.stat().st_size
+    return size

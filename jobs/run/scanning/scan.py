@@ -1,0 +1,195 @@
+"""Has many splits scanned at once, and gives them out in the input's order."""
+
+import itertools
+import logging
+import threading
+from collections import deque
+from collections.abc import Callable, Iterable, Iterator
+from concurrent.futures import CancelledError, Future, ThreadPoolExecutor, wait
+from dataclasses import dataclass, replace
+
+from mmbatch.jobs.cluster.workers import Worker
+from mmbatch.jobs.output.ledger import Ledger
+from mmbatch.jobs.run.scanning.cutter import Cut
+from mmbatch.jobs.run.scanning.open_splits import OpenSplit, OpenSplits
+from mmbatch.jobs.run.scanning.readers import Readers
+from mmbatch.jobs.run.scanning.record import Record
+from mmbatch.jobs.run.scanning.scanners import Scanners
+from mmbatch.jobs.run.scanning.sizes import SplitSizes
+from mmbatch.jobs.scan.notes import Notes
+from mmbatch.jobs.scan.prompts import MOST_WARNINGS
+from mmbatch.jobs.scan.request_hashes import Hashes, RequestHasher
+from mmbatch.jobs.scan.splits import FileSplit
+from mmbatch.jobs.scan.tasks import ScannedSplit, ScanTask
+
+FEWEST_AT_ONCE = 8  # so that one slow host doesn't leave the other connections idle
+MOST_AT_ONCE = 128
+logger = logging.getLogger("mmbatch")
+
+
+@dataclass
+class SplitInScan:
+    """Once it is given out, each lacking slot has a request."""
+
+    number: int
+    cut: Cut
+    worker: Worker | None = None  # that scanned it last
+    passes: int = 0
+    recorded: Notes | None = None
+    scanned: ScannedSplit | None = None
+    hashes: Hashes | None = None
+    lacking: list[int] | None = None  # the slots that earlier runs have no answer for
+
+
+class Scan:
+    def __init__(
+        self,
+        readers: Readers,
+        scanners: Scanners,
+        record: Record,
+        hasher: RequestHasher,
+        ledger: Ledger,
+        sizes: SplitSizes,
+        splits: OpenSplits,
+    ) -> None:
+        self._settings = readers.settings
+        self._spools = readers.spools
+        self._scanners = scanners
+        self._record = record
+        self._hasher = hasher
+        self._ledger = ledger
+        self._sizes = sizes
+        self._splits = splits
+        self._numbers = itertools.count()
+        self._warnings: set[str] = set()
+        self._stopped = threading.Event()
+
+    def splits(self, cuts: Iterable[Cut], when_full: Callable[[], None]) -> Iterator[SplitInScan]:
+        """`when_full` is called while the scan waits for earlier splits to leave the scratch folder.
+
+        Each split that is given out must be finished in `OpenSplits`, sooner or later.
+        """
+        remaining = iter(cuts)
+        has_more = True
+        pending: deque[Future[SplitInScan]] = deque()
+        pool = ThreadPoolExecutor(MOST_AT_ONCE, "mmbatch-scan")
+        try:
+            while has_more or pending:
+                if self._stopped.is_set():
+                    raise CancelledError
+                self.clear_finished()
+                at_once = min(max(FEWEST_AT_ONCE, 2 * len(self._scanners.workers)), MOST_AT_ONCE)
+                room = self._splits.scratch_size // (2 * at_once)
+                is_ready = pending and pending[0].done()
+                if has_more and len(pending) < at_once and self._splits.has_room(room):
+                    self._sizes.fit_into(room)
+                    cut = None if is_ready else next(remaining, None)
+                    if cut:
+                        before = pending[-1] if pending and cut.follows else None
+                        pending.append(pool.submit(self._scan, self._open(cut, room), before))
+                        continue
+                    has_more = bool(is_ready)
+                if pending:
+                    yield self._complete(pending.popleft().result())
+                elif has_more:
+                    when_full()
+        finally:
+            pool.shutdown(wait=False, cancel_futures=True)
+
+    def clear_finished(self) -> None:
+        for number, split in self._splits.take_finished().items():
+            if split.room:
+                self._scanners.remove_spool(number, split.spooling_workers)
+
+    def stop(self) -> None:
+        self._stopped.set()
+        self._scanners.stop()
+
+    def _open(self, cut: Cut, room: int) -> SplitInScan:
+        number = next(self._numbers)
+        file = None
+        if isinstance(cut.split, FileSplit):
+            file = replace(cut.split, start=0)
+        self._splits.open(number, OpenSplit(room, file))
+        return SplitInScan(number, cut, recorded=self._record.notes_of(cut.span))
+
+    def _scan(self, split: SplitInScan, before: Future[SplitInScan] | None) -> SplitInScan:
+        """In a thread of the pool. It can only guess which repeats of a sampled row lack answers."""
+        if before:
+            wait([before])
+            split.worker = before.result().worker
+        notes = split.recorded
+        recheck = self._settings.recheck
+        if notes:
+            split.scanned = ScannedSplit(notes)
+            self._find_lacking(split)
+        has_sources = notes and (notes.files or notes.urls)
+        if not notes or recheck == "all" or (has_sources and recheck == "changed"):
+            self._scan_once(split, checks_notes=True)
+        self._scan_lacking(split)
+        return split
+
+    def _complete(self, split: SplitInScan) -> SplitInScan:
+        assert split.scanned
+        if split.scanned.notes.seeds:
+            self._find_lacking(split)
+            self._scan_lacking(split)
+        scanned = split.scanned
+        assert split.hashes
+        self._hasher.count(split.hashes)
+        self._sizes.learn(scanned)
+        used = scanned.spooled_bytes
+        for file, content in scanned.held.items() if split.lacking else ():
+            file.parent.mkdir(exist_ok=True)
+            file.write_bytes(content)
+            used += len(content)
+        self._splits.resize(split.number, used)
+        for warning in scanned.warnings:
+            if warning not in self._warnings and len(self._warnings) < MOST_WARNINGS:
+                self._warnings.add(warning)
+                logger.warning("%s", warning)
+        return split
+
+    def _scan_lacking(self, split: SplitInScan) -> None:
+        """A row may turn out to have changed, and that numbers its later repeats anew."""
+        while self._wanted(split):
+            self._scan_once(split, checks_notes=False)
+
+    def _scan_once(self, split: SplitInScan, *, checks_notes: bool) -> None:
+        earlier = split.scanned
+        open_split = self._splits[split.number]
+        task = ScanTask(
+            split.number,
+            split.cut.split,
+            held_file=self._spools.folder_of(split.number) / f"cells-{split.passes}",
+            room=open_split.room - (earlier.spooled_bytes if earlier else 0),
+            notes=earlier.notes if earlier else None,
+            wanted=self._wanted(split),
+            checks_notes=checks_notes,
+        )
+        scanned, split.worker = self._scanners.scan(task, split.worker)
+        split.passes += 1
+        if split.worker and scanned.spooled_bytes:
+            open_split.spooling_workers.add(split.worker)
+        if earlier:
+            earlier.add(scanned)
+        else:
+            split.scanned = scanned
+        if not task.notes or not scanned.notes.has_hashes_of(task.notes):
+            self._find_lacking(split)
+
+    def _find_lacking(self, split: SplitInScan) -> None:
+        assert split.scanned
+        notes = split.scanned.notes
+        split.hashes = self._hasher.hashes(notes.row_hashes, notes.seeds)
+        split.lacking = self._ledger.lacking(split.hashes.requests, split.hashes.row_hashes)
+
+    def _wanted(self, split: SplitInScan) -> list[int]:
+        """The offsets of the rows with a slot that needs its request or its failure."""
+        scanned = split.scanned
+        if not scanned:
+            return []
+        positions = {*(split.lacking or ()), *scanned.notes.failed}
+        positions = positions - scanned.requests.keys() - scanned.failures.keys()
+        slots_a_row = self._settings.slots_a_row
+        return sorted({scanned.notes.offsets[position // slots_a_row] for position in positions})

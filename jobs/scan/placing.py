@@ -1,0 +1,104 @@
+"""Makes a request of each slot of a split, with the places of its contents."""
+
+import os
+from collections.abc import Container
+from pathlib import Path
+from typing import Any
+
+from mmbatch.jobs.scan.clips import Clip
+from mmbatch.jobs.scan.digests import ItemDigests, source_key
+from mmbatch.jobs.scan.notes import Notes
+from mmbatch.jobs.scan.places import Kind, Place, packed_places
+from mmbatch.jobs.scan.slots import Slot
+from mmbatch.jobs.scan.splits import FileSplit
+from mmbatch.jobs.scan.spool import Spool
+from mmbatch.jobs.scan.tasks import ScannedSplit, ScanTask
+from mmbatch.models.inputs.message import items_of
+from mmbatch.pipeline.keys import Digest
+from mmbatch.pipeline.request import Answer, packed_body
+from mmbatch.pipeline.stages.item_order import marks_of
+from mmbatch.pipeline.stages.ordering import Unhashed, sort_key
+
+
+class Placer:
+    def __init__(
+        self, task: ScanTask, digests: ItemDigests, spool: Spool, assumed: Container[bytes]
+    ) -> None:
+        """A slot with an `assumed` file or URL gets no request, since nobody has looked at that."""
+        self._task = task
+        self._digests = digests
+        self._spool = spool
+        self._assumed = assumed
+        self._requests: dict[int, Unhashed] = {}
+        self._failures: dict[int, Answer] = {}
+        self._unchecked: set[int] = set()
+        self._modalities: set[str] = set()
+        self._held = bytearray()
+        self._held_at: dict[Digest, int] = {}
+        self._streamed_bytes = 0
+        self._keys: list[bytes] = []  # of the files and URLs of the slot at hand
+
+    def add(self, slot: Slot, task: int, offset: int, position: int) -> None:
+        if slot.failure:
+            self._failures[position] = slot.failure
+            return
+        self._keys = []
+        places = []
+        for digest, (value, content) in slot.origins.items():
+            if isinstance(value, Clip) and len(value.values) == 1:
+                value = value.values[0]
+            places.append(self._place_of(value, digest, content, offset))
+        if not self._digests.unchecked.isdisjoint(self._keys):
+            self._unchecked.add(position)
+        if any(key in self._assumed for key in self._keys):
+            return
+        media = items_of(slot.messages)
+        self._modalities.update(part.item.modality for part in media)
+        self._requests[position] = Unhashed(
+            *sort_key(slot.messages),
+            body=packed_body(slot.messages, task, slot.options),
+            places=packed_places(places),
+            size=sum(place.size for place in places),
+            marks=marks_of(slot.origins),
+            is_streamed=any(place.kind != Kind.FILE for place in places),
+            cells=tuple(map(hash, media)),
+        )
+
+    def scanned(self, notes: Notes) -> ScannedSplit:
+        return ScannedSplit(
+            notes,
+            self._requests,
+            self._failures,
+            self._unchecked,
+            {self._task.held_file: bytes(self._held)} if self._held else {},
+            self._modalities,
+            streamed_bytes=self._streamed_bytes,
+            bytes_read=self._digests.bytes_read,
+            spooled_bytes=self._spool.size,
+        )
+
+    def _place_of(self, value: Any, digest: Digest, content: Any, offset: int) -> Place:
+        if isinstance(value, Path | str):
+            return self._place_of_source(value)
+        if isinstance(value, Clip) and not any(isinstance(frame, bytes) for frame in value.values):
+            frames = list(map(self._place_of_source, value.values))
+            return Place(digest, len(content), Kind.FRAMES, frames)
+        split = self._task.split
+        if isinstance(split, FileSplit):
+            self._streamed_bytes += len(content)
+            return Place(digest, len(content), Kind.CELL, (split.file_number, split.start + offset))
+        if digest not in self._held_at:
+            self._held_at[digest] = len(self._held)
+            self._held += content
+            self._streamed_bytes += len(content)
+        where = (os.fsencode(self._task.held_file), self._held_at[digest])
+        return Place(digest, len(content), Kind.HELD, where)
+
+    def _place_of_source(self, source: Path | str) -> Place:
+        key = source_key(source)
+        self._keys.append(key)
+        seen = self._digests.seen[key]
+        if isinstance(source, Path):
+            return Place(seen.digest, seen.size, Kind.FILE, (key, seen.stamp))
+        self._streamed_bytes += seen.size
+        return Place(seen.digest, seen.size, Kind.URL, (source, os.fsencode(self._spool.folder)))
