@@ -8,6 +8,7 @@ import weakref
 from collections import Counter
 from collections.abc import Callable
 from concurrent.futures import CancelledError
+from functools import partial
 from typing import Any, Generic
 
 from distributed import Client, Future, KilledWorker
@@ -15,11 +16,21 @@ from distributed.client import AllExit
 from distributed.comm.core import CommClosedError
 
 from mmbatch.jobs.cluster.calls import ready
-from mmbatch.jobs.cluster.on_worker import CannotStart, Place, call_stage
-from mmbatch.jobs.cluster.workers import DECODE, MODEL, Pending, Result, Role, Worker, WorkerLost
+from mmbatch.jobs.cluster.on_worker import CannotStart, Packed, Place, call_beside, call_packed
+from mmbatch.jobs.cluster.workers import (
+    DECODE,
+    MODEL,
+    Pending,
+    Result,
+    Role,
+    Worker,
+    WorkerLost,
+    host_of,
+)
 from mmbatch.models.errors import RunError
 from mmbatch.pipeline.protocol import Setup
 
+HOST_BONUS = 1.5  # in open calls, for a decode worker on the host that has the contents
 logger = logging.getLogger("mmbatch")
 
 
@@ -51,6 +62,7 @@ class DaskCluster:
         self._call_numbers = itertools.count()
         self._decode_calls: weakref.WeakSet[DaskCall[Any]] = weakref.WeakSet()
         self._first_calls: dict[Worker, Future[None]] = {}  # of decode workers
+        self._chosen: Counter[Worker] = Counter()  # when each decode worker last was
         self._lock = threading.Lock()
         self._interrupted = threading.Event()
 
@@ -65,22 +77,46 @@ class DaskCluster:
         *args: Any,
         **kwargs: Any,
     ) -> Pending[Result]:
-        if worker:
-            return DaskCall(self, worker, self._send(setup, worker, function, *args, **kwargs))
+        worker = worker or self.choose_decoder(setup, None)
+        call = DaskCall(self, worker, self._send(setup, worker, function, args, kwargs))
+        if worker.role == DECODE:
+            with self._lock:
+                self._decode_calls.add(call)
+        return call
+
+    def choose_decoder(self, setup: Setup, host: str | None) -> Worker:
         candidates = self._wait_for_decode_workers()
         with self._lock:
             candidates = self._started(setup, candidates) or candidates
             load = Counter(call.worker for call in self._decode_calls if not call.future.done())
-            worker = min(candidates, key=lambda candidate: load[candidate])
-            call = DaskCall(self, worker, self._send(setup, worker, function, *args, **kwargs))
-            self._decode_calls.add(call)
-        return call
+            # Among equals, the one that was chosen last may not have its call yet.
+            worker = min(
+                candidates,
+                key=lambda one: (load[one] - HOST_BONUS * (one.host == host), self._chosen[one]),
+            )
+            self._chosen[worker] = next(self._call_numbers)
+            return worker
+
+    def submit_beside(
+        self, worker: Worker, function: Callable[..., Result], *args: Any, **kwargs: Any
+    ) -> Pending[Result]:
+        number = next(self._call_numbers)
+        future = self._client.submit(
+            call_beside,
+            Packed(partial(function, *args, **kwargs)),
+            key=(f"{function.__name__}-{self._client.id}", number),
+            priority=-number,
+            workers=[worker.address],
+        )
+        return DaskCall(self, worker, future)
 
     def submit_after(
         self, setup: Setup, worker: Worker, function: Callable[..., Result], earlier: Pending[Any]
     ) -> Pending[Result]:
         assert isinstance(earlier, DaskCall)
-        return DaskCall(self, worker, self._send(setup, worker, function, earlier.future), earlier)
+        return DaskCall(
+            self, worker, self._send(setup, worker, function, (), {}, earlier.future), earlier
+        )
 
     def poll(self) -> None:
         listed = self._client.scheduler_info(n_workers=-1).get("workers", {})
@@ -120,14 +156,15 @@ class DaskCluster:
         setup: Setup,
         worker: Worker,
         function: Callable[..., Result],
-        *args: Any,
-        **kwargs: Any,
+        args: tuple[Any, ...],
+        kwargs: dict[str, Any],
+        *earlier: "Future[Any]",
     ) -> "Future[Result]":
         number = next(self._call_numbers)
         future: Future[Result] = self._client.submit(
-            call_stage,
-            *(setup, worker, self._place(setup, worker), function, *args),
-            **kwargs,
+            call_packed,
+            Packed((setup, worker, self._place(setup, worker), function, args, kwargs)),
+            *earlier,
             key=(f"{function.__name__}-{setup.run_id}", number),  # one Dask group for each function
             priority=-number,
             workers=[worker.address],
@@ -141,7 +178,7 @@ class DaskCluster:
     def _started(self, setup: Setup, workers: list[Worker]) -> list[Worker]:
         """Those that have built their stage. A parcel at a new one would hold up all behind it."""
         self._first_calls = {
-            worker: self._first_calls.get(worker) or self._send(setup, worker, ready)
+            worker: self._first_calls.get(worker) or self._send(setup, worker, ready, (), {})
             for worker in workers
         }
         return [worker for worker in workers if self._first_calls[worker].done()]
@@ -217,7 +254,3 @@ class DaskCall(Generic[Result]):
         if self._earlier and self._earlier.future.status == "error":
             return self._earlier.worker
         return self.worker
-
-
-def host_of(address: str) -> str:
-    return address.rpartition(":")[0]

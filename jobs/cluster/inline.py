@@ -48,6 +48,14 @@ class InlineCluster:
     ) -> Pending[Result]:
         return self.submit(setup, worker, function, earlier.result())
 
+    def choose_decoder(self, setup: Setup, host: str | None) -> Worker:
+        return self.workers(DECODE)[0]
+
+    def submit_beside(
+        self, worker: Worker, function: Callable[..., Result], *args: Any, **kwargs: Any
+    ) -> Pending[Result]:
+        return _Done(worker, function(*args, **kwargs))
+
     def poll(self) -> None:
         """Nobody comes or goes."""
 

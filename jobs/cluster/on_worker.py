@@ -7,6 +7,10 @@ import threading
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
+import cloudpickle
+from distributed import secede
+
+from mmbatch.jobs.cluster.run_state import drop_state
 from mmbatch.jobs.cluster.threads import (
     chosen_threads,
     openmp_binds_threads,
@@ -54,6 +58,27 @@ _pinned_to: frozenset[int] | None = None
 _starting = threading.Lock()  # a worker in both roles must not import transformers in two threads
 
 
+class Packed:
+    """Dask would search every list among a call's arguments, and copy them in its scheduler."""
+
+    def __init__(self, value: Any) -> None:
+        self._pickled = cloudpickle.dumps(value)
+
+    def unpacked(self) -> Any:
+        return cloudpickle.loads(self._pickled)
+
+
+def call_packed(packed: Packed, *earlier: Any) -> Any:
+    """`earlier` are results of other calls."""
+    setup, worker, place, function, args, kwargs = packed.unpacked()
+    return call_stage(setup, worker, place, function, *args, *earlier, **kwargs)
+
+
+def call_beside(packed: Packed) -> Any:
+    secede()  # the worker's thread goes on to its next call
+    return packed.unpacked()()
+
+
 def call_stage(
     setup: Setup,
     worker: Worker,
@@ -74,6 +99,7 @@ def call_stage(
 
 
 def end_run(run_id: str, role: Role) -> None:
+    drop_state(run_id)
     if _serves(run_id, role):
         _end_stage(role)
 
@@ -99,6 +125,7 @@ def _end_stage(role: Role) -> None:
     if role not in _serving:
         return
     _ended_runs.add((_serving[role].run_id, role))
+    drop_state(_serving[role].run_id)
     _serving.pop(role).stage.close()
     if role == MODEL and _pinned_to:  # the worker goes on to other work
         _pin(cpus_of(own_topology().cores))

@@ -8,11 +8,11 @@ from importlib.metadata import version
 import dask
 from distributed import Client, Future, KilledWorker, fire_and_forget
 
-from mmbatch.jobs.cluster.client import DaskCluster, hide_closed_connections, host_of
+from mmbatch.jobs.cluster.client import DaskCluster, hide_closed_connections
 from mmbatch.jobs.cluster.gpus import assign_gpus
 from mmbatch.jobs.cluster.on_worker import CannotStart, Place, end_run, gpus_here, own_topology
 from mmbatch.jobs.cluster.supervisor import CLIENT_SETTINGS
-from mmbatch.jobs.cluster.workers import MODEL, Worker
+from mmbatch.jobs.cluster.workers import MODEL, Worker, host_of
 from mmbatch.jobs.spec.locations import without_secrets
 from mmbatch.models.errors import JobError, cause_of
 from mmbatch.pipeline.host.topology import Topology

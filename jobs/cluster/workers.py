@@ -30,6 +30,10 @@ class Worker(NamedTuple):
     number: int = 0  # among its host's workers in this role
     gpu: int = 0  # a replica's, among those that its process sees
 
+    @property
+    def host(self) -> str:
+        return host_of(self.address)
+
 
 class WorkerLost(Exception):
     """A call will never return, because a worker that it needs is gone."""
@@ -82,6 +86,18 @@ class Cluster(Protocol):
     ) -> Pending[Result]:
         """The earlier call's result goes from worker to worker, and not through the driver."""
 
+    def choose_decoder(self, setup: Setup, host: str | None) -> Worker:
+        """One with few open calls, on that host if it has such a one."""
+
+    def submit_beside(
+        self,
+        worker: Worker,
+        function: Callable[Arguments, Result],
+        *args: Arguments.args,
+        **kwargs: Arguments.kwargs,
+    ) -> Pending[Result]:
+        """A call that needs no stage. It runs in a thread of its own, beside the stage's calls."""
+
     def poll(self) -> None:
         """Notice who has come and gone."""
 
@@ -89,6 +105,10 @@ class Cluster(Protocol):
         """Make every call that is waited for end soon."""
 
     def close(self) -> None: ...
+
+
+def host_of(address: str) -> str:
+    return address.rpartition(":")[0]
 
 
 def with_replicas(setup: Setup, replicas: int) -> Setup:

@@ -7,7 +7,7 @@ from mmbatch.jobs.spec.job import INLINE, Job
 
 ADVICE = {
     "startup": "Each run loads the model anew, so give one run more rows.",
-    "scan": "Every row and its media are read first. Put the input on a faster disk, or nearer.",
+    "scan": "The model waited for the scan. Put the input on a faster disk, or nearer.",
     "encode": "Lower `image.max_pixels` or `video.max_frames`, or use a smaller model.",
     "generate": "Shorten the prompts, lower `max_tokens`, or use a smaller model.",
     "commit": "Put `output` on a faster disk, or `keep` fewer columns.",
@@ -33,17 +33,20 @@ def _seconds_by_stage(stats: RunStats) -> dict[str, float]:
     While parcels flow, that is what the replicas did: encode, generate, or wait for a parcel.
     """
     at_work = stats.seconds
-    feeding = _feeding_seconds(stats)
+    startup = at_work["startup"]
+    first_wait = min(stats.scan_waited, at_work["scan"], startup)
+    later_waits = stats.scan_waited - first_wait
+    feeding = max(0.0, _feeding_seconds(stats) - later_waits)
     working = at_work["encode"] + at_work["generate"]
     fed = max(stats.fed_seconds, working)
     per_replica = feeding / fed if fed else 0.0
     return {
-        "startup": max(0.0, at_work["startup"] - at_work["scan"]),
-        "scan": at_work["scan"],
+        "startup": startup - first_wait,
+        "scan": stats.scan_waited,
         "decode": (fed - working) * per_replica,
         "encode": at_work["encode"] * per_replica,
         "generate": at_work["generate"] * per_replica,
-        "commit": max(0.0, stats.elapsed - at_work["startup"] - feeding),
+        "commit": max(0.0, stats.elapsed - startup - later_waits - feeding),
     }
 
 
@@ -71,7 +74,7 @@ def _decode_advice(stats: RunStats, job: Job, decode_workers: int) -> str:
     if stats.seconds["decode"] < BUSY_DECODERS * decode_workers * _feeding_seconds(stats):
         return (
             "The decode workers had time to spare, so the model waited for parcels on their way. "
-            "Lower `image.max_pixels`, or give media as files and not as cells."
+            "Lower `image.max_pixels`, or put the media where the workers can read it."
         )
     if job.scheduler:
         return 'Add Dask workers with --resources "decode=1".'

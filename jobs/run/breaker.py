@@ -2,6 +2,7 @@
 
 import re
 from collections import defaultdict
+from collections.abc import Callable
 
 from mmbatch.jobs.cluster.workers import WorkerLost
 from mmbatch.jobs.run.feeding.dispatch import Event
@@ -11,6 +12,7 @@ from mmbatch.pipeline.request import Answer, RequestHash
 
 LEAST_FAILURES = 100
 SHARE = 0.95
+SAMPLE_REQUESTS = 32
 MOST_LOSSES = 8
 MOST_CAUSES = 1000
 _PARTICULARS = re.compile(r"\S*[\d/]\S*")  # numbers and paths
@@ -21,27 +23,58 @@ def without_particulars(error: str) -> str:
     return _PARTICULARS.sub("", error)
 
 
-class CircuitBreaker:
-    """A row counts as good from its handoff on, since failures come back sooner than answers."""
-
-    def __init__(self, allow_failed: float) -> None:
-        self._enabled = allow_failed < SHARE
-        self._tried = 0.0
-        self._causes: dict[str, float] = defaultdict(float)
+class _Causes:
+    def __init__(self) -> None:
+        self._rows: dict[str, float] = defaultdict(float)
         self._examples: dict[str, str] = {}
+
+    def count(self, answer: Answer, share: float) -> None:
+        if not answer.error:
+            return
+        cause = without_particulars(answer.error)
+        if cause in self._rows or len(self._rows) < MOST_CAUSES:
+            self._rows[cause] += share
+            self._examples.setdefault(cause, answer.error)
+
+    def of_nearly_all(self, tried: float, least: int) -> str | None:
+        """An example, if nearly all of these rows have one cause."""
+        commonest = max(self._rows, key=lambda cause: self._rows[cause], default=None)
+        if commonest is not None and self._rows[commonest] >= max(least, SHARE * tried):
+            return self._examples[commonest]
+        return None
+
+
+class CircuitBreaker:
+    """A row counts as good from its handoff on, since failures come back sooner than answers.
+
+    Rows come in about the input's order, and only its first ones may be bad. So before it stops a
+    run, it has a sample of the other rows tried.
+    """
+
+    def __init__(self, allow_failed: float, sample: Callable[[int], list[RequestHash]]) -> None:
+        """`sample` lets about this many requests from all over the queue come next."""
+        self._enabled = allow_failed < SHARE
+        self._take_sample = sample
+        self._tried = 0.0
+        self._in_scan = _Causes()
+        self._in_stages = _Causes()
         self._shares: dict[RequestHash, float] = {}  # how much of a row each request counts for
+        self._sample: dict[RequestHash, Answer | None] = {}
         self._losses = 0
 
-    def count_scan_failure(self, failure: Answer) -> None:
-        self._count(failure, 1)
+    def count_split(self, rows_reused: int, failures: list[Answer]) -> None:
+        """Reused rows count as good."""
+        self._tried += rows_reused
+        for failure in failures:
+            self._in_scan.count(failure, 1)
 
-    def end_scan(self, rows: int, rows_reused: int) -> None:
-        """From here on, the scan's failures no longer count, and reused rows count as good."""
-        self._check(rows)
-        self._causes.clear()
-        self._tried = rows_reused
+    def end_scan(self, rows: int) -> None:
+        example = self._in_scan.of_nearly_all(rows, LEAST_FAILURES)
+        if example and self._enabled:
+            raise _stop(example)
 
-    def watch(self, event: Event | None, replicas: int, rows_left: int) -> None:
+    def watch(self, event: Event | None, replicas: int, rows_left: int | None) -> None:
+        """`rows_left` is None while the scan goes on."""
         if isinstance(event, WorkerLost):
             self._count_loss(event, replicas)
         elif isinstance(event, Encoded):
@@ -49,9 +82,11 @@ class CircuitBreaker:
         elif isinstance(event, Generated) and event.answers:
             self._losses = 0
             for request, answer in event.answers.items():
-                self._count(answer, self._shares.pop(request, 0.0))
-            if rows_left > LEAST_FAILURES:
-                self._check(self._tried)
+                self._in_stages.count(answer, self._shares.pop(request, 0.0))
+                if request in self._sample:
+                    self._sample[request] = answer
+            if self._enabled and (rows_left is None or rows_left > LEAST_FAILURES):
+                self._check(has_scan_ended=rows_left is not None)
 
     def _count_loss(self, loss: WorkerLost, replicas: int) -> None:
         self._losses += 1
@@ -70,21 +105,32 @@ class CircuitBreaker:
         self._shares.update(dict.fromkeys(requests, share))
         self._tried += share * len(requests)
 
-    def _count(self, answer: Answer, share: float) -> None:
-        if not answer.error:
+    def _check(self, *, has_scan_ended: bool) -> None:
+        if self._sample:
+            self._judge_sample()
             return
-        cause = without_particulars(answer.error)
-        if cause in self._causes or len(self._causes) < MOST_CAUSES:
-            self._causes[cause] += share
-            self._examples.setdefault(cause, answer.error)
+        example = self._in_stages.of_nearly_all(self._tried, LEAST_FAILURES)
+        if example:
+            self._sample = dict.fromkeys(self._take_sample(SAMPLE_REQUESTS))
+            if not self._sample and has_scan_ended:
+                raise _stop(example)
 
-    def _check(self, tried: float) -> None:
-        if not (self._enabled and self._causes):
-            return
-        commonest = max(self._causes, key=lambda cause: self._causes[cause])
-        if self._causes[commonest] >= max(LEAST_FAILURES, SHARE * tried):
-            raise RunError(
-                "Stopped early, because nearly every row fails alike:\n"
-                f"  {self._examples[commonest]}\n"
-                "Mend that, or set allow_failed to 1 to go through all rows."
-            )
+    def _judge_sample(self) -> None:
+        causes = _Causes()
+        for answer in self._sample.values():
+            if answer is None:
+                return
+            causes.count(answer, 1)
+        example = causes.of_nearly_all(len(self._sample), least=1)
+        if example:
+            raise _stop(example)
+        self._sample = {}
+        self._in_stages = _Causes()
+
+
+def _stop(example: str) -> RunError:
+    return RunError(
+        "Stopped early, because nearly every row fails alike:\n"
+        f"  {example}\n"
+        "Mend that, or set allow_failed to 1 to go through all rows."
+    )

@@ -1,14 +1,13 @@
 """One run, from the job to its report: refuse what is wrong, scan, order, answer, commit."""
 
-import json
+import threading
 import time
 import uuid
+from concurrent.futures import CancelledError
 from contextlib import ExitStack, closing, suppress
 from dataclasses import replace
 from functools import partial
 from typing import Any
-
-import pyarrow as pa
 
 from mmbatch.jobs.cluster.calls import DecodeClient, ReplicaClient
 from mmbatch.jobs.cluster.launch import SupervisorProcess, start_supervisor
@@ -20,28 +19,35 @@ from mmbatch.jobs.output.kept import KeptColumns
 from mmbatch.jobs.output.ledger import Ledger
 from mmbatch.jobs.output.writer import Output
 from mmbatch.jobs.run.accuracy import LabelReader, score_tasks
-from mmbatch.jobs.run.backend_choice import note_fallback
 from mmbatch.jobs.run.bottleneck import bottleneck
 from mmbatch.jobs.run.breaker import CircuitBreaker
+from mmbatch.jobs.run.committing import Committer
 from mmbatch.jobs.run.feeding.backlog import Backlog
 from mmbatch.jobs.run.feeding.decode_pool import DecodePool
+from mmbatch.jobs.run.feeding.delivery import Delivery
 from mmbatch.jobs.run.feeding.dispatch import Dispatcher, Emit, Event, Routines
 from mmbatch.jobs.run.feeding.feeder import GPU_PACE, SLOW_PACE, Feeder
-from mmbatch.jobs.run.feeding.replicas import replicas_on, with_cpu_replicas
 from mmbatch.jobs.run.ingest import Ingestion, collecting_rarely
 from mmbatch.jobs.run.preflight import CheckedJob, check_job, make_setup
 from mmbatch.jobs.run.progress import ProgressDisplay
 from mmbatch.jobs.run.rates import remember_rates
-from mmbatch.jobs.run.startup import load_model, load_processor_if_needed, settled, start_cluster
+from mmbatch.jobs.run.reporting import Reporter
+from mmbatch.jobs.run.scanning.assembly import open_scanning
+from mmbatch.jobs.run.scanning.background import BackgroundScan
+from mmbatch.jobs.run.scanning.scan import SplitInScan
+from mmbatch.jobs.run.startup import expected_work, start_cluster, start_model
 from mmbatch.jobs.run.stats import RunStats
 from mmbatch.jobs.sources.features import kept_schema
-from mmbatch.jobs.spec.job import Job
+from mmbatch.jobs.spec.job import INLINE, Job
 from mmbatch.jobs.spec.locations import Outputs
 from mmbatch.models.errors import JobError, RunError
 from mmbatch.pipeline.protocol import Generated, Mode
-from mmbatch.pipeline.request import Answer, RequestHash
 from mmbatch.pipeline.scratch import scratch_errors_explained
 from mmbatch.pipeline.stages.ordering import RequestQueue
+
+# The scan's head start. A small job is thus ordered as a whole, and refused before any change.
+HEAD_START_SECONDS = 10.0
+HEAD_START_REQUESTS = 8192
 
 
 def run_job(job: Job, mode: Mode = Mode.ANSWER, excluded: Outputs = None) -> dict[str, Any]:
@@ -53,10 +59,13 @@ def run_job(job: Job, mode: Mode = Mode.ANSWER, excluded: Outputs = None) -> dic
         if supervisor:
             resources.callback(supervisor.close)
         checked = check_job(job, excluded or job.output)
+        resources.enter_context(collecting_rarely())
         return _Driver(checked, supervisor, mode, resources).run()
 
 
 class _Driver:
+    """The scan's thread and the caller's share the ledger, the output and the stats, by one lock."""
+
     def __init__(
         self,
         checked: CheckedJob,
@@ -68,161 +77,214 @@ class _Driver:
         job = checked.job
         self._job = job
         self._checked = checked
-        self._breaker = CircuitBreaker(job.allow_failed)
+        self._lock = threading.RLock()
+        self._is_stopped = False
+        self._has_model = False
         self._stats = resources.enter_context(closing(RunStats(checked.started)))
+        self._stats.expected_input_rows = checked.row_count
         self._progress = resources.enter_context(closing(ProgressDisplay(job.progress)))
-        self._folder = None
+        folder = None
         kept_names = []
         if job.output and mode is not Mode.ENCODE:
-            self._folder = resources.enter_context(closing(open_output(job.output)))
+            folder = resources.enter_context(closing(open_output(job.output, job.own_shard)))
             kept_names = checked.columns.kept
         answer_columns = checked.answer_columns
         if mode is Mode.EMBED:
             answer_columns = (AnswerColumns(form="embedding"),)
         self._ledger = resources.enter_context(closing(Ledger(len(answer_columns))))
         self._queue = resources.enter_context(closing(RequestQueue()))
+        self._breaker = CircuitBreaker(job.allow_failed, self._queue.sample_next)
+        self._reporter = Reporter(self._stats, self._progress, folder, job, self._details)
 
-        # Started now, the workers come up while the model is hashed and the input scanned.
+        # Started now, the workers come up while the model is hashed and old answers are found.
         run_id = uuid.uuid4().hex
+        scan_resources = resources.enter_context(ExitStack())  # they outlast the workers
         self._cluster = start_cluster(checked, supervisor, run_id)
         self._decode_pool = DecodePool(self._cluster, job.decode_workers)
         dispatcher = Dispatcher(self._cluster, job.timeout_seconds)
         self._dispatcher = resources.enter_context(closing(dispatcher))
         self._setup = make_setup(job, checked.checkpoint, mode, run_id)
         fingerprint = self._setup.fingerprint
-        if self._folder and not job.overwrite:
+        if folder and not job.overwrite:
             former = checked.checkpoint.former_fingerprint
-            fingerprint = fingerprint_to_go_on_with(self._folder, fingerprint, former)
-        self._settings = job.answer_settings(fingerprint, pooled=mode is Mode.EMBED)
+            fingerprint = fingerprint_to_go_on_with(folder, fingerprint, former)
+        settings = job.answer_settings(fingerprint, pooled=mode is Mode.EMBED)
 
-        kept = kept_schema(checked.rows.schema, kept_names, job.media | checked.columns.kinds)
-        self._kept = resources.enter_context(closing(KeptColumns(kept)))
+        schema = kept_schema(checked.rows.schema, kept_names, job.media | checked.columns.kinds)
+        kept = resources.enter_context(closing(KeptColumns(schema)))
+        own_names = list(kept_names)
         self._labels = None
         if mode is Mode.ANSWER and any(task.label for task in job.all_tasks.values()):
             self._labels = LabelReader(job.all_tasks.values(), checked.rows.schema)
-        self._output = None
-        if self._folder:
-            self._output = Output(
-                self._folder, self._ledger, self._kept, self._settings, answer_columns
-            )
+            own_names += self._labels.column_names
+        output = None
+        if folder:
+            folder.announce(settings, kept_names, overwrite=job.overwrite)
+            output = Output(folder, self._ledger, kept, settings, answer_columns)
+            if not job.overwrite:
+                output.load_answers()
+
+        scanning = open_scanning(
+            checked,
+            settings,
+            self._ledger,
+            folder,
+            scan_resources,
+            own_names=list(dict.fromkeys(own_names)),
+            cluster=None if job.scheduler == INLINE else self._cluster,
+            run_id=run_id,
+        )
+        self._committer = Committer(job, folder, output, scanning.record, self._stats)
+        self._ingestion = Ingestion(
+            scanning, self._ledger, self._queue, self._stats, kept, self._labels
+        )
+        self._delivery = Delivery(self._queue, scanning)
+        self._scan = BackgroundScan(scanning, job.limit, self._take_split, dispatcher.wake)
+        resources.callback(self._stop_scan)
 
     def run(self) -> dict[str, Any]:
-        output = self._output
-        if output and not self._job.overwrite:
-            with collecting_rarely():
-                output.load_answers()
-        with self._stats.timing("scan"):
-            self._scan()
-        if self._queue.has_more:
-            self._start_workers()
-            items = self._queue.next_items
-            load_processor_if_needed(self._cluster, self._setup, self._dispatcher, items)
-        # Nothing before this line has changed the output.
-        self._stats.seconds["startup"] = self._stats.elapsed
+        self._cluster.poll()
+        self._scan.start()
         try:
-            if output:
-                with self._stats.timing("commit"), collecting_rarely():
-                    output.reconcile(overwrite=self._job.overwrite)
-            self._answer()
-            if output:
-                with self._stats.timing("commit"):
-                    output.finish()
+            self._wait_for_scan()
+            if self._queue.has_more:
+                self._start_model()
+            self._begin()
+            if self._has_model:
+                self._answer()
+            self._end_scan_once()
+            self._committer.finish()
         except BaseException:
-            with suppress(RunError):
-                self._save_what_is_done()
+            self._stop_scan()
+            if self._committer.has_begun:
+                with suppress(RunError):
+                    self._save_what_is_done()
             raise
         return self._report(finished=True)
 
-    def _scan(self) -> None:
-        ingestion = Ingestion(
-            self._ledger,
-            self._queue,
-            self._kept,
-            self._stats,
-            self._progress,
-            self._labels,
-            on_failure=self._breaker.count_scan_failure,
-        )
-        ingestion.run(self._checked.rows, self._checked.scanner(self._settings), self._job.limit)
-        self._setup = replace(self._setup, modalities=tuple(sorted(ingestion.modalities)))
-        self._breaker.end_scan(self._ledger.row_count, self._stats.counts["rows_reused"])
+    def _take_split(self, split: SplitInScan) -> None:
+        """In the scan's thread."""
+        with self._lock:
+            if self._is_stopped:
+                raise CancelledError
+            intake = self._ingestion.add_split(split)
+            self._breaker.count_split(intake.reused, split.first_failures)
 
-    def _start_workers(self) -> None:
-        pa.array([])  # Arrow's first array imports pandas, and now the driver has time for that
-        rows = self._stats.counts["rows"] - self._stats.counts["rows_reused"]
-        self._setup = with_cpu_replicas(self._setup, self._job, rows, self._queue.content_count)
-        hardware = load_model(self._cluster, self._setup, self._dispatcher, self._progress)
-        self._setup = settled(self._setup, hardware)
-        if hardware.obstacle:
-            note_fallback(hardware.obstacle)
+    def _wait_for_scan(self) -> None:
+        """Until it has ended, or the model should begin."""
+        for _ in self._dispatcher.stream(self._no_routines_yet, is_idle=lambda: True):
+            with self._lock:
+                if self._scan.seconds > HEAD_START_SECONDS:
+                    self._decode_pool.grow_for_scan()
+                    if self._stats.counts["rows_reused"]:  # so the job has been accepted before
+                        self._begin()
+                self._reporter.tick()
+        self._stats.scan_waited = self._scan.seconds
+        if self._scan.has_ended:
+            self._breaker.end_scan(self._ledger.row_count)
+
+    def _no_routines_yet(self) -> Routines | None:
+        if self._scan.has_ended:
+            return None
+        is_late = self._scan.seconds > HEAD_START_SECONDS or self._scan.has_filled_scratch
+        if self._queue.added >= (1 if is_late else HEAD_START_REQUESTS):
+            return None
+        return {}
+
+    def _start_model(self) -> None:
+        has_ended = self._scan.has_ended
+        with self._lock:
+            modalities = set(self._ingestion.modalities)
+            work = expected_work(self._stats, has_ended=has_ended)
+        if not has_ended:
+            modalities.update(self._checked.possible_modalities)
+        item_count = work.items if has_ended else None
+        setup = replace(self._setup, modalities=tuple(sorted(modalities)), item_count=item_count)
+        self._setup, hardware, replicas = start_model(
+            self._job, setup, work, self._cluster, self._dispatcher, self._progress, self._queue
+        )
         if not self._setup.server:  # which does not say what it runs on
             self._stats.hardware = hardware
-        replicas = replicas_on(hardware, self._setup, self._job, rows)
-        self._decode_pool.start(hardware.device, replicas, self._queue.content_count)
+        self._decode_pool.start(hardware.device, replicas, work.items)
+        self._has_model = True
+
+    def _begin(self) -> None:
+        """Nothing before this has changed the output's rows or its report."""
+        with self._lock:
+            self._stats.seconds["startup"] = self._stats.elapsed
+            if not self._committer.has_begun:
+                self._committer.begin()
+                self._reporter.begin()
 
     def _answer(self) -> None:
         backlog = Backlog(self._queue)
-        counts = self._stats.counts
-        total = counts["rows"] - counts["rows_reused"]
-        last_commit = time.monotonic()
-        for event in self._dispatcher.stream(partial(self._wanted_feeders, backlog)):
-            self._record(event)
-            self._decode_pool.watch(event)
-            done = counts["rows_answered"] + counts["rows_failed"]
-            self._breaker.watch(event, len(self._cluster.workers(MODEL)), total - done)
-            is_due = time.monotonic() - last_commit >= self._job.commit_seconds
-            if self._output and (is_due or self._output.is_full):
-                with self._stats.timing("commit"):
-                    if self._output.commit():
-                        last_commit = time.monotonic()
-            self._progress.update(done, total, counts["rows_failed"], counts["media_encoded"])
+        wanted = partial(self._wanted_feeders, backlog)
+        last_event = time.perf_counter()
+        for event in self._dispatcher.stream(wanted, is_idle=lambda: not backlog.has_more):
+            with self._lock:
+                if self._dispatcher.is_resting and not self._stats.scan_has_ended:
+                    self._stats.scan_waited += time.perf_counter() - last_event
+                self._end_scan_once()
+                self._record(event)
+                self._decode_pool.watch(event, self._queue.content_count)
+                rows_left = self._stats.rows_left if self._stats.scan_has_ended else None
+                self._breaker.watch(event, len(self._cluster.workers(MODEL)), rows_left)
+                self._committer.commit_if_due()
+                self._reporter.tick()
+            last_event = time.perf_counter()
+
+    def _end_scan_once(self) -> None:
+        if self._scan.has_ended and not self._stats.scan_has_ended:
+            self._breaker.end_scan(self._ledger.row_count)
+            self._stats.end_scan()
+            self._committer.end_scan()
 
     def _wanted_feeders(self, backlog: Backlog) -> Routines | None:
+        has_ended = self._scan.has_ended  # asked first, since the scan adds to the backlog
         if not backlog.has_more:
-            return None
+            return None if has_ended else {}
         workers = self._cluster.workers(MODEL)
         return {worker: partial(self._feed, worker, backlog) for worker in workers}
 
     def _feed(self, worker: Worker, backlog: Backlog, emit: Emit) -> None:
         replica = ReplicaClient(self._cluster, self._setup, worker)
+        decoders = DecodeClient(self._cluster, self._setup)
         hardware = self._stats.hardware
         pace = GPU_PACE if hardware and hardware.device == "cuda" else SLOW_PACE
-        Feeder(replica, DecodeClient(self._cluster, self._setup), backlog, emit, pace).run()
+        Feeder(replica, decoders, self._delivery, backlog, emit, pace).run()
 
     def _record(self, event: Event | None) -> None:
         self._stats.count_event(event)
-        if isinstance(event, Generated):
-            for request, answer in event.answers.items():
-                self._record_answer(request, answer)
+        if isinstance(event, Generated) and event.answers:
+            self._ingestion.add_answers(event.answers)
 
-    def _record_answer(self, request: RequestHash, answer: Answer) -> None:
-        self._ledger.learn([(request, answer)])
-        self._stats.counts["prompt_tokens"] += answer.prompt_tokens * self._ledger.uses_of(request)
-        if self._output:
-            self._output.add_early(request, answer)
-        for row in self._ledger.rows_completed_by(request):
-            self._stats.count_row(row.failure)
-            if self._output:
-                self._output.add(row)
+    def _stop_scan(self) -> None:
+        with self._lock:
+            self._is_stopped = True
+        self._cluster.interrupt()
+        self._scan.close()
 
     def _save_what_is_done(self) -> None:
         for event in self._dispatcher.left_over():
             self._record(event)
-        if self._output:
-            self._output.flush()
+        self._committer.flush()
         self._report(finished=False)
 
     def _report(self, *, finished: bool) -> dict[str, Any]:
-        report = self._stats.report(self._job.describe(), finished=finished)
-        if self._labels:
-            report.update(score_tasks(self._job.all_tasks, self._ledger))
-        report["backend"] = self._setup.backend
-        report["columns"] = self._checked.columns.kinds
-        report["replicas"] = len(self._cluster.workers(MODEL))
-        report["decode_workers"] = len(self._cluster.workers(DECODE))
-        report["bottleneck"] = bottleneck(self._stats, self._job, report["decode_workers"])
-        if self._folder:
-            self._folder.write_report(json.dumps(report, indent=2) + "\n")
+        scores = score_tasks(self._job.all_tasks, self._ledger) if self._labels else None
+        self._stats.counts["rows_cut_off"] = self._ledger.rows_cut_off()
+        self._stats.seconds["scan"] = self._scan.seconds
+        report = self._reporter.last_report(finished=finished, scores=scores)
         if finished and not self._setup.server:
             remember_rates(self._setup, self._stats.work())
         return report
+
+    def _details(self) -> dict[str, Any]:
+        decode_workers = len(self._cluster.workers(DECODE))
+        return {
+            "backend": self._setup.backend,
+            "columns": self._checked.columns.kinds,
+            "replicas": len(self._cluster.workers(MODEL)),
+            "decode_workers": decode_workers,
+            "bottleneck": bottleneck(self._stats, self._job, decode_workers),
+        }

@@ -1,28 +1,34 @@
 """`mmbatch plan`: what a run would do. It loads no weights, and changes no output or embedding."""
 
 from collections import Counter
+from collections.abc import Iterable
 from contextlib import ExitStack, closing
 from dataclasses import replace
+from functools import partial
 from typing import Any
-
-import pyarrow as pa
 
 from mmbatch.jobs.cluster.threads import keep_threads_within_quota
 from mmbatch.jobs.output.earlier_answers import fingerprint_to_go_on_with, load_answers
 from mmbatch.jobs.output.folder import OutputFiles
-from mmbatch.jobs.output.kept import KeptColumns
 from mmbatch.jobs.output.ledger import Ledger
-from mmbatch.jobs.run.ingest import Ingestion
+from mmbatch.jobs.run.feeding.delivery import Delivery
+from mmbatch.jobs.run.feeding.store_fit import fit_of, size_advice
+from mmbatch.jobs.run.ingest import Ingestion, collecting_rarely
 from mmbatch.jobs.run.preflight import CheckedJob, check_job, make_setup
 from mmbatch.jobs.run.progress import ProgressDisplay
 from mmbatch.jobs.run.rates import estimate_seconds
+from mmbatch.jobs.run.scanning.assembly import open_scanning
+from mmbatch.jobs.run.scanning.cutter import Cut
+from mmbatch.jobs.run.scanning.sampling import Counts, is_huge, take_sample
 from mmbatch.jobs.run.stats import RunStats
 from mmbatch.jobs.spec.job import Job
-from mmbatch.models.errors import JobError
+from mmbatch.models.errors import JobError, RowError
+from mmbatch.pipeline.keys import Digest
+from mmbatch.pipeline.media.content import Content
 from mmbatch.pipeline.media.sniff import MODALITIES
 from mmbatch.pipeline.plain.forecast import PlainForecast
 from mmbatch.pipeline.protocol import Mode, Setup, refusal_to_load
-from mmbatch.pipeline.request import Answer
+from mmbatch.pipeline.request import Answer, Request
 from mmbatch.pipeline.scratch import scratch_errors_explained
 from mmbatch.pipeline.stages.forecast import Forecast, Measured
 from mmbatch.pipeline.stages.ordering import RequestQueue
@@ -50,30 +56,62 @@ class _DryRun:
         self._forecast = resources.enter_context(closing(_start_forecast(self._setup)))
         self._ledger = resources.enter_context(closing(Ledger(len(checked.answer_columns))))
         self._queue = resources.enter_context(closing(RequestQueue()))
-        self._kept = resources.enter_context(closing(KeptColumns(pa.schema([]))))
         self._stats = resources.enter_context(closing(RunStats(checked.started)))
         self._progress = resources.enter_context(closing(ProgressDisplay(checked.job.progress)))
         self._answers_by_cap: Counter[int] = Counter()  # by their `max_tokens`
+        self._backend_reason: str | None = None
 
-    def run(self) -> dict[str, Any]:
         job = self._job
         settings = job.answer_settings(self._setup.fingerprint)
-        if job.output and not job.overwrite:
-            folder = OutputFiles(job.output)
-            former = self._checked.checkpoint.former_fingerprint
+        folder = OutputFiles(job.output, job.own_shard) if job.output else None
+        if folder and not job.overwrite:
+            former = checked.checkpoint.former_fingerprint
             fingerprint = fingerprint_to_go_on_with(folder, self._setup.fingerprint, former)
             settings = job.answer_settings(fingerprint)
             load_answers(folder, self._ledger, settings)
-        ingestion = Ingestion(self._ledger, self._queue, self._kept, self._stats, self._progress)
-        ingestion.run(self._checked.rows, self._checked.scanner(settings), job.limit)
-        backend_reason = self._settle_backend(tuple(sorted(ingestion.modalities)))
-        counts = self._stats.counts
+        scanning = open_scanning(checked, settings, self._ledger, folder, resources, own_names=[])
+        self._scanning = scanning
+        self._ingestion = Ingestion(scanning, self._ledger, self._queue, self._stats)
+        self._delivery = Delivery(self._queue, scanning)
+
+    def run(self) -> dict[str, Any]:
+        if is_huge(self._checked):
+            sample = take_sample(self._scanning, self._job.limit)
+            plan = self._plan(sample.estimate(self._measure_cuts))
+            plan["rows_sampled"] = self._stats.counts["rows"]
+        else:
+            plan = self._plan(self._measure_cuts(self._scanning.cutter.cuts(self._job.limit)))
+        return plan | {"backend": self._setup.backend, "backend_reason": self._backend_reason}
+
+    def _measure_cuts(self, cuts: Iterable[Cut]) -> Counts:
+        """Returns the counts of all rows so far."""
+        with collecting_rarely():
+            for split in self._scanning.scan.splits(cuts, when_full=self._measure_queue):
+                self._ingestion.add_split(split)
+                self._progress.note(f"scanned {self._stats.input_rows:,} rows")
+        self._measure_queue()
+        counts: Counts = Counter(self._stats.counts, input_rows=self._stats.input_rows)
+        counts.update(self._forecast.counts)
+        counts.update(self._answers_by_cap)
+        return counts
+
+    def _measure_queue(self) -> None:
+        if self._backend_reason is None:
+            modalities = set(self._ingestion.modalities)
+            if self._stats.input_rows != self._checked.row_count and self._queue.has_more:
+                modalities.update(set(MODALITIES) & set(self._checked.columns.kinds.values()))
+            self._backend_reason = self._settle_backend(tuple(sorted(modalities)))
         while requests := self._queue.next_parcel(PARCEL_ITEMS):
-            for measured in self._forecast.measure(requests, self._queue.content):
-                self._record(measured)
-            done = counts["rows_answered"] + counts["rows_failed"]
-            self._progress.note(f"measured {done:,} rows")
-        return self._plan() | {"backend": self._setup.backend, "backend_reason": backend_reason}
+            content_of = partial(self._content, requests)
+            all_measured = self._forecast.measure(requests, content_of)
+            answers = {one.request.hash: self._answer_for(one) for one in all_measured}
+            self._ingestion.add_answers(answers)
+            self._progress.note(f"measured {self._stats.rows_done:,} rows")
+
+    def _content(self, requests: list[Request], digest: Digest) -> Content:
+        """Empty if it can't be read, which fails its rows."""
+        content = self._delivery.read(requests, [digest]).get(digest, b"")
+        return b"" if isinstance(content, RowError) else content
 
     def _settle_backend(self, modalities: tuple[str, ...]) -> str:
         """Goes over to transformers where a run would. Returns the reason for the back end."""
@@ -95,27 +133,25 @@ class _DryRun:
             return "the generic family has passed its check on this checkpoint"
         return "the generic family, if it passes its check in the first run; else transformers"
 
-    def _record(self, measured: Measured) -> None:
+    def _answer_for(self, measured: Measured) -> Answer:
         request, outcome, passes = measured
         if isinstance(outcome, Answer):
-            answer = outcome
-        else:
-            answer = Answer("", "stop", len(outcome.token_ids) * passes, 0)
-            task = self._setup.answering[request.task]
-            cap = task.max_tokens if task.generates else 0
-            self._answers_by_cap[cap] += passes
-        self._ledger.learn([(request.hash, answer)])
-        uses = self._ledger.uses_of(request.hash)
-        self._stats.counts["prompt_tokens"] += answer.prompt_tokens * uses
-        for row in self._ledger.rows_completed_by(request.hash):
-            self._stats.count_row(row.failure)
+            return outcome
+        task = self._setup.answering[request.task]
+        cap = task.max_tokens if task.generates else 0
+        self._answers_by_cap[cap] += passes
+        return Answer("", "stop", len(outcome.token_ids) * passes, 0)
 
-    def _plan(self) -> dict[str, Any]:
-        counts = self._stats.counts
-        work = self._forecast.counts
+    def _plan(self, counts: Counts) -> dict[str, Any]:
+        answers_by_cap = {cap: counts[cap] for cap in self._answers_by_cap}
         seconds = estimate_seconds(
-            self._setup, work["encoder_units"], work["prefill_tokens"], self._answers_by_cap
+            self._setup, counts["encoder_units"], counts["prefill_tokens"], answers_by_cap
         )
+        fit = fit_of(counts["store_bytes"], self._job.store_size)
+        advice = self._advice(counts["repeated_media_tokens"], counts["prefill_tokens"])
+        advice += self._costly_items()
+        if fit["store_too_small"] and not self._setup.remote:
+            advice.append(size_advice(fit["store_size_needed"]))
         first_prompts = self._first_prompts()
         plan = {
             "format": PLAN_VERSION,
@@ -123,18 +159,19 @@ class _DryRun:
             "rows_reused": counts["rows_reused"],
             "rows_to_answer": counts["rows_answered"],
             "rows_failed": counts["rows_failed"],
+            "rows_sampled": None,
             "columns": self._checked.columns.kinds,
             "media_items": counts["media_items"],
             "media_unique": counts["media_unique"],
-            "store_hits": work["store_hits"],
-            "media_to_encode": work["media_to_encode"],
+            "store_hits": counts["store_hits"],
+            "media_to_encode": counts["media_to_encode"],
             "prompt_tokens": counts["prompt_tokens"],
-            "prefill_tokens": work["prefill_tokens"],
-            "most_output_tokens": sum(cap * count for cap, count in self._answers_by_cap.items()),
+            "prefill_tokens": counts["prefill_tokens"],
+            "most_output_tokens": sum(cap * count for cap, count in answers_by_cap.items()),
             "errors": self._stats.errors,
             "estimated_seconds": None if seconds is None else round(seconds, 1),
-            "advice": self._advice(work["repeated_media_tokens"], work["prefill_tokens"])
-            + self._costly_items(),
+            "advice": advice,
+            **fit,
             "first_prompt": next(iter(first_prompts.values()), None),
             "device": self._forecast.placement.device.type,
             "precision": self._forecast.placement.precision,

@@ -1,78 +1,101 @@
-"""The one pass over the input, which fills the ledger, the request queue and the kept columns."""
+"""Takes scanned splits into the ledger, the request queue, the kept columns and the record."""
 
 import gc
 from collections import Counter
-from collections.abc import Callable, Iterator
-from contextlib import closing, contextmanager
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager
 from dataclasses import dataclass, field
+from itertools import groupby
 
 from mmbatch.jobs.output.kept import KeptColumns
-from mmbatch.jobs.output.ledger import Ledger
+from mmbatch.jobs.output.ledger import Intake, Ledger
 from mmbatch.jobs.run.accuracy import LabelReader
-from mmbatch.jobs.run.progress import ProgressDisplay
+from mmbatch.jobs.run.scanning.assembly import Scanning
+from mmbatch.jobs.run.scanning.scan import SplitInScan
 from mmbatch.jobs.run.stats import RunStats
-from mmbatch.jobs.scan.scanner import Scanned, Scanner
-from mmbatch.jobs.sources.rows import Rows
-from mmbatch.pipeline.request import Answer, HashedItem, Request
-from mmbatch.pipeline.stages.ordering import RequestQueue
+from mmbatch.pipeline.request import Answer, RequestHash
+from mmbatch.pipeline.stages.ordering import RequestQueue, Unhashed
 
 OBJECTS_BETWEEN_COLLECTIONS = 100_000
 
 
 @dataclass(frozen=True)
 class Ingestion:
+    scanning: Scanning
     ledger: Ledger
     queue: RequestQueue
-    kept: KeptColumns
     stats: RunStats
-    progress: ProgressDisplay
+    kept: KeptColumns | None = None
     labels: LabelReader | None = None
-    on_failure: Callable[[Answer], None] | None = None  # hears of rows that fail in the scan
     modalities: set[str] = field(default_factory=set)  # of the queued requests
 
-    def run(self, rows: Rows, scanner: Scanner, limit: int | None) -> None:
-        names = [*scanner.column_names, *self.kept.schema.names]
-        if self.labels:
-            names += self.labels.column_names
-        batches = rows.batches(list(dict.fromkeys(names)), limit)
-        with closing(scanner), collecting_rarely():
-            for batch, scanned_rows in scanner.scan(batches):
+    def add_split(self, split: SplitInScan) -> Intake:
+        """The next split of the input."""
+        cut = split.cut
+        scanned = split.scanned
+        for batch in cut.batches:
+            if self.kept:
                 self.kept.append(batch)
-                if self.labels:
-                    self.ledger.add_labels(self.labels.read(batch))
-                for tasks in scanned_rows:
-                    self._add_row(tasks)
-                self.progress.note(f"scanned {self.ledger.row_count:,} rows")
-        self.ledger.end_scan()
-        self.queue.seal()
-        self.stats.counts["rows"] = self.ledger.row_count
-        self.stats.counts["media_unique"] = self.queue.content_count
-
-    def _add_row(self, tasks: list[Scanned]) -> None:
-        queued = []
-        first_failure = None
-        for request, contents, failure in tasks:
-            self.ledger.add(request.hash)
-            if failure:
-                self.ledger.learn([(request.hash, failure)])
-                first_failure = first_failure or failure
-            elif not self.ledger.has_answer(request.hash):
-                self.queue.add(request, contents)
-                queued.append(request)
-                self.modalities.update(part.item.modality for part in request.media())
-        if queued:
-            self.stats.counts["media_items"] += _media_count(queued)
-        elif first_failure:
-            self.stats.count_row(first_failure)
-            if self.on_failure:
-                self.on_failure(first_failure)
+            if self.labels:
+                self.ledger.add_labels(self.labels.read(batch))
+        rows = [cut.first_row + offset for offset in scanned.notes.offsets]
+        hashes = split.hashes
+        intake = self.ledger.add_rows(rows, hashes.requests, hashes.row_hashes, scanned.failures)
+        self._enqueue(split, intake)
+        if scanned.notes == split.recorded:
+            self.scanning.record.confirm(cut.span)
         else:
-            self.stats.counts["rows_reused"] += 1
+            self.scanning.record.add(cut.span, scanned.notes)
+
+        stats = self.stats
+        stats.count_scanned(input_rows=cut.span.row_count, rows=len(rows), reused=intake.reused)
+        stats.count_finished(intake.finished)
+        stats.counts["media_bytes_read"] += scanned.bytes_read
+        stats.counts["media_items"] += self._media_count(split.lacking, scanned.requests)
+        stats.counts["media_unique"] = self.queue.content_count
+        stats.counts["rows_unchecked"] += self._rows_unchecked(split)
+        return intake
+
+    def add_answers(self, answers: Mapping[RequestHash, Answer]) -> None:
+        self.stats.count_finished(self.ledger.add_answers(answers))
+        self.scanning.splits.finish(self.queue.done(answers))
+
+    def _enqueue(self, split: SplitInScan, intake: Intake) -> None:
+        requests = split.scanned.requests
+        hashes = split.hashes
+        repeats = set(intake.waiting).difference(intake.new)
+        self.queue.add_repeats([requests[position] for position in repeats])
+        if not intake.new:
+            self.scanning.splits.finish([split.number])
+            return
+        new = [
+            (hashes.requests[position], hashes.seeds.get(position, b""), requests[position])
+            for position in intake.new
+        ]
+        self.modalities.update(split.scanned.modalities)
+        self.queue.add(split.number, new)
+
+    def _media_count(self, lacking: list[int], requests: dict[int, Unhashed]) -> int:
+        """A cell that several tasks use counts once."""
+        positions = [position for position in lacking if position in requests]
+        if self.ledger.task_count == 1:
+            return sum(len(requests[position].cells) for position in positions)
+        count = 0
+        for _, of_row in groupby(positions, lambda position: position // self.ledger.task_count):
+            most: Counter[int] = Counter()
+            for position in of_row:
+                most |= Counter(requests[position].cells)
+            count += most.total()
+        return count
+
+    def _rows_unchecked(self, split: SplitInScan) -> int:
+        kept = split.scanned.unchecked.difference(split.lacking)
+        return len({position // self.ledger.task_count for position in kept})
 
 
 @contextmanager
 def collecting_rarely() -> Iterator[None]:
-    """Going through each batch's many small objects would take a fifth of the scan's time."""
+    """Going through each batch's many small objects would take a fifth of the driver's time."""
     young, *older = gc.get_threshold()
     if young:  # zero means that the caller has turned collection off
         gc.set_threshold(max(young, OBJECTS_BETWEEN_COLLECTIONS), *older)
@@ -80,13 +103,3 @@ def collecting_rarely() -> Iterator[None]:
         yield
     finally:
         gc.set_threshold(young, *older)
-
-
-def _media_count(requests: list[Request]) -> int:
-    """A cell that several tasks use counts once."""
-    if len(requests) == 1:
-        return len(requests[0].media())
-    most: Counter[HashedItem] = Counter()
-    for request in requests:
-        most |= Counter(request.media())
-    return most.total()

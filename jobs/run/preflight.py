@@ -13,10 +13,10 @@ from typing import Any
 from mmbatch.jobs.output.answer_columns import AnswerColumns
 from mmbatch.jobs.output.parts import own_columns
 from mmbatch.jobs.run.backend_choice import choose_backend, uses_generic_family
-from mmbatch.jobs.scan.columns import Columns, resolve_columns, unused_media
-from mmbatch.jobs.scan.digests import ItemDigests
+from mmbatch.jobs.scan.columns import MESSAGES, Columns, resolve_columns, unused_media
 from mmbatch.jobs.scan.locator import Locator
 from mmbatch.jobs.scan.scanner import Scanner
+from mmbatch.jobs.scan.settings import ScanSettings
 from mmbatch.jobs.sources.open import open_rows
 from mmbatch.jobs.sources.rows import Rows
 from mmbatch.jobs.spec.job import INLINE, Job
@@ -43,6 +43,22 @@ class CheckedJob:
     checkpoint: Checkpoint
     answer_columns: tuple[AnswerColumns, ...]  # for each task
     started: float
+
+    @property
+    def row_count(self) -> int | None:
+        """Within `limit`, if it is known without reading the rows."""
+        if self.rows.count is None or self.job.limit is None:
+            return self.rows.count
+        return min(self.rows.count, self.job.limit)
+
+    @property
+    def possible_modalities(self) -> set[str]:
+        kinds = set(self.columns.kinds.values())
+        modalities = set(self.columns.modalities)
+        return modalities if MESSAGES in kinds else modalities & kinds
+
+    def scan_settings(self, answer_settings: dict[str, Any]) -> ScanSettings:
+        return _scan_settings(self.job, self.rows, self.columns, answer_settings)
 
     def scanner(self, answer_settings: dict[str, Any]) -> Scanner:
         return make_scanner(self.job, self.rows, self.columns, answer_settings)
@@ -82,10 +98,24 @@ def open_input(job: Job, excluded: Outputs) -> tuple[Rows, Columns]:
 def make_scanner(
     job: Job, rows: Rows, columns: Columns, answer_settings: dict[str, Any]
 ) -> Scanner:
+    return Scanner(_scan_settings(job, rows, columns, answer_settings), answer_settings)
+
+
+def _scan_settings(
+    job: Job, rows: Rows, columns: Columns, answer_settings: dict[str, Any]
+) -> ScanSettings:
     root = job.media_root or rows.folder
     locator = Locator(root, confined=job.confine_media, or_here=not job.media_root)
-    digests = ItemDigests(job.fetch, job.limits)
-    return Scanner(job.all_tasks, columns, locator, digests, answer_settings)
+    return ScanSettings(
+        job.all_tasks,
+        columns,
+        locator,
+        job.fetch,
+        job.limits,
+        job.own_shard,
+        job.recheck,
+        pooled="pooled" in answer_settings,
+    )
 
 
 def make_setup(job: Job, checkpoint: Checkpoint, mode: Mode, run_id: str = "") -> Setup:
@@ -114,6 +144,7 @@ def make_setup(job: Job, checkpoint: Checkpoint, mode: Mode, run_id: str = "") -
         server=Server(server, job.model) if server else None,
         generic=backend == "engine" and uses_generic_family(checkpoint),
         may_fall_back=job.backend == "auto",
+        dataset=job.input if isinstance(job.input, str) else "",
     )
 
 

@@ -1,22 +1,46 @@
 """Starts the cluster, and has it load the model."""
 
 from dataclasses import replace
+from typing import NamedTuple
+
+import pyarrow as pa
 
 from mmbatch.jobs.cluster.calls import DecodeClient, ReplicaClient
 from mmbatch.jobs.cluster.inline import InlineCluster
 from mmbatch.jobs.cluster.launch import SupervisorProcess
 from mmbatch.jobs.cluster.workers import DECODE, MODEL, Cluster, WorkerLost
-from mmbatch.jobs.run.backend_choice import uses_generic_family
+from mmbatch.jobs.run.backend_choice import note_fallback, uses_generic_family
 from mmbatch.jobs.run.feeding.dispatch import Dispatcher, Emit, Routines
+from mmbatch.jobs.run.feeding.replicas import replicas_on, with_cpu_replicas
 from mmbatch.jobs.run.preflight import CheckedJob
 from mmbatch.jobs.run.progress import ProgressDisplay
-from mmbatch.jobs.spec.job import INLINE
+from mmbatch.jobs.run.stats import RunStats
+from mmbatch.jobs.spec.job import INLINE, Job
 from mmbatch.models.errors import RunError
 from mmbatch.models.families.memo import has_memo
 from mmbatch.pipeline.protocol import Hardware, Setup
 from mmbatch.pipeline.request import Item
+from mmbatch.pipeline.stages.ordering import RequestQueue
 
 MOST_FAILED_LOADS = 3
+UNKNOWN_GROWTH = (
+    10  # an input that can't be counted is taken to be this many times what was scanned
+)
+
+
+class ExpectedWork(NamedTuple):
+    rows: int
+    items: int
+
+
+def expected_work(stats: RunStats, *, has_ended: bool) -> ExpectedWork:
+    """Where the scan has not ended, the rest is taken to be like what it has seen."""
+    growth = 1.0
+    if not has_ended:
+        left = stats.input_rows_left
+        growth = UNKNOWN_GROWTH if left is None else 1 + left / stats.input_rows
+    items = stats.counts["media_unique"]
+    return ExpectedWork(round(growth * stats.rows_to_do), round(growth * items))
 
 
 def start_cluster(
@@ -48,6 +72,26 @@ def _all_need_transformers(checked: CheckedJob) -> bool:
         return True
     is_remembered = has_memo(checkpoint.folder, checkpoint.adapter_folder)
     return uses_generic_family(checkpoint) or not is_remembered
+
+
+def start_model(
+    job: Job,
+    setup: Setup,
+    work: ExpectedWork,
+    cluster: Cluster,
+    dispatcher: Dispatcher,
+    progress: ProgressDisplay,
+    queue: RequestQueue,
+) -> tuple[Setup, Hardware, int]:
+    """Returns the setup as the first replica has settled it, and the number of replicas."""
+    pa.array([])  # Arrow's first array imports pandas, and now the driver has time for that
+    setup = with_cpu_replicas(setup, job, work.rows, work.items)
+    hardware = load_model(cluster, setup, dispatcher, progress)
+    setup = settled(setup, hardware)
+    if hardware.obstacle:
+        note_fallback(hardware.obstacle)
+    load_processor_if_needed(cluster, setup, dispatcher, queue.next_items)
+    return setup, hardware, replicas_on(hardware, setup, job, work.rows)
 
 
 def load_model(

@@ -71,6 +71,7 @@ class RunStats:
             ("startup", "scan", "decode", "encode", "generate", "commit"), 0.0
         )
         self.store_seconds = 0.0  # of encoding, spent waiting for the store's disk
+        self.scan_waited = 0.0  # the seconds in which the run had nothing to do but scan
         self.fed_seconds = 0.0  # summed over the feeders
         self.feeding: Fed | None = None  # from the first feeder's start to the last one's end
         self.hardware: Hardware | None = None

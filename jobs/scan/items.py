@@ -2,10 +2,9 @@
 
 from mmbatch.jobs.scan.cells import CellItem
 from mmbatch.jobs.scan.clips import Clip
-from mmbatch.jobs.scan.digests import ItemDigests, LazyContent, loaded
-from mmbatch.pipeline.media.content import Content, as_bytes
-from mmbatch.pipeline.media.pictures.frame_lists import pack_frames
-from mmbatch.pipeline.media.pictures.pages import TIFF_STARTS, page_frames
+from mmbatch.jobs.scan.digests import ItemDigests, LazyContent
+from mmbatch.jobs.scan.multipart import hash_frames, pages_of
+from mmbatch.pipeline.media.pictures.pages import TIFF_STARTS
 from mmbatch.pipeline.request import HashedItem, Item, View
 
 
@@ -15,23 +14,15 @@ def hash_items(cell: CellItem, digests: ItemDigests) -> tuple[list[HashedItem], 
     view = None
     if isinstance(place, Clip):
         places, view = place
-        place = places[0] if len(places) == 1 else _packed(places, digests)
+        if len(places) > 1:
+            digest, content = hash_frames(places, digests)
+            return [HashedItem(Item(cell.modality, digest, view), cell.column)], content
+        place = places[0]
     digest, content = digests.hash(place)
     if cell.modality != "image" or digests.start(place) not in TIFF_STARTS:
         return [HashedItem(Item(cell.modality, digest, view), cell.column)], content
     items = []
-    for page, frame in enumerate(page_frames(loaded(content))):
+    for page, frame in enumerate(pages_of(place, digests)):
         view = View(page, frame) if frame else None
         items.append(HashedItem(Item("image", digest, view), cell.column))
     return items, content
-
-
-def _packed(places: list[Content | str], digests: ItemDigests) -> bytes:
-    frames = []
-    size = 0
-    for place in places:
-        _, content = digests.hash(place)  # which says why a frame can't be read
-        frames.append(as_bytes(loaded(content)))
-        size += len(frames[-1])
-        digests.check_size(size)
-    return pack_frames(frames)

@@ -82,7 +82,7 @@ class Placer:
             return self._place_of_source(value)
         if isinstance(value, Clip) and not any(isinstance(frame, bytes) for frame in value.values):
             frames = list(map(self._place_of_source, value.values))
-            return Place(digest, len(content), Kind.FRAMES, frames)
+            return Place(digest, sum(frame.size for frame in frames), Kind.FRAMES, frames)
         split = self._task.split
         if isinstance(split, FileSplit):
             self._streamed_bytes += len(content)

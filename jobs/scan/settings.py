@@ -45,7 +45,12 @@ class ScanSettings:
             [task.model_dump(mode="json", exclude={"max_tokens"}) for task in self.tasks.values()],
             [str(columns.schema.field(name)) for name in columns.names],
             [columns.kinds, dict(columns.stated), columns.beside_messages, columns.modalities],
-            [self.locator.describe(), self.fetch.allow_private, self.fetch.bytes, self.limits.bytes],
+            [
+                self.locator.describe(),
+                self.fetch.allow_private,
+                self.fetch.bytes,
+                self.limits.bytes,
+            ],
             [self.shard, self.pooled, version("mmbatch")],
         ]
         return hash_fields(canonical(described)).hex()

@@ -71,7 +71,7 @@ class SplitScanner:
             filled += filler.fill(batch).rows
         rows = dict(zip(offsets or range(split.row_count), filled, strict=True))
         shard = self._settings.shard
-        if shard.total == 1:
+        if shard.total == 1 or offsets:
             return rows
         return {
             offset: row
@@ -110,7 +110,11 @@ class SplitScanner:
         return scanned
 
     def _note_rows(
-        self, rows: dict[int, FilledRow], earlier: Notes | None, digests: ItemDigests, placer: Placer
+        self,
+        rows: dict[int, FilledRow],
+        earlier: Notes | None,
+        digests: ItemDigests,
+        placer: Placer,
     ) -> Notes:
         slots_a_row = self._settings.slots_a_row
         offsets = earlier.offsets if earlier else list(rows)

@@ -165,6 +165,7 @@ def stamp_of_input(file: InputFile) -> str | None:
     from mmbatch.jobs.scan.fetch.object_stores import stamp_of
 
     try:
+        file.filesystem.invalidate_cache(file.path)
         return stamp_of(file.filesystem.info(file.path), hasattr(file.filesystem, "fo"))
     except Exception:  # each filesystem has errors of its own, and reading will name the cause
         return None

@@ -25,6 +25,7 @@ from mmbatch.pipeline.media.content import Content
 from mmbatch.pipeline.protocol import Layouts, Parcel, Prepared, Setup
 from mmbatch.pipeline.request import Answer, Item, Request, distinct_items
 from mmbatch.pipeline.scratch import DistinctCounter
+from mmbatch.pipeline.stages.expected_size import expected_size
 from mmbatch.pipeline.stages.handoff import Handoff
 from mmbatch.pipeline.stages.prepare import PrepareStage
 from mmbatch.pipeline.store.store import Store
@@ -89,7 +90,8 @@ class Forecast:
     def measure(self, requests: list[Request], content_of: ContentOf) -> Iterator[Measured]:
         """Adds the requests' work to `counts`. They come in the request queue's order."""
         prepared, layouts, hits = self._prepare(requests, content_of)
-        self.counts["store_hits"] += self._distinct.add("hit", [prepared.keys[i] for i in hits])
+        for item in hits:
+            self._count_hit(prepared.keys[item])
         for request in requests:
             if request.hash in prepared.failures:
                 yield Measured(request, prepared.failures[request.hash])
@@ -169,10 +171,17 @@ class Forecast:
                 tokens += [token] * count
         return f"{text}{decode(tokens)}"
 
+    def _count_hit(self, key: ItemKey) -> None:
+        if self._store and self._distinct.add("hit", [key]):
+            self.counts["store_hits"] += 1
+            self.counts["store_bytes"] += self._store.sizes([key]).get(key, 0)
+
     def _count_encoding(self, item: Item, key: ItemKey) -> None:
         if self._distinct.add("new", [key]):
             self.counts["media_to_encode"] += 1
-            self.counts["encoder_units"] += self._recent[item].units
+            processed = self._recent[item]
+            self.counts["encoder_units"] += processed.units
+            self.counts["store_bytes"] += expected_size(self._family, self.placement, processed)
 
     def _count_prefill(self, request: Request, prompt: Prompt, passes: int) -> Prompt | Answer:
         answerer = self._answerers(request.task, "")

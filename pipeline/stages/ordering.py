@@ -9,6 +9,7 @@ import msgpack
 from blake3 import blake3
 
 from mmbatch.models.inputs.message import Message
+from mmbatch.pipeline.keys import Digest
 from mmbatch.pipeline.request import HashedItem, Item, Request, RequestHash
 from mmbatch.pipeline.scratch import execute_for_rows, scratch_database
 from mmbatch.pipeline.stages.item_order import WINDOW_DIGITS, ItemOrder
@@ -135,10 +136,10 @@ class RequestQueue:
         """Of a request that has been taken, and is not yet done."""
         return self._unanswered[request]
 
-    def copies(self, item: Item) -> list[bytes]:
-        """The packed places of other rows whose files have this item's content."""
+    def copies(self, digest: Digest) -> list[bytes]:
+        """The packed places of other rows whose files have this content."""
         with self._lock:
-            return self._order.copies(item.digest)
+            return self._order.copies(digest)
 
     def done(self, requests: Iterable[RequestHash]) -> list[int]:
         """Returns the splits whose contents are no longer needed."""
@@ -188,7 +189,9 @@ class RequestQueue:
         return key, highest_rank
 
 
-def _records_in(joined: bytes) -> Iterator[tuple[RequestHash, bytes, bytes, bytes, int, int, bytes]]:
+def _records_in(
+    joined: bytes,
+) -> Iterator[tuple[RequestHash, bytes, bytes, bytes, int, int, bytes]]:
     unpacker = msgpack.Unpacker(use_list=False, max_buffer_size=len(joined))
     unpacker.feed(joined)
     return iter(unpacker)

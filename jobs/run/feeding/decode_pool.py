@@ -11,6 +11,7 @@ FIRST_PER_REPLICA = 4
 ITEMS_PER_WORKER = 32  # fewer would not pay for its start
 CORES_PER_WORKER_ON_CPU = 16
 MEASURED_SECONDS = 2.0  # for each replica, before each decision
+MOST_FOR_SCAN = 8  # the driver takes in no more than these can scan
 BUSY_ENOUGH = 0.95
 HEADROOM = 1.25  # parcels differ, and shipping them takes a worker's time too
 
@@ -25,13 +26,22 @@ class DecodePool:
         self._may_grow = False
         self._workers = 1
         self._replicas = 1
-        self._items_left = 0
+        self._items = 0  # of the whole run, as far as is known
+        self._decoded = 0
         self._measure_afresh()
+
+    def grow_for_scan(self) -> None:
+        """For a long scan that has so far found nothing for the model."""
+        room = self._cluster.room_for_decoders()
+        wanted = min(self._chosen or MOST_FOR_SCAN, room)
+        if wanted > self._workers:
+            self._workers = wanted
+            self._cluster.begin(self._replicas, wanted)
 
     def start(self, device: str, replicas: int, items: int) -> None:
         """A lone replica on a CPU needs the cores. Several leave some, and a GPU leaves all."""
         self._replicas = replicas
-        self._items_left = items
+        self._items = items
         self._may_grow = (device != "cpu" or replicas > 1) and not self._chosen
         self._cluster.begin(replicas, self._chosen or 1)
         if self._chosen:
@@ -41,9 +51,11 @@ class DecodePool:
         else:
             self._grow(FIRST_PER_REPLICA * replicas)
 
-    def watch(self, event: Event | None) -> None:
+    def watch(self, event: Event | None, items: int) -> None:
+        """`items` are those that the scan has found so far."""
+        self._items = max(self._items, items)
         if isinstance(event, Encoded):
-            self._items_left -= len(event.prepared.decoded)
+            self._decoded += len(event.prepared.decoded)
             self._decoding += event.prepared.seconds
             self._working += event.seconds
         elif isinstance(event, Generated):
@@ -60,7 +72,7 @@ class DecodePool:
         self._measure_afresh()
 
     def _grow(self, wanted: int) -> None:
-        wanted = min(wanted, self._items_left // ITEMS_PER_WORKER)
+        wanted = min(wanted, (self._items - self._decoded) // ITEMS_PER_WORKER)
         if wanted > self._workers:
             self._workers = max(self._workers, min(wanted, self._cluster.room_for_decoders()))
             self._cluster.begin(self._replicas, self._workers)

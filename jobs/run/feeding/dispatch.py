@@ -46,13 +46,24 @@ class Dispatcher:
         self._timeout = timeout
         self._closed = threading.Event()
         self._threads: dict[Worker | str, threading.Thread] = {}
-        self._inbox: queue.SimpleQueue[Event | _Ended] = queue.SimpleQueue()
+        self._inbox: queue.SimpleQueue[Event | _Ended | None] = queue.SimpleQueue()
         self._restart_wait()
 
-    def stream(self, wanted: Callable[[], Routines | None]) -> Iterator[Event | None]:
+    @property
+    def is_resting(self) -> bool:
+        return not self._threads
+
+    def wake(self) -> None:
+        """Any thread may call it, when other routines may be wanted."""
+        self._inbox.put(None)
+
+    def stream(
+        self, wanted: Callable[[], Routines | None], is_idle: Callable[[], bool] = lambda: False
+    ) -> Iterator[Event | None]:
         """Keep a thread running for each wanted routine, until none runs and `wanted` gives None.
 
-        Yields their events, a `WorkerLost` for each that ended so, and None for an idle tick.
+        Yields their events, a `WorkerLost` for each that ended so, and None for a tick.
+        While no routine runs and the run `is_idle`, it awaits no worker, and so can't time out.
         """
         last_poll = 0.0
         self._restart_wait()
@@ -61,12 +72,17 @@ class Dispatcher:
             if routines is None and not self._threads:
                 return
             self._start_missing(routines or {})
-            if not self._threads or time.monotonic() - last_poll >= POLL_SECONDS:
+            pause = POLL_SECONDS if self._threads else TICK_SECONDS / 2
+            if time.monotonic() - last_poll >= pause:
                 self._cluster.poll()
                 last_poll = time.monotonic()
             try:
                 event = self._inbox.get(timeout=TICK_SECONDS)
             except queue.Empty:
+                event = None
+            if event is None:
+                if self.is_resting and is_idle():
+                    self._restart_wait()
                 self._check_wait()
                 yield None
                 continue
@@ -80,7 +96,7 @@ class Dispatcher:
         """Events that were emitted, but not yet yielded when the stream broke off."""
         while not self._inbox.empty():
             event = self._inbox.get()
-            if not isinstance(event, _Ended):
+            if event is not None and not isinstance(event, _Ended):
                 yield event
 
     def close(self) -> None:

@@ -6,15 +6,14 @@ from collections import Counter, deque
 from dataclasses import dataclass
 from functools import cache
 from itertools import islice
-from pathlib import Path
 from typing import NamedTuple
 
 from mmbatch.jobs.cluster.calls import DecodeClient, ReplicaClient
 from mmbatch.jobs.cluster.workers import DECODE, MODEL, Pending, WorkerLost
 from mmbatch.jobs.run.feeding.backlog import Backlog
+from mmbatch.jobs.run.feeding.delivery import Delivery
 from mmbatch.jobs.run.feeding.dispatch import Emit, Fed
-from mmbatch.pipeline.keys import Digest
-from mmbatch.pipeline.media.content import Content, as_bytes
+from mmbatch.pipeline.media.content import CHANGED
 from mmbatch.pipeline.protocol import (
     SHIPMENT_BYTES,
     Encoded,
@@ -22,6 +21,7 @@ from mmbatch.pipeline.protocol import (
     Handoffs,
     Layouts,
     Mode,
+    Parcel,
     Prepared,
     StoreLookup,
 )
@@ -50,6 +50,7 @@ driver sends the other's handoffs, and the next one's pixels are on their way.""
 
 class _LookingUp(NamedTuple):
     requests: list[Request]
+    items: list[Item]
     lookup: Pending[StoreLookup]
 
 
@@ -57,7 +58,6 @@ class _LookingUp(NamedTuple):
 class _ParcelInFlight:
     requests: list[Request]
     pin: bytes
-    files: dict[Item, Path]  # that its items are read from
     prepared: Pending[Prepared]
     encoded: Pending[Encoded] | None = None
 
@@ -72,22 +72,25 @@ class Feeder:
         self,
         replica: ReplicaClient,
         decoders: DecodeClient,
+        delivery: Delivery,
         backlog: Backlog,
         emit: Emit,
         pace: Pace,
     ) -> None:
         self._replica = replica
         self._decoders = decoders
+        self._delivery = delivery
         self._backlog = backlog
         self._emit = emit
         self._limits = pace
-        self._sender = Sender(self._content)
+        self._sender = Sender()
         self._looking_up: deque[_LookingUp] = deque()
         self._in_flight: deque[_ParcelInFlight] = deque()
         self._to_resend: deque[list[Request]] = deque()
         self._in_engine: set[RequestHash] = set()
         self._unanswered: dict[RequestHash, Request] = {}
         self._misses: Counter[RequestHash] = Counter()
+        self._read_again: set[RequestHash] = set()
         self._parcel_items = 2
         self._parcel_requests = PARCEL_REQUESTS
         if pace is not GPU_PACE and (replica.setup.engine.replicas or 1) > 1:
@@ -98,6 +101,7 @@ class Feeder:
         """Until the backlog is empty, or a worker is lost: then what is unanswered goes back."""
         try:
             self._replica.reset(self._backlog.halvings).result()
+            self._backlog.join(self._replica)
             self._feed()
             self._isolating = True
             while suspects := self._backlog.next_suspects():
@@ -141,37 +145,34 @@ class Feeder:
                 return
             for request in requests:
                 self._unanswered[request.hash] = request
-            lookup = self._replica.look_up(distinct_items(requests))
-            self._looking_up.append(_LookingUp(requests, lookup))
+            items = distinct_items(requests)
+            self._looking_up.append(_LookingUp(requests, items, self._replica.look_up(items)))
 
     def _send_looked_up(self) -> None:
         while self._looking_up:
-            requests, lookup = self._looking_up.popleft()
-            self._send(requests, lookup.result())
+            requests, items, lookup = self._looking_up.popleft()
+            self._send(requests, items, lookup.result())
 
     def _next_parcel(self) -> list[Request]:
         if self._to_resend:
             return self._to_resend.popleft()
         if self._isolating:
             return []
-        return self._backlog.next_parcel(self._parcel_items, self._parcel_requests)
+        worker = self._replica.worker
+        return self._backlog.next_parcel(self._parcel_items, self._parcel_requests, worker)
 
-    def _send(self, requests: list[Request], lookup: StoreLookup) -> None:
+    def _send(self, requests: list[Request], items: list[Item], lookup: StoreLookup) -> None:
         self._emit(lookup)
-        parcel = self._sender.pack(requests, lookup)
-        prepared = self._decoders.prepare(parcel)
+        parcel = Parcel(requests, lookup.keys, self._sender.layouts(items, lookup), {})
+        missing = [item for item in items if item not in parcel.layouts]
+        prepared = self._delivery.prepare(self._decoders, parcel, missing)
 
         @cache
         def wait_for_layouts() -> Layouts:
             return self._decoders.layouts(prepared).result()
 
-        self._sender.sent(lookup.pin, parcel, wait_for_layouts)
-        files = {item: file for item, file in parcel.contents.items() if isinstance(file, Path)}
-        self._in_flight.append(_ParcelInFlight(requests, lookup.pin, files, prepared))
-
-    def _content(self, digest: Digest) -> Content:
-        content = self._backlog.queue.content(digest)
-        return as_bytes(content) if self._replica.setup.remote else content
+        self._sender.sent(lookup.pin, missing, wait_for_layouts)
+        self._in_flight.append(_ParcelInFlight(requests, lookup.pin, prepared))
 
     def _encode_ahead(self) -> None:
         for parcel in islice(self._in_flight, self._limits.encoded_ahead):
@@ -192,10 +193,12 @@ class Feeder:
         handoffs = {}
         answers = dict(prepared.failures)
         again = list(prepared.deferred)
+        unread = list(prepared.out_of_reach)
         for request in parcel.requests:
-            if request.hash in answers and self._has_other_copy(request, parcel):
+            if request.hash in answers and self._may_have_copy(request, answers[request.hash]):
                 del answers[request.hash]
                 again.append(request.hash)
+                unread += request.distinct_items()
             if request.hash not in prepared.handoffs:
                 continue
             failure = _encoding_failure(request, encoded)
@@ -206,17 +209,18 @@ class Feeder:
             else:
                 handoffs[request.hash] = prepared.handoffs[request.hash]
                 self._in_engine.add(request.hash)
+        if unread:
+            self._delivery.send_by_driver(parcel.prepared.worker, parcel.requests, unread)
         self._pass_on(Generated(answers))
         self._resend(again)
         return handoffs
 
-    def _has_other_copy(self, request: Request, parcel: _ParcelInFlight) -> bool:
-        """Whether a file went after it was sent, and another has the same bytes."""
-        for item in request.distinct_items():
-            file = parcel.files.get(item)
-            if file and self._backlog.queue.content(item.digest) != file:
-                return True
-        return False
+    def _may_have_copy(self, request: Request, failure: Answer) -> bool:
+        """A file went while it was decoded. Once, the driver looks for another with its bytes."""
+        if request.hash in self._read_again or not str(failure.error).endswith(CHANGED):
+            return False
+        self._read_again.add(request.hash)
+        return True
 
     def _generate(self, handoffs: Handoffs, pin: bytes | None) -> None:
         """Returns when the engine wants more requests."""
@@ -255,7 +259,8 @@ class Feeder:
     def _pass_on(self, generated: Generated) -> None:
         for request in generated.answers:
             del self._unanswered[request]
-            del self._misses[request]
+            self._misses.pop(request, None)
+            self._read_again.discard(request)
         self._emit(generated)
 
     def _pace(self, encoded: Encoded) -> None:

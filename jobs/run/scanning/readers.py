@@ -15,7 +15,7 @@ from mmbatch.jobs.scan.tasks import ScannedSplit, ScanTask, Unknown
 from mmbatch.models.errors import RowError
 from mmbatch.pipeline.media.content import Content
 from mmbatch.pipeline.protocol import Parcel, Prepared, Preparer
-from mmbatch.pipeline.request import Item, distinct_items
+from mmbatch.pipeline.request import Answer, Item, distinct_items
 
 
 class Readers:
@@ -77,12 +77,17 @@ def remove_spool(run: RunOnWorker, split_number: int) -> None:
     run.readers().spools.remove(split_number)
 
 
-def prepare(preparer: Preparer, parcel: Parcel, directions: Directions | None) -> Prepared:
-    """Requests with an item that this worker can't read are deferred, for the driver to help."""
+def prepare(
+    preparer: Preparer, parcel: Parcel, directions: Directions | None, causes: dict[Item, str]
+) -> Prepared:
+    """Requests with an item that this worker can't read are deferred, for the driver to help.
+
+    `causes` says why the driver could not read some items either.
+    """
     out_of_reach = []
     contents = dict(parcel.contents)
     if directions:
-        at_hand = parcel.layouts.keys() | contents.keys()
+        at_hand = parcel.layouts.keys() | contents.keys() | causes.keys()
         wanted = [item for item in distinct_items(parcel.requests) if item not in at_hand]
         places = places_of((item.digest for item in wanted), directions.places)
         found = directions.run.readers().contents.read(places, directions.files)
@@ -93,16 +98,21 @@ def prepare(preparer: Preparer, parcel: Parcel, directions: Directions | None) -
             else:
                 contents[item] = content
 
-    unread = set(out_of_reach)
+    unread = causes.keys() | out_of_reach
     requests = []
     deferred = []
+    failures = {}
     for request in parcel.requests:
-        if unread and not unread.isdisjoint(request.distinct_items()):
-            deferred.append(request.hash)
-        else:
+        parts = [part for part in request.media() if part.item in unread] if unread else []
+        if not parts:
             requests.append(request)
+        elif parts[0].item in causes:
+            failures[request.hash] = Answer.failed("scan", causes[parts[0].item], parts[0].column)
+        else:
+            deferred.append(request.hash)
     prepared = preparer.prepare(replace(parcel, requests=requests, contents=contents))
     prepared.deferred += deferred
+    prepared.failures |= failures
     prepared.out_of_reach = out_of_reach
     prepared.bytes_read = _size_of(prepared.decoded, contents)
     return prepared

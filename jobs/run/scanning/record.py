@@ -111,7 +111,10 @@ class Record:
             self._unsaved_bytes = 0
 
     def tidy(self) -> None:
-        """After a scan of the whole input: drops what no split has used, and merges small files."""
+        """After a scan of the whole input: drops what no split has used, and merges small files.
+
+        This run's own files are left to the next.
+        """
         assert isinstance(self._folder, OutputFolder)
         sizes: Counter[str] = Counter()
         used: Counter[str] = Counter()

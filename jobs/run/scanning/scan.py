@@ -4,9 +4,9 @@ import itertools
 import logging
 import threading
 from collections import deque
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Generator, Iterable
 from concurrent.futures import CancelledError, Future, ThreadPoolExecutor, wait
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 
 from mmbatch.jobs.cluster.workers import Worker
 from mmbatch.jobs.output.ledger import Ledger
@@ -21,9 +21,11 @@ from mmbatch.jobs.scan.prompts import MOST_WARNINGS
 from mmbatch.jobs.scan.request_hashes import Hashes, RequestHasher
 from mmbatch.jobs.scan.splits import FileSplit
 from mmbatch.jobs.scan.tasks import ScannedSplit, ScanTask
+from mmbatch.pipeline.request import Answer
 
 FEWEST_AT_ONCE = 8  # so that one slow host doesn't leave the other connections idle
 MOST_AT_ONCE = 128
+NO_NOTES = Notes([], b"", {}, [], b"", b"")
 logger = logging.getLogger("mmbatch")
 
 
@@ -33,12 +35,38 @@ class SplitInScan:
 
     number: int
     cut: Cut
+    slots_a_row: int
+    recorded: Notes | None
     worker: Worker | None = None  # that scanned it last
     passes: int = 0
-    recorded: Notes | None = None
-    scanned: ScannedSplit | None = None
-    hashes: Hashes | None = None
-    lacking: list[int] | None = None  # the slots that earlier runs have no answer for
+    scanned: ScannedSplit = field(default_factory=lambda: ScannedSplit(NO_NOTES))
+    hashes: Hashes = field(default_factory=lambda: Hashes([], [], {}, {}))
+    lacking: list[int] = field(default_factory=list)  # slots that earlier runs have not answered
+
+    @property
+    def notes(self) -> Notes | None:
+        return None if self.scanned.notes is NO_NOTES else self.scanned.notes
+
+    @property
+    def wanted(self) -> list[int]:
+        """The offsets of the rows with a slot that needs its request or its failure."""
+        scanned = self.scanned
+        positions = {*self.lacking, *scanned.notes.failed}
+        positions = positions - scanned.requests.keys() - scanned.failures.keys()
+        offsets = scanned.notes.offsets
+        return sorted({offsets[position // self.slots_a_row] for position in positions})
+
+    @property
+    def first_failures(self) -> list[Answer]:
+        """Of each row that failed in the scan, and has nothing for the model."""
+        failures = self.scanned.failures
+        by_row = {}
+        for position in sorted(failures, reverse=True):
+            by_row[position // self.slots_a_row] = failures[position]
+        for position in self.lacking if failures else ():
+            if position not in failures:
+                by_row.pop(position // self.slots_a_row, None)
+        return list(by_row.values())
 
 
 class Scan:
@@ -64,7 +92,9 @@ class Scan:
         self._warnings: set[str] = set()
         self._stopped = threading.Event()
 
-    def splits(self, cuts: Iterable[Cut], when_full: Callable[[], None]) -> Iterator[SplitInScan]:
+    def splits(
+        self, cuts: Iterable[Cut], when_full: Callable[[], None]
+    ) -> Generator[SplitInScan, None, None]:
         """`when_full` is called while the scan waits for earlier splits to leave the scratch folder.
 
         Each split that is given out must be finished in `OpenSplits`, sooner or later.
@@ -98,8 +128,7 @@ class Scan:
 
     def clear_finished(self) -> None:
         for number, split in self._splits.take_finished().items():
-            if split.room:
-                self._scanners.remove_spool(number, split.spooling_workers)
+            self._scanners.remove_spool(number, split.spooling_workers)
 
     def stop(self) -> None:
         self._stopped.set()
@@ -111,7 +140,7 @@ class Scan:
         if isinstance(cut.split, FileSplit):
             file = replace(cut.split, start=0)
         self._splits.open(number, OpenSplit(room, file))
-        return SplitInScan(number, cut, recorded=self._record.notes_of(cut.span))
+        return SplitInScan(number, cut, self._settings.slots_a_row, self._record.notes_of(cut.span))
 
     def _scan(self, split: SplitInScan, before: Future[SplitInScan] | None) -> SplitInScan:
         """In a thread of the pool. It can only guess which repeats of a sampled row lack answers."""
@@ -130,19 +159,18 @@ class Scan:
         return split
 
     def _complete(self, split: SplitInScan) -> SplitInScan:
-        assert split.scanned
         if split.scanned.notes.seeds:
             self._find_lacking(split)
             self._scan_lacking(split)
         scanned = split.scanned
-        assert split.hashes
         self._hasher.count(split.hashes)
         self._sizes.learn(scanned)
         used = scanned.spooled_bytes
-        for file, content in scanned.held.items() if split.lacking else ():
-            file.parent.mkdir(exist_ok=True)
-            file.write_bytes(content)
-            used += len(content)
+        if split.lacking:
+            for file, content in scanned.held.items():
+                file.parent.mkdir(exist_ok=True)
+                file.write_bytes(content)
+                used += len(content)
         self._splits.resize(split.number, used)
         for warning in scanned.warnings:
             if warning not in self._warnings and len(self._warnings) < MOST_WARNINGS:
@@ -152,44 +180,32 @@ class Scan:
 
     def _scan_lacking(self, split: SplitInScan) -> None:
         """A row may turn out to have changed, and that numbers its later repeats anew."""
-        while self._wanted(split):
+        while split.wanted:
             self._scan_once(split, checks_notes=False)
 
     def _scan_once(self, split: SplitInScan, *, checks_notes: bool) -> None:
-        earlier = split.scanned
         open_split = self._splits[split.number]
         task = ScanTask(
             split.number,
             split.cut.split,
             held_file=self._spools.folder_of(split.number) / f"cells-{split.passes}",
-            room=open_split.room - (earlier.spooled_bytes if earlier else 0),
-            notes=earlier.notes if earlier else None,
-            wanted=self._wanted(split),
+            room=open_split.room - split.scanned.spooled_bytes,
+            notes=split.notes,
+            wanted=split.wanted,
             checks_notes=checks_notes,
         )
         scanned, split.worker = self._scanners.scan(task, split.worker)
         split.passes += 1
         if split.worker and scanned.spooled_bytes:
             open_split.spooling_workers.add(split.worker)
-        if earlier:
-            earlier.add(scanned)
+        if task.notes:
+            split.scanned.add(scanned)
         else:
             split.scanned = scanned
         if not task.notes or not scanned.notes.has_hashes_of(task.notes):
             self._find_lacking(split)
 
     def _find_lacking(self, split: SplitInScan) -> None:
-        assert split.scanned
         notes = split.scanned.notes
         split.hashes = self._hasher.hashes(notes.row_hashes, notes.seeds)
         split.lacking = self._ledger.lacking(split.hashes.requests, split.hashes.row_hashes)
-
-    def _wanted(self, split: SplitInScan) -> list[int]:
-        """The offsets of the rows with a slot that needs its request or its failure."""
-        scanned = split.scanned
-        if not scanned:
-            return []
-        positions = {*(split.lacking or ()), *scanned.notes.failed}
-        positions = positions - scanned.requests.keys() - scanned.failures.keys()
-        slots_a_row = self._settings.slots_a_row
-        return sorted({scanned.notes.offsets[position // slots_a_row] for position in positions})

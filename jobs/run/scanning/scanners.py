@@ -43,13 +43,17 @@ class Scanners:
         self._load: Counter[Worker] = Counter()
         self._blind_hosts: set[str] = set()
         self._stopped = threading.Event()
+        self.seconds_without_workers = 0.0
         self._waits = bool(cluster) and not is_remote and readers.settings.may_have_media
 
     @property
     def workers(self) -> list[Worker]:
         """Those that see what the driver sees, as far as is known."""
         present = self._cluster.workers(DECODE) if self._cluster else []
-        return [worker for worker in present if worker.host not in self._blind_hosts]
+        return list(filter(self.can_read, present))
+
+    def can_read(self, worker: Worker) -> bool:
+        return bool(self._cluster) and worker.host not in self._blind_hosts
 
     def scan(self, task: ScanTask, preferred: Worker | None) -> tuple[ScannedSplit, Worker | None]:
         """Also returns the worker that did it."""
@@ -78,20 +82,23 @@ class Scanners:
         if self._cluster and self.run.is_remote:
             for worker in workers.intersection(self._cluster.workers(DECODE)):
                 with suppress(WorkerLost):
-                    self._cluster.submit_beside(worker, remove_spool, self.run, split_number).result()
+                    self._cluster.submit_beside(
+                        worker, remove_spool, self.run, split_number
+                    ).result()
 
     def stop(self) -> None:
         self._stopped.set()
         self._readers.stop()
 
     def _choose(self, preferred: Worker | None) -> Worker | None:
-        deadline = time.monotonic() + WORKER_SECONDS
-        while self._waits and not self.workers:
-            if self._stopped.wait(POLL_SECONDS):
-                raise CancelledError
-            if time.monotonic() > deadline:
-                self._waits = False
         with self._lock:
+            deadline = time.monotonic() + WORKER_SECONDS
+            while self._waits and not self.workers:
+                started = time.monotonic()
+                if self._stopped.wait(POLL_SECONDS):
+                    raise CancelledError
+                self.seconds_without_workers += time.monotonic() - started
+                self._waits = started < deadline
             workers = self.workers
             if not workers:
                 return None
@@ -99,7 +106,9 @@ class Scanners:
             self._load[worker] += 1
             return worker
 
-    def _scan_with_check(self, worker: Worker, task: ScanTask) -> tuple[ScannedSplit, Worker | None]:
+    def _scan_with_check(
+        self, worker: Worker, task: ScanTask
+    ) -> tuple[ScannedSplit, Worker | None]:
         """The driver has the last word on whatever a worker can't read."""
         try:
             scanned = self._scan_on(worker, task)

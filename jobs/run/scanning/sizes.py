@@ -13,10 +13,10 @@ GROWTH = 4
 
 
 class SplitSizes:
-    def __init__(self, settings: ScanSettings, most_rows: int | None = None) -> None:
+    def __init__(self, settings: ScanSettings) -> None:
         has_clips = not {"video", "audio"}.isdisjoint(settings.columns.kinds.values())
         self._first_rows = FIRST_ROWS_OF_CLIPS if has_clips else FIRST_ROWS
-        self._most_rows = most_rows or MOST_ROWS * min(settings.shard.total, MOST_SHARES)
+        self._most_rows = MOST_ROWS * min(settings.shard.total, MOST_SHARES)
         self.rows = self._first_rows
         self.most_bytes = MOST_BYTES
 

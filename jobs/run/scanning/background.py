@@ -1,0 +1,74 @@
+"""Runs the scan in a thread of its own, so that rows are answered while it goes on."""
+
+import threading
+import time
+from collections.abc import Callable
+from contextlib import closing
+
+from mmbatch.jobs.run.scanning.assembly import Scanning
+from mmbatch.jobs.run.scanning.scan import SplitInScan
+
+WAIT_SECONDS = 0.2
+STOP_SECONDS = 2.0  # a thread that hangs on the input is left behind
+
+
+class BackgroundScan:
+    def __init__(
+        self,
+        scanning: Scanning,
+        limit: int | None,
+        take: Callable[[SplitInScan], None],
+        wake: Callable[[], None],
+    ) -> None:
+        """`take` gets each split. `wake` is called whenever the driver may have more to do."""
+        self._scanning = scanning
+        self._limit = limit
+        self._take = take
+        self._wake = wake
+        self._thread = threading.Thread(target=self._run, name="mmbatch-scan", daemon=True)
+        self._error: BaseException | None = None
+        self._started = time.perf_counter()
+        self._ended: float | None = None
+        self._seconds_full = 0.0
+        self.has_filled_scratch = False
+
+    @property
+    def has_ended(self) -> bool:
+        """Raises the error that ended it, if there was one."""
+        if self._error:
+            raise self._error
+        return self._ended is not None
+
+    @property
+    def seconds(self) -> float:
+        """Without its waits for a first worker and for room in the scratch folder."""
+        waited = self._seconds_full + self._scanning.scanners.seconds_without_workers
+        return max(0.0, (self._ended or time.perf_counter()) - self._started - waited)
+
+    def start(self) -> None:
+        self._started = time.perf_counter()
+        self._thread.start()
+
+    def close(self) -> None:
+        self._scanning.scan.stop()
+        if self._thread.is_alive():
+            self._thread.join(STOP_SECONDS)
+
+    def _run(self) -> None:
+        cuts = self._scanning.cutter.cuts(self._limit)
+        try:
+            with closing(self._scanning.scan.splits(cuts, self._wait_for_room)) as splits:
+                for split in splits:
+                    self._take(split)
+                    self._wake()
+            self._ended = time.perf_counter()
+        except BaseException as error:
+            self._error = error
+        self._wake()
+
+    def _wait_for_room(self) -> None:
+        started = time.perf_counter()
+        self.has_filled_scratch = True
+        self._wake()
+        self._scanning.splits.wait_for_finished(WAIT_SECONDS)
+        self._seconds_full += time.perf_counter() - started
