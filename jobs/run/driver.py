@@ -64,7 +64,7 @@ def run_job(job: Job, mode: Mode = Mode.ANSWER, excluded: Outputs = None) -> dic
 
 
 class _Driver:
-    """The scan's thread and the caller's share the ledger, the output and the stats, by one lock."""
+    """The scan's thread and the caller's share the ledger, the output and the stats by a lock."""
 
     def __init__(
         self,

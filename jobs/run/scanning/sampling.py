@@ -12,6 +12,7 @@ from mmbatch.jobs.scan.splits import BatchSplit
 HUGE_ROWS = 50_000
 NEW_ROWS = 8_192  # at most, of splits that the record lacks
 NOTED_ROWS = 32_768  # these are cheap, as long as they are answered
+SPLIT_ROWS = 64
 SAMPLE_BYTES = 256 << 20
 OF_DISTINCT_ITEMS = (
     "media_unique",
@@ -94,6 +95,7 @@ class Sample:
 def take_sample(scanning: Scanning, limit: int | None) -> Sample:
     """It reads no media."""
     sample = Sample()
+    scanning.sizes.rows = SPLIT_ROWS
     for cut in scanning.cutter.cuts(limit):
         stratum = sample.noted if scanning.record.has(cut.span) else sample.new
         stratum.add(cut)

@@ -95,7 +95,7 @@ class Scan:
     def splits(
         self, cuts: Iterable[Cut], when_full: Callable[[], None]
     ) -> Generator[SplitInScan, None, None]:
-        """`when_full` is called while the scan waits for earlier splits to leave the scratch folder.
+        """`when_full` is called while the scan waits for room in the scratch folder.
 
         Each split that is given out must be finished in `OpenSplits`, sooner or later.
         """
@@ -143,7 +143,7 @@ class Scan:
         return SplitInScan(number, cut, self._settings.slots_a_row, self._record.notes_of(cut.span))
 
     def _scan(self, split: SplitInScan, before: Future[SplitInScan] | None) -> SplitInScan:
-        """In a thread of the pool. It can only guess which repeats of a sampled row lack answers."""
+        """In a thread of the pool. It can only guess how a sampled row's repeats are numbered."""
         if before:
             wait([before])
             split.worker = before.result().worker

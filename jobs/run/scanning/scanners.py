@@ -60,9 +60,9 @@ class Scanners:
         split = task.split
         if isinstance(split, BatchSplit) and split.size > HEAVY_ROW_BYTES * split.row_count:
             return self._scan_on(None, task), None
-        if task.notes and not task.wanted and not self.workers:
-            if still_hold(task.notes, self._readers.settings):  # which reads no media
-                return ScannedSplit(task.notes), None
+        needs_no_media = not (task.wanted or self.workers)  # so an idle night awaits no worker
+        if needs_no_media and task.notes and still_hold(task.notes, self._readers.settings):
+            return ScannedSplit(task.notes), None
         for _ in range(MOST_LOSSES):
             worker = self._choose(preferred)
             if worker is None:
