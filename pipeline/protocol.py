@@ -157,7 +157,7 @@ class StoreContents:
     """Enough to tell, on the driver, which items a store has."""
 
     keys: ItemKeys
-    held: KeyFilter
+    stored: KeyFilter
     evicted: KeyFilter
 
 

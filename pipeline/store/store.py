@@ -98,9 +98,9 @@ class Store:
             keys = txn.cursor(table).iternext(values=False)
             return KeyFilter(keys, txn.stat(table)["entries"], room)
 
-        held = self._environment.read(lambda txn: filter_of(txn, "usage", most_bytes * 3 // 4))
-        room = most_bytes - held.size
-        return held, self._environment.read(lambda txn: filter_of(txn, EVICTED, room))
+        stored = self._environment.read(lambda txn: filter_of(txn, "usage", most_bytes * 3 // 4))
+        room = most_bytes - stored.size
+        return stored, self._environment.read(lambda txn: filter_of(txn, EVICTED, room))
 
     def release(self, *pins: bytes) -> None:
         """Unpin, and evict down to the cap."""

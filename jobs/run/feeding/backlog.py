@@ -20,7 +20,6 @@ class Backlog:
     """A request that keeps being there when a worker dies runs in a small group, then alone."""
 
     def __init__(self, queue: RequestQueue) -> None:
-        self.queue = queue
         self.halvings = 0  # of the batch: most workers that die twice over are out of memory
         self._router = Router(queue)
         self._returned: deque[Request] = deque()
@@ -38,17 +37,13 @@ class Backlog:
         if not (self._returned or self._suspects):
             self._router.wait_for_work(replica.worker)
 
-    def next_parcel(
-        self, most_items: int, enough_requests: int, worker: Worker | None = None
-    ) -> list[Request]:
+    def next_parcel(self, most_items: int, enough_requests: int, worker: Worker) -> list[Request]:
         """It may be empty although there is more, if that is for other hosts."""
         with self._lock:
             if self._returned:
                 # As many requests as items: their sizes are no longer known.
                 count = min(most_items, len(self._returned))
                 return [self._returned.popleft() for _ in range(count)]
-        if worker is None:
-            return self.queue.next_parcel(most_items, enough_requests)
         return self._router.next_parcel(most_items, enough_requests, worker)
 
     def next_suspects(self) -> list[Request]:

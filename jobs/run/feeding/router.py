@@ -6,14 +6,15 @@ from dataclasses import dataclass, field
 
 from mmbatch.jobs.cluster.calls import ReplicaClient
 from mmbatch.jobs.cluster.workers import MODEL, Worker
-from mmbatch.jobs.run.feeding.lanes import Lane, Waiting, best_stores
+from mmbatch.jobs.run.feeding.store_choice import best_stores
+from mmbatch.jobs.run.feeding.subqueue import Subqueue, Waiting
 from mmbatch.pipeline.protocol import StoreContents
 from mmbatch.pipeline.request import Request
 from mmbatch.pipeline.stages.ordering import PARCEL_REQUESTS, RequestQueue
 
 FILTER_BYTES = 128 << 20  # for all stores together
-WAITING_BYTES = 32 << 20  # of the requests in all lanes
-LONG_WAIT_SECONDS = 10.0  # for a lane's own replicas; after that, any may serve it
+WAITING_BYTES = 32 << 20  # of the requests in all subqueues
+LONG_WAIT_SECONDS = 10.0  # for a subqueue's own replicas; after that, any may serve it
 LOADING_SECONDS = 30.0  # that the first replica waits for the others to tell of their stores
 FEWEST_FOUND = 0.005  # of the requests; filters find fewer than this by chance
 IDLE_SECONDS = 1.0
@@ -22,30 +23,31 @@ POLL_SECONDS = 0.1
 
 @dataclass
 class _Store:
-    """Its pace counts from when its lane was last empty: before that, it waited for the scan."""
+    """Its pace counts from when its subqueue was last empty, as while it waited for the scan."""
 
     contents: StoreContents
-    lane: Lane = field(default_factory=Lane)
+    subqueue: Subqueue = field(default_factory=Subqueue)
     busy_since: float = 0.0
     last_served: float = 0.0
     served: int = 0  # requests that its replicas have taken since then
 
     def add(self, waiting: Waiting) -> None:
-        if not self.lane:
+        if not self.subqueue:
             self.busy_since = self.last_served = time.monotonic()
             self.served = 0
-        self.lane.add(waiting)
+        self.subqueue.add(waiting)
 
     def wait_seconds(self, now: float) -> float:
-        """How long its lane will take at the pace so far, or has already stood still."""
+        """How long its subqueue will take at the pace so far, or has already stood still."""
         busy = now - self.busy_since
         if busy < LONG_WAIT_SECONDS:  # too early to tell
             return busy
-        return max(len(self.lane) * busy / max(self.served, 1), now - self.last_served)
+        at_pace = len(self.subqueue) * busy / max(self.served, 1)
+        return max(at_pace, now - self.last_served)
 
 
 class Router:
-    """It reads ahead in the queue, into a lane for each store and a common one for the rest.
+    """It reads ahead in the queue, into a subqueue for each store and a common one for the rest.
 
     With one store, or only empty ones, parcels come straight from the queue. A store's contents are
     those at the time when its first replica joined.
@@ -60,14 +62,14 @@ class Router:
         self._asking: dict[bytes, threading.Lock] = {}
         self._loading = 0  # replicas that have yet to tell of their store
         self._first_joined: float | None = None
-        self._common = Lane()
+        self._common = Subqueue()
         self._routed = 0
         self._found = 0
 
     @property
     def has_more(self) -> bool:
         with self._lock:
-            return self._queue.has_more or any(self._lanes())
+            return self._queue.has_more or any(self._subqueues())
 
     def join(self, replica: ReplicaClient) -> None:
         if replica.setup.remote and not replica.setup.server:
@@ -79,7 +81,7 @@ class Router:
         deadline = time.monotonic() + IDLE_SECONDS
         while self._is_routed(worker) and self.has_more and time.monotonic() < deadline:
             with self._lock:
-                if self._lane_for(worker, 1):
+                if self._subqueue_for(worker, 1):
                     return
             time.sleep(POLL_SECONDS)
 
@@ -88,8 +90,8 @@ class Router:
         with self._lock:
             if not is_routed:
                 return self._queue.next_parcel(most_items, enough_requests)
-            lane = self._lane_for(worker, enough_requests)
-            parcel = lane.next_parcel(most_items, enough_requests) if lane else []
+            subqueue = self._subqueue_for(worker, enough_requests)
+            parcel = subqueue.next_parcel(most_items, enough_requests) if subqueue else []
             own = self._own_store(worker)
             if own:
                 own.served += len(parcel)
@@ -106,11 +108,11 @@ class Router:
             self._ask_about_store(replica, FILTER_BYTES // len(present))
         with self._lock:
             self._follow(present)
-            return self._has_choice() or any(self._lanes())
+            return self._has_choice() or any(self._subqueues())
 
     def _has_choice(self) -> bool:
         stores = [store.contents for store in self._stores.values()]
-        has_keys = any(store.held.count or store.evicted.count for store in stores)
+        has_keys = any(store.stored.count or store.evicted.count for store in stores)
         return has_keys and len(stores) + self._loading > 1
 
     def _ask_about_store(self, replica: ReplicaClient, most_bytes: int) -> None:
@@ -128,7 +130,7 @@ class Router:
                 self._store_of[replica.worker] = identity
                 if self._first_joined is None:
                     self._first_joined = time.monotonic()
-                self._route_again(self._lanes())
+                self._route_again(self._subqueues())
 
     def _follow(self, present: list[Worker]) -> None:
         """Forgets the stores that have no replica left."""
@@ -136,31 +138,31 @@ class Router:
             del self._store_of[worker]
         gone = self._stores.keys() - self._store_of.values()
         if gone:
-            self._route_again([self._stores.pop(identity).lane for identity in gone])
+            self._route_again([self._stores.pop(identity).subqueue for identity in gone])
         self._loading = len(present) - len(self._store_of)
 
-    def _lane_for(self, worker: Worker, wanted: int) -> Lane | None:
+    def _subqueue_for(self, worker: Worker, wanted: int) -> Subqueue | None:
         store = self._own_store(worker)
-        own = store.lane if store else Lane()
+        own = store.subqueue if store else Subqueue()
         while self._has_choice() and self._has_room():
             common = 0 if self._awaits_stores() else len(self._common)
             if max(len(own), common) >= wanted or not self._read_ahead():
                 break
         if not self._awaits_stores() and len(self._common) > len(own):
             return self._common
-        return own or self._lane_to_help()
+        return own or self._subqueue_to_help()
 
-    def _lane_to_help(self) -> Lane | None:
+    def _subqueue_to_help(self) -> Subqueue | None:
         """A miss costs an idle replica nothing, but a hit that comes soon is sooner done."""
         stores = list(self._stores.values())
-        is_held_up = not self._has_room() and self._queue.has_more
-        if not is_held_up or self._awaits_stores():
+        is_blocked = not self._has_room() and self._queue.has_more
+        if not is_blocked or self._awaits_stores():
             now = time.monotonic()
             stores = [store for store in stores if store.wait_seconds(now) > LONG_WAIT_SECONDS]
-        return max((store.lane for store in stores), key=len, default=None)
+        return max((store.subqueue for store in stores), key=len, default=None)
 
     def _awaits_stores(self) -> bool:
-        """Whether the common lane is kept for replicas that are loading, and may have its items.
+        """Whether the common subqueue is kept for loading replicas, which may have its items.
 
         That is likely only if the stores known so far have some of this run's.
         """
@@ -174,10 +176,10 @@ class Router:
         self._route([Waiting.of(request, 1 / len(requests)) for request in requests])
         return bool(requests)
 
-    def _route_again(self, lanes: list[Lane]) -> None:
+    def _route_again(self, subqueues: list[Subqueue]) -> None:
         batch = []
-        for lane in lanes:
-            batch += lane.take_all()
+        for subqueue in subqueues:
+            batch += subqueue.take_all()
         self._route(batch)
 
     def _route(self, batch: list[Waiting]) -> None:
@@ -193,8 +195,8 @@ class Router:
     def _own_store(self, worker: Worker) -> _Store | None:
         return self._stores.get(self._store_of.get(worker, b""))
 
-    def _lanes(self) -> list[Lane]:
-        return [self._common, *(store.lane for store in self._stores.values())]
+    def _subqueues(self) -> list[Subqueue]:
+        return [self._common, *(store.subqueue for store in self._stores.values())]
 
     def _has_room(self) -> bool:
-        return sum(lane.size for lane in self._lanes()) < WAITING_BYTES
+        return sum(subqueue.size for subqueue in self._subqueues()) < WAITING_BYTES

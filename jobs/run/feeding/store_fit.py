@@ -3,6 +3,7 @@
 import math
 from collections import defaultdict
 from collections.abc import Mapping
+from operator import attrgetter
 from typing import Any
 
 from mmbatch.models.inputs.layout import ItemKey
@@ -51,7 +52,7 @@ class StoreFit:
 
     def report(self) -> dict[str, Any]:
         """`store_size` caps each host's store, so the one that was given the most decides."""
-        fullest = max(self._by_store.values(), key=lambda one: one.total, default=DistinctSize())
+        fullest = max(self._by_store.values(), key=attrgetter("total"), default=DistinctSize())
         return fit_of(fullest.total, self._capacity, fullest.margin)
 
 

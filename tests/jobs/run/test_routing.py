@@ -62,7 +62,7 @@ class Hosts:
     def workers(self, role):
         return list(self.present)
 
-    def add(self, held=(), evicted=(), store=None, remote=True):
+    def add(self, stored=(), evicted=(), store=None, remote=True):
         """All have one address, as on loopback."""
         worker = Worker(MODEL, str(len(self._replicas)), "tcp://127.0.0.1:1")
 
@@ -70,7 +70,7 @@ class Hosts:
             self.calls[name] += 1
             return SimpleNamespace(result=lambda: value)
 
-        contents = StoreContents(KEYS, filter_of(held), filter_of(evicted))
+        contents = StoreContents(KEYS, filter_of(stored), filter_of(evicted))
         self._replicas[worker] = SimpleNamespace(
             cluster=self,
             worker=worker,
@@ -183,7 +183,7 @@ def test_nobody_waits_for_others_to_load_if_the_dataset_is_new(hosts):
 
 
 @pytest.mark.parametrize("holder_works", [True, False])
-def test_an_idle_replica_helps_with_a_long_lane(hosts, holder_works):
+def test_an_idle_replica_helps_with_a_long_subqueue(hosts, holder_works):
     holder = hosts.add(ITEMS)
     idle = hosts.add()
     hosts.join()
@@ -197,7 +197,7 @@ def test_an_idle_replica_helps_with_a_long_lane(hosts, holder_works):
     assert hosts.take(idle)
 
 
-def test_a_short_lane_is_left_to_its_host(hosts):
+def test_a_short_subqueue_is_left_to_its_host(hosts):
     holder = hosts.add(ITEMS)
     idle = hosts.add()
     hosts.join()
@@ -221,7 +221,7 @@ def test_waiting_for_the_scan_does_not_make_a_host_look_slow(hosts):
         assert hosts.take_all(holder) == split
 
 
-def test_full_lanes_stop_the_reading_and_keep_nobody_idle(hosts, monkeypatch):
+def test_full_subqueues_stop_the_reading_and_keep_nobody_idle(hosts, monkeypatch):
     monkeypatch.setattr(router, "WAITING_BYTES", 1 << 20)
     hosts.add(ITEMS)
     idle = hosts.add()

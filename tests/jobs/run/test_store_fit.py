@@ -42,9 +42,9 @@ def test_a_store_tells_what_it_has_and_who_it_is(tmp_path):
         closing(Store(tmp_path / "other", 0)) as other,
     ):
         assert one.identity == same.identity != other.identity
-        held, evicted = (each.has(Probes(ITEMS)) for each in one.key_filters(1 << 20))
-    assert held[120:].all() and evicted[:120].all()
-    assert held[:120].sum() + evicted[120:].sum() <= 2
+        stored, evicted = (each.has(Probes(ITEMS)) for each in one.key_filters(1 << 20))
+    assert stored[120:].all() and evicted[:120].all()
+    assert stored[:120].sum() + evicted[120:].sum() <= 2
 
 
 def test_a_second_job_hits_and_the_advised_size_holds_all(jobs):
