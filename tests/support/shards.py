@@ -1,4 +1,4 @@
-"""Runs shards on one output, with a stand-in for the model, in a seeded order of file operations."""
+"""Runs shards with a stand-in for the model, in a seeded order of their file operations."""
 
 import random
 import threading

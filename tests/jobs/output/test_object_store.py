@@ -2,7 +2,9 @@
 
 import json
 import uuid
+from concurrent.futures import ThreadPoolExecutor
 from contextlib import closing
+from functools import partial
 
 import pyarrow as pa
 import pyarrow.parquet as pq
@@ -16,6 +18,7 @@ from mmbatch.jobs.output.folder import ObjectStoreOutput, open_output
 from mmbatch.jobs.spec.locations import without_secrets
 from tests.support.jobs import questions
 from tests.support.mirror import Mirror, Reader, after_each_change
+from tests.support.shards import ShardedJob, all_shards, rows_for
 
 ROWS = [{"id": index, **row} for index, row in enumerate(questions(4, 3))]
 
@@ -123,6 +126,21 @@ def test_rewrites_are_whole_and_old_answers_are_overwritten(s3, bucket, monkeypa
     anew.run(out)
     anew.assert_mirrored(out)
     assert s3.find(f"{bucket}/out/_mmbatch") == []
+
+
+def test_shards_side_by_side_take_over_from_another_n(s3, bucket, monkeypatch):
+    monkeypatch.setattr(object_lock, "BEAT_SECONDS", 60)
+    out = f"s3://{bucket}/out"
+    ShardedJob(rows_for(range(5))).run_all(out, 1)
+    job = ShardedJob(rows_for(range(6)))
+    with ThreadPoolExecutor(2) as pool:
+        list(pool.map(partial(job.run, out), all_shards(2)))
+    job.assert_mirrored(out)
+    assert job.computed == ["p5"]
+    with closing(open_output(out, all_shards(2)[1])) as folder:
+        folder.write_report("{}")
+        assert (folder.shard_reports(2), folder.total_report()) == ({1: b"{}"}, b"")
+        assert folder.former_parts() + folder.hidden_files(".copy") == []
 
 
 @pytest.mark.parametrize("key", ["input", "output"])
