@@ -107,7 +107,7 @@ class OutputFiles:
         return False
 
     def open(self, name: str) -> BinaryIO:
-        if self.shard == WHOLE or self.is_own(name) or name.endswith(COPY):
+        if self.is_own(name) or name.endswith(COPY):
             return self._stream(name)
         if self.is_former(name) and PART_NAME.fullmatch(name):
             return self._open_with_all_rows(name)

@@ -22,6 +22,8 @@ NOTE = ".settings"
 REPORT = "report"
 TOTAL_REPORT = f"{OWN}/{REPORT}.json"
 """That of a run without `shard`, or the sum of the shards' reports."""
+NOBODY = Shard(0, 0)
+"""Its files are former ones under every N, so all shards read them."""
 _TAG = re.compile(r"\.([0-9]+)-of-([0-9]+)(?=\.|$)")
 
 

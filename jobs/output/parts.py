@@ -172,12 +172,6 @@ class StoredPart:
 
 
 @contextmanager
-def open_part(folder: OutputFiles, name: str) -> Iterator[tuple[Footer, pq.ParquetFile]]:
-    with stored_part(folder, name) as part:
-        yield part.footer, part.file
-
-
-@contextmanager
 def stored_part(folder: OutputFiles, name: str) -> Iterator[StoredPart]:
     try:
         with folder.open(name) as stream, pq.ParquetFile(stream) as file:

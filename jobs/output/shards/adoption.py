@@ -5,19 +5,18 @@ Its answer is set aside in between, so a kill loses none.
 """
 
 import io
-import json
 from collections.abc import Callable
 from functools import partial
-from typing import Any, BinaryIO
 
 import pyarrow as pa
 import pyarrow.compute as pc
 import pyarrow.parquet as pq
 
 from mmbatch.jobs.output import names
-from mmbatch.jobs.output.files import FOOTER_KEY, footer_of
+from mmbatch.jobs.output.files import footer_of
 from mmbatch.jobs.output.locked_files import LockedFiles
-from mmbatch.jobs.output.names import ADOPTED, ASIDE, COPY, PART, owner_of, stem_of
+from mmbatch.jobs.output.names import ADOPTED, ASIDE, COPY, PART, stem_of
+from mmbatch.jobs.output.shards.leftovers import footer_of_moved_rows, gather_leftovers, write_rows
 from mmbatch.jobs.spec.shard import WHOLE
 
 OwnRows = Callable[[pa.Array], pa.Array]
@@ -53,8 +52,6 @@ def end_change(folder: LockedFiles) -> None:
     """When a run has finished. The last of the N removes what was kept for the others."""
     if folder.shard == WHOLE:
         _remove_leftovers(folder)
-        for aside in filter(folder.is_former, folder.hidden_files(ASIDE)):
-            folder.publish(aside, folder.new_name(ASIDE))
         return
     if not (folder.former_parts() or folder.hidden_files(COPY) or folder.borrowed_records()):
         return
@@ -69,7 +66,8 @@ def end_change(folder: LockedFiles) -> None:
 def _remove_leftovers(folder: LockedFiles) -> None:
     for part in folder.former_parts():  # only if the shards saw different inputs
         folder.publish(part, names.out_of_sight(part, ASIDE))
-    folder.remove_all(folder.hidden_files(COPY) + folder.borrowed_records())
+    gather_leftovers(folder)
+    folder.remove_all(folder.borrowed_records())
 
 
 def _turn_of(part: str) -> str:
@@ -85,10 +83,7 @@ def _take_rows(folder: LockedFiles, part: str, own_rows: OwnRows, input_rows: in
     except pa.ArrowInvalid:
         return  # only `overwrite` gets this far with a damaged part, and deletes it
     table = file.read(use_threads=False)
-    indices = table["row_index"].combine_chunks()
-    is_gone = pc.greater_equal(indices, input_rows)
-    gone = table.filter(is_gone)
-    present = table.filter(pc.invert(is_gone))
+    present = table.filter(pc.less(table["row_index"], input_rows))
     is_own = own_rows(present["row_index"].combine_chunks())
     own = present.filter(is_own)
     staying = present.filter(pc.invert(is_own))
@@ -97,25 +92,16 @@ def _take_rows(folder: LockedFiles, part: str, own_rows: OwnRows, input_rows: in
 
     footer = footer_of(file)
     copy = names.out_of_sight(part, COPY)
-    if folder.shard != WHOLE and footer.get("answers") and not folder.exists(copy):
+    if footer.get("answers") and not folder.exists(copy):
         # If rows have moved in the input, a sibling's answers may be among those that leave.
         folder.write_bytes(copy, content)
-    if len(gone) and footer.get("answers"):
-        # Under the former owner's name, so that every shard finds them if their rows come back.
-        folder.replace(names.random_name(owner_of(part), ASIDE), partial(_write, gone, footer))
+    new_footer = footer_of_moved_rows(footer)
     aside = folder.new_name(ASIDE)
     if len(own):
-        folder.replace(aside, partial(_write, own, footer))
+        folder.replace(aside, partial(write_rows, own, new_footer))
     if len(staying):
-        folder.replace(part, partial(_write, staying, footer))
+        folder.replace(part, partial(write_rows, staying, new_footer))
     else:
         folder.remove(part)
     if len(own):
         folder.publish(aside, folder.new_name(PART))
-
-
-def _write(rows: pa.Table, footer: dict[str, Any], stream: BinaryIO) -> None:
-    """Without a digest of its kept columns, a part is compared with the input row by row."""
-    with pq.ParquetWriter(stream, rows.schema, compression="zstd") as writer:
-        writer.write_table(rows)
-        writer.add_key_value_metadata({FOOTER_KEY: json.dumps(footer | {"kept": ""})})

@@ -47,7 +47,8 @@ def files_to_discard(folder: LockedFiles, agrees: Agrees) -> list[str]:
 
 def discard(folder: LockedFiles, agrees: Agrees) -> None:
     """If this is cut short, no later run uses the answers that are left."""
-    turns = PART_TURNS if folder.former_parts() else []  # else an adoption could put one back
+    # A sibling could be moving former answers into a new file.
+    turns = PART_TURNS if any(map(folder.is_former, _answer_files(folder))) else []
     with folder.turn(*turns):
         running = {owner_of(note) for note in folder.hidden_files(NOTE)}
         files = files_to_discard(folder, agrees)

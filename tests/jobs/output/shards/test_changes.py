@@ -28,6 +28,10 @@ def contents(folder, owner):
     return {name: (folder / name).read_bytes() for name in names}
 
 
+def set_aside(folder):
+    return OutputFiles(folder).parts_set_aside()
+
+
 def test_n_changes_and_no_row_is_ever_there_twice(tmp_path, monkeypatch):
     def look():
         ids = [row["id"] for row in rows_of(tmp_path)]
@@ -62,12 +66,22 @@ def test_a_shard_leaves_its_siblings_files_alone(tmp_path):
     job.assert_mirrored(tmp_path)
 
 
-def test_answers_of_rows_that_left_during_a_change_come_back(tmp_path):
+def test_answers_of_rows_that_left_during_a_change_come_back(tmp_path, monkeypatch):
+    monkeypatch.setattr(files, "BORROWED_BYTES", 0)
     ShardedJob(ROWS).run_all(tmp_path, 2)
     ShardedJob(ROWS[3:9]).run_all(tmp_path, 3)
     job = ShardedJob(ROWS)
     assert job.run_all(tmp_path, 3) == []
     job.assert_mirrored(tmp_path)
+
+
+def test_changes_of_n_leave_only_the_answers_that_the_table_lacks(tmp_path):
+    ShardedJob(ROWS).run_all(tmp_path, 2)
+    for night, total in enumerate([3, 2, 3], 1):
+        assert ShardedJob(ROWS[night:]).run_all(tmp_path, total) == []
+        (former,) = filter(OutputFiles(tmp_path, Shard(0, total)).is_former, set_aside(tmp_path))
+        responses = pq.read_table(tmp_path / former)["response"].to_pylist()
+        assert sorted(responses) == [row["prompt"] for row in ROWS[:night]]
 
 
 def test_failed_rows_are_tried_again_under_a_new_n(tmp_path):
