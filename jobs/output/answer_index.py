@@ -12,9 +12,9 @@ import numpy as np
 from mmbatch.jobs.output.answer_table import (
     CUT_OFF,
     FLAG_BITS,
-    HASH_AT_KEY,
     HASH_BYTES,
     NO_ANSWER,
+    PREFIX_AT_KEY,
     AnswerTable,
 )
 from mmbatch.jobs.output.folder import OutputFiles
@@ -91,7 +91,7 @@ class AnswerIndex:
         execute_for_rows(self._database, "INSERT INTO looped {rows}", looped)
         hashes = np.frombuffer(outcomes.hashes, np.uint8).reshape(-1, HASH_BYTES)
         self._database.execute(
-            f"INSERT INTO requests SELECT {HASH_AT_KEY}, value FROM json_each(?1)",
+            f"INSERT INTO requests SELECT {PREFIX_AT_KEY}, value FROM json_each(?1)",
             (json.dumps(ids[~outcomes.failed].tolist()), hashes[~outcomes.failed].tobytes()),
         )
 
@@ -142,7 +142,7 @@ class AnswerIndex:
         positions, ids = select_columns(
             self._database,
             ["key", "answer"],
-            f"json_each(?1) CROSS JOIN requests ON request = {HASH_AT_KEY}",
+            f"json_each(?1) CROSS JOIN requests ON request = {PREFIX_AT_KEY}",
             json.dumps([0] * len(requests)),
             b"".join(requests),
         )

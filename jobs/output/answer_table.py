@@ -13,6 +13,8 @@ from mmbatch.pipeline.scratch import execute_for_rows, select_columns
 HASH_BYTES = 32
 HASH_AT_KEY = f"substr(?2, key * {HASH_BYTES} + 1, {HASH_BYTES})"
 """SQL for a join with `json_each(?1)`: the hash at the same position, among those joined in ?2."""
+PREFIX_AT_KEY = f"substr(?2, key * {HASH_BYTES} + 1, 16)"
+"""Its first 128 bits, which tell requests apart just as well, in an index of half the size."""
 
 # An id is a number with these flags below it, so that rows can be counted without their answers.
 # This run's numbers are positive, and those of earlier runs negative.

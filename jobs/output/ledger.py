@@ -10,7 +10,7 @@ from mmbatch.jobs.output.answer_index import AnswerIndex
 from mmbatch.jobs.output.answer_table import (
     CUT_OFF,
     FAILED,
-    HASH_AT_KEY,
+    PREFIX_AT_KEY,
     AnswerTable,
     answer_id,
     size_of,
@@ -142,7 +142,7 @@ class Ledger:
             self.database,
             ["key", "first"],
             f"""
-            json_each(?1) CROSS JOIN asked ON asked.request = {HASH_AT_KEY}
+            json_each(?1) CROSS JOIN asked ON asked.request = {PREFIX_AT_KEY}
             CROSS JOIN slots ON slot = first WHERE NOT answer
             """,
             json.dumps([0] * len(requests)),
@@ -209,14 +209,14 @@ class Ledger:
             json.dumps([slots[position] for position in lacking]),
             b"".join([requests[position] for position in lacking]),
         )
-        statement = f"INSERT OR IGNORE INTO asked SELECT {HASH_AT_KEY}, value FROM json_each(?1)"
+        statement = f"INSERT OR IGNORE INTO asked SELECT {PREFIX_AT_KEY}, value FROM json_each(?1)"
         if self.database.execute(statement, values).rowcount == len(lacking):
             return set()
         keys, firsts, answers = select_columns(
             self.database,
             ["key", "first", "answer"],
             f"""
-            json_each(?1) CROSS JOIN asked ON asked.request = {HASH_AT_KEY}
+            json_each(?1) CROSS JOIN asked ON asked.request = {PREFIX_AT_KEY}
             LEFT JOIN slots ON slot = first WHERE first != value
             """,
             *values,

@@ -32,7 +32,7 @@ def confirm_part(table: Table, name: str) -> bool:
     table.placement.place(outcomes.row_indices, name if failed else None)
     if failed:
         table.placement.note_old_errors(failures)
-        errors = {at: failure.error for at, (_, failure) in zip(failed, failures, strict=True)}
+        errors = {at: str(failure.error) for at, (_, failure) in zip(failed, failures, strict=True)}
         table.placement.note_shown(outcomes.row_indices, errors)
     fill = table.capacity.for_merging.fill(row_count, size)
     table.current[name] = CurrentPart(fill, lacks_answers=bool(failed))
@@ -84,7 +84,7 @@ def _old_rows(table: Table, footer: Footer, outcomes: Outcomes) -> list[OldRow]:
     tasks = len(footer.tasks)
     other_tasks = footer.tasks != table.tasks
     requests = outcomes.requests()
-    has_failed = outcomes.failed.reshape(-1, tasks).any(axis=1).tolist()
+    has_failed = np.asarray(outcomes.failed.reshape(-1, tasks).any(axis=1)).tolist()
     rows = []
     for number, row_index in enumerate(outcomes.row_indices):
         own_requests = requests[number * tasks : (number + 1) * tasks]

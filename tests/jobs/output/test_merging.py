@@ -46,9 +46,14 @@ def test_nights_extend_small_parts_and_no_reader_misses_a_row(tmp_path, monkeypa
 
 
 def test_an_extended_part_still_lends_its_answers(tmp_path):
-    Mirror(ROWS[:7]).run(tmp_path)
-    later = [*ROWS[:14], *[row | {"id": row["id"] + 50} for row in ROWS[:7]]]
-    assert Mirror(later, answers_a_commit=1).run(tmp_path) == 7
+    def stop_with_gaps(slots):
+        if len(parts_of(tmp_path)) == 2:
+            raise KeyboardInterrupt
+
+    with pytest.raises(KeyboardInterrupt):
+        Mirror(ROWS[:7], answers_a_commit=2).run(tmp_path, on_commit=stop_with_gaps)
+    later = [*ROWS[:7], *[row | {"id": row["id"] + 50} for row in ROWS[:7]]]
+    assert Mirror(later).run(tmp_path) == 3
     Mirror(later).assert_mirrored(tmp_path)
 
 
