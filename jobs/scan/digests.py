@@ -188,6 +188,8 @@ class ItemDigests:
             if isinstance(place, str):
                 seen = self._trusted_seen(key) or self._look_at_url(key, place)
                 check_download_size(seen.size, self._reader.fetch, self._reader.limits)
+                if self._spool:
+                    self._reader.downloads().copy_to(self._spool, seen)
             else:
                 seen = self._trusted_seen(key) or self._look_at_file(key, place)
                 self.check_size(seen.size)

@@ -24,15 +24,20 @@ class Spool:
         self.size = 0  # on disk
         self._lock = threading.Lock()
 
-    def add(self, digest: Digest, content: bytes) -> None:
-        if not self.file(digest).exists():
-            with self.writer() as writer:
-                writer.write(content)
-                writer.keep(digest)
-
     def file(self, digest: Digest) -> Path:
         """It exists only if there was room for that content."""
         return self.folder / digest.hex()
+
+    def link(self, digest: Digest, size: int, other_file: Path) -> None:
+        """Takes content from another spool, which may be cleared before this one."""
+        if other_file == self.file(digest) or not self.reserve(_on_disk(size)):
+            return
+        try:
+            self.folder.mkdir(parents=True, exist_ok=True)
+            with self._lock:
+                self.file(digest).hardlink_to(other_file)
+        except OSError:
+            self.reserve(-_on_disk(size))
 
     @contextmanager
     def writer(self) -> Iterator["SpoolWriter"]:
@@ -72,7 +77,7 @@ class SpoolWriter:
 
     def write(self, piece: bytes) -> None:
         self._size += len(piece)
-        needed = self._size + -self._size % BLOCK_BYTES
+        needed = _on_disk(self._size)
         if self._has_ended or not self._spool.reserve(needed - self._reserved):
             self.drop()
             return
@@ -85,11 +90,14 @@ class SpoolWriter:
         except OSError:
             self.drop()
 
-    def keep(self, digest: Digest) -> None:
+    def keep(self, digest: Digest) -> bool:
+        """Whether that added a file to the spool."""
         if self._stream and not self._has_ended:
             with suppress(OSError):
                 self._stream.close()
                 self._has_ended = self._spool.rename_if_new(self._unfinished, digest)
+                return self._has_ended
+        return False
 
     def drop(self) -> None:
         if self._has_ended:
@@ -100,3 +108,7 @@ class SpoolWriter:
                 self._stream.close()  # an open file would still take its space
             self._unfinished.unlink(missing_ok=True)
         self._spool.reserve(-self._reserved)
+
+
+def _on_disk(size: int) -> int:
+    return size + -size % BLOCK_BYTES

@@ -53,11 +53,6 @@ class Stamper:
         return stamp_of(status)
 
 
-def settled_stamp(status: os.stat_result) -> str | None:
-    """The stamp of a single file that is about to be read. For many, share a Stamper."""
-    return Stamper().settled_stamp(status)
-
-
 def stamp_now(path: str | bytes) -> str | None:
     try:
         return stamp_of(os.stat(path))

@@ -7,6 +7,7 @@ from collections.abc import Callable, Iterator, Mapping
 from concurrent.futures import CancelledError, Future
 from contextlib import AbstractContextManager, ExitStack
 from functools import partial
+from pathlib import Path
 
 from blake3 import blake3
 
@@ -45,6 +46,7 @@ class Downloads:
         self._running: dict[bytes, Fetch[Hashed]] = {}
         # Each outcome has the time until which it holds.
         self._outcomes: Recent[bytes, tuple[Seen | Failure, float]] = Recent(REMEMBERED_URLS)
+        self._spooled: Recent[Digest, Path] = Recent(REMEMBERED_URLS)
         self._is_closed = False
 
     def start(
@@ -81,6 +83,13 @@ class Downloads:
             else:
                 contents[fetch.url] = outcome
         return contents
+
+    def copy_to(self, spool: Spool, seen: Seen) -> None:
+        """Content that was downloaded for one split must be at hand for the others too."""
+        with self._lock:
+            file = self._spooled.get(seen.digest)
+        if file:
+            spool.link(seen.digest, seen.size, file)
 
     def share_hosts(self, processes: int) -> None:
         self._scheduler.share_hosts(processes)
@@ -129,8 +138,9 @@ class Downloads:
                 if writer:
                     writer.write(piece)
             digest = Digest(hasher.digest())
-            if writer:
-                writer.keep(digest)
+            if spool and writer and writer.keep(digest):
+                with self._lock:
+                    self._spooled.put(digest, spool.file(digest))
             return Seen(digest, size, start, derived=None, stamp=reply.stamp), size
 
     def _read(self, url: str, deadline: float) -> bytes | Redirect:

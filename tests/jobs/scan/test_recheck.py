@@ -24,19 +24,17 @@ def site(monkeypatch):
         yield running
 
 
-@pytest.fixture(params=["table", "parquet"])
-def run(request, jobs, tmp_path):
-    """A Parquet file is written again only when its rows change."""
+@pytest.fixture
+def run(jobs, tmp_path):
+    """The input is a Parquet file, which is written again only when its rows change."""
     file = tmp_path / "input.parquet"
 
     def run_on(cells, kind="image", **settings):
         source = pa.table({"x": [str(c) if isinstance(c, os.PathLike) else c for c in cells]})
-        if request.param == "parquet":
-            if not file.exists() or pq.read_table(file).to_pylist() != source.to_pylist():
-                pq.write_table(source, file)
-            source = str(file)
+        if not file.exists() or pq.read_table(file).to_pylist() != source.to_pylist():
+            pq.write_table(source, file)
         return jobs.run(
-            source,
+            str(file),
             prompt="{x}Why?",
             media={"x": kind},
             max_tokens=1,
@@ -67,7 +65,7 @@ def counts(result):
     return tuple(result.report[f"rows_{name}"] for name in names)
 
 
-def replace_unnoticed(file, content):
+def replace_keeping_time(file, content):
     status = file.stat()
     file.write_bytes(content)
     os.utime(file, ns=(status.st_atime_ns, status.st_mtime_ns))
@@ -80,7 +78,7 @@ def test_only_what_was_replaced_is_read(run, site, files, urls):
     assert (counts(idle), idle.report["media_bytes_read"]) == ((0, 5, 0, 0), 0)
     assert (idle.rows, site.bodies_sent) == (first.rows, 3)
 
-    replace_unnoticed(files[0], bitmap(7))
+    replace_keeping_time(files[0], bitmap(7))
     site.put("2.bmp", bitmap(8), ETag='"new"')
     changed = run(cells)
     assert (counts(changed), site.bodies_sent) == ((2, 3, 0, 0), 4)

@@ -2,6 +2,7 @@
 
 import errno
 import io
+import shutil
 from pathlib import Path
 
 import pytest
@@ -52,6 +53,19 @@ def test_a_full_disk_fails_no_row(site, spool, monkeypatch, size):
         monkeypatch.setattr(Path, "open", lambda *file: io.BufferedWriter(FullDisk(*file), 4096))
         assert look(reader, urls, spool=spool).results == [digest_of(bytes(size))]
     assert (list(spool.folder.iterdir()), spool.size, len(site.requests)) == ([], 0, 1)
+
+
+def test_each_split_gets_what_another_has_downloaded(site, spool, tmp_path):
+    urls = site.put_many(3)
+    smaller = Spool(tmp_path / "smaller", 2 * BLOCK_BYTES)
+    late = Spool(tmp_path / "late", BLOCK_BYTES)
+    with open_reader() as reader:
+        digests = look(reader, urls, spool=spool).results
+        look(reader, urls, spool=smaller)
+        shutil.rmtree(spool.folder)
+        assert look(reader, urls, spool=late).results == digests
+    assert sorted(file.read_bytes() for file in smaller.folder.iterdir()) == [b"0", b"1"]
+    assert (smaller.size, late.size, site.bodies_sent) == (smaller.allowance, 0, 3)
 
 
 def test_content_that_changed_since_its_hashing_is_refused(site):
