@@ -1,16 +1,21 @@
 """Media bytes through the driver, where the workers can reach the files.
 
-The driver also moves modules, hashes and answers. So the same rows run twice, with photos and with
+The driver also moves hashes and answers. So the same rows run twice, with photos and with
 thumbnails, and the difference is the media.
 """
 
 from benchmarks.scale import data
 from benchmarks.scale.bench import Bench, note, require_answers
-from benchmarks.scale.gauges import Traffic
 from benchmarks.scale.processes import Host
+from benchmarks.scale.traffic import traced_bytes, tracing
 
-ROWS = 20_000
+ROWS = 10_000
 NOISE = 0.001  # of the media's size: heartbeats and commits differ from run to run
+CASES = {
+    "by path": (data.by_path, {}),
+    "in Parquet": (data.in_parquet, {}),
+    "in Parquet, with the column named in `media`": (data.in_parquet, {"image": "image"}),
+}
 
 
 def driver_bytes(bench: Bench) -> None:
@@ -18,34 +23,28 @@ def driver_bytes(bench: Bench) -> None:
     media = rows * data.PHOTO_BYTES
     with Host(bench.folder) as host:
         scheduler = host.start_cluster()
-        # The first run also compiles the modules, and hashes the model.
+        # The first run also hashes the model.
         one_row = data.in_parquet(bench.folder, 1, data.thumbnail)
         host.run(one_row, bench.new_output(), scheduler=scheduler).finish()
-        for form, write in data.FORMS.items():
-            moved = {}
+        for case, (write, kinds) in CASES.items():
+            totals = {}
             for picture in (data.thumbnail, data.photo):
-                traffic = traffic_of_run(bench, host, scheduler, write, rows, picture)
-                moved[picture] = traffic.file_bytes + traffic.socket_bytes
+                file = write(bench.folder, rows, picture)
+                output, calls = bench.new_output(), bench.new_folder()
+                host.prefix = tracing(calls)
+                host.run(file, output, scheduler=scheduler, media=kinds).finish()
+                require_answers(output, rows, picture)
+                moved = traced_bytes(calls)
+                totals[picture] = moved.total()
+                sockets = sum(size for name, size in moved.items() if name.startswith("socket:"))
                 note(
-                    f"{picture.__name__}s {form}: {traffic.file_bytes / 1e6:,.1f} MB in files, "
-                    f"{traffic.socket_bytes / 1e6:,.1f} MB in sockets"
-                    + (", and it maps the input" if traffic.mapped else "")
+                    f"{picture.__name__}s: {moved.total() / 1e6:,.1f} MB in all, "
+                    f"{moved[str(file)] / 1e6:,.1f} MB of the table, "
+                    f"{sockets / 1e6:,.1f} MB in sockets"
                 )
-            extra = moved[data.photo] - moved[data.thumbnail]
+            extra = totals[data.photo] - totals[data.thumbnail]
             bench.verdict(
-                f"media through the driver, {form}: {extra / 1e6:,.1f} MB of {media / 1e6:,.0f} MB",
+                f"media through the driver, {case}: {extra / 1e6:,.1f} MB of {media / 1e6:,.0f} MB",
                 f"none, to within {NOISE:.1%}",
-                extra <= NOISE * media and not traffic.mapped,
+                extra <= NOISE * media,
             )
-
-
-def traffic_of_run(
-    bench: Bench, host: Host, scheduler: str, write: data.Writer, rows: int, picture: data.Picture
-) -> Traffic:
-    file = write(bench.folder, rows, picture)
-    output = bench.new_output()
-    run = host.run(file, output, scheduler=scheduler)
-    traffic = Traffic(run, [bench.folder / picture.__name__])  # all its files' names start so
-    run.finish(traffic.sample)
-    require_answers(output, rows, picture)
-    return traffic

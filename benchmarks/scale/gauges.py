@@ -1,9 +1,8 @@
-"""What /proc and `ss` show of running processes. Each gauge is sampled while they run."""
+"""What /proc shows of running processes. Each gauge is sampled while they run."""
 
 import os
 import re
 import stat
-import subprocess
 from contextlib import suppress
 from pathlib import Path
 
@@ -30,52 +29,6 @@ class PeakMemory:
     def sample(self) -> None:
         for process, peak in self.mib.items():
             self.mib[process] = max(peak, _proc_number(process.pid, "status", "VmHWM") / 1024)
-
-
-class FileReads:
-    """The bytes that a command's processes read from files and pipes."""
-
-    def __init__(self, command: Process) -> None:
-        self._command = command
-        self._by_process: dict[int, int] = {}
-
-    @property
-    def total(self) -> int:
-        """A child that has ended counts again with the parent that waited for it."""
-        return sum(self._by_process.values())
-
-    def sample(self) -> None:
-        for process in self._command.family():
-            read = _proc_number(process.pid, "io", "rchar")
-            self._by_process[process.pid] = max(read, self._by_process.get(process.pid, 0))
-
-
-class Traffic:
-    """The bytes that one process reads, writes, sends and receives."""
-
-    def __init__(self, process: Process, inputs: list[Path]) -> None:
-        """It also notes which `inputs` the process maps, since no counter shows such reads."""
-        self._pid = process.pid
-        self._inputs = inputs
-        self.mapped: set[Path] = set()
-        self.file_bytes = 0
-        self._sockets: dict[str, int] = {}  # by inode
-
-    @property
-    def socket_bytes(self) -> int:
-        return sum(self._sockets.values())
-
-    def sample(self) -> None:
-        now = sum(_proc_number(self._pid, "io", name) for name in ("rchar", "wchar"))
-        self.file_bytes = max(self.file_bytes, now)
-        maps = Path(f"/proc/{self._pid}/maps").read_text()
-        self.mapped.update(place for place in self._inputs if str(place) in maps)
-        command = ["ss", "--tcp", "--info", "--extended", "--processes", "--oneline", "--numeric"]
-        for line in subprocess.check_output(command, text=True).splitlines():
-            inode = re.search(r"ino:(\d+)", line)
-            if inode and f"pid={self._pid}," in line:
-                counts = re.findall(r"bytes_(?:acked|received):(\d+)", line)
-                self._sockets[inode[1]] = sum(map(int, counts))
 
 
 class TemporaryDisk:

@@ -1,14 +1,16 @@
 """A night with nothing new."""
 
+from collections import Counter
 from pathlib import Path
 
 from benchmarks.scale import data
-from benchmarks.scale.bench import Bench, note, require_answers
-from benchmarks.scale.gauges import FileReads
+from benchmarks.scale.bench import Bench, require_answers
 from benchmarks.scale.processes import RELEASE, ROOT, Host, report_of
+from benchmarks.scale.traffic import traced_bytes, tracing
 from benchmarks.scale.web import FETCH, PhotoServer, serving_photos
 
 PHOTOS = 50_000
+TABLE_SHARE = 0.001  # for its footer and its other columns
 BANDWIDTHS = {"at 1 Gbit/s": 1e9, "at loopback's speed": None}
 
 
@@ -36,13 +38,12 @@ class _Nights:
         require_answers(self.output, self._rows, data.photo)
         return seconds
 
-    def idle_file_bytes(self) -> int:
-        """In a run of its own, since sampling takes time."""
+    def idle_reads(self, calls: Path) -> Counter[str]:
+        """Of all its processes, in a run of its own under strace."""
         with self._host:
-            run = self._host.run(self._file, self.output, fetch=FETCH)
-            reads = FileReads(run)
-            run.finish(reads.sample)
-        return reads.total
+            self._host.prefix = tracing(calls)
+            self._host.run(self._file, self.output, fetch=FETCH).finish()
+        return traced_bytes(calls)
 
 
 def idle_night(bench: Bench) -> None:
@@ -51,9 +52,13 @@ def idle_night(bench: Bench) -> None:
         file = write(bench.folder, rows, data.photo)
         before, today = (_Nights(bench, tree, file, rows) for tree in (bench.release, ROOT))
         _compare(bench, f"{rows:,} photos {form}", before, today)
-        note(
-            f"by the kernel's count, it reads {today.idle_file_bytes() / 1e6:,.0f} MB, modules "
-            f"included; the photos are {rows * data.PHOTO_BYTES / 1e6:,.0f} MB"
+        reads = today.idle_reads(bench.new_folder())
+        of_photos = sum(size for name, size in reads.items() if name.endswith(".jpg"))
+        bench.verdict(
+            f"idle night, {rows:,} photos {form}, by strace: {of_photos:,} bytes of photo files, "
+            f"{reads[str(file)] / 1e6:,.1f} MB of the table",
+            f"none, and at most {TABLE_SHARE:.1%} of the photos' size",
+            not of_photos and reads[str(file)] <= TABLE_SHARE * rows * data.PHOTO_BYTES,
         )
         file.unlink()
     with serving_photos() as server:
@@ -72,7 +77,7 @@ def _compare(
     seconds = today.idle_seconds()
     sent = server.body_bytes - sent_before if server else 0
     read = report_of(today.output)["media_bytes_read"]
-    figure = f"idle night, {name}: {read:,} bytes of media read"
+    figure = f"idle night, {name}: {read:,} bytes of media read, by its report"
     if server:
         figure += f", {sent:,} sent by the server"
     bench.verdict(figure, "none", read == sent == 0)

@@ -117,6 +117,7 @@ class Host:
             "TMPDIR": str(self.temporary),
             "XDG_CACHE_HOME": str(self.folder / "cache"),
         }
+        self.variables.pop("PYTHONDONTWRITEBYTECODE", None)  # an installed package is compiled
         # Compiled kernels are shared, or each host would build its own.
         kernels = Path(
             os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache", "mmbatch/kernels"
