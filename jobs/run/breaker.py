@@ -106,26 +106,24 @@ class CircuitBreaker:
         self._tried += share * len(requests)
 
     def _check(self, *, has_scan_ended: bool) -> None:
-        if self._sample:
-            self._judge_sample()
-            return
-        example = self._in_stages.of_nearly_all(self._tried, LEAST_FAILURES)
-        if example:
+        """The sample is asked for early, since it comes behind the parcels on their way."""
+        if not self._sample:
+            if not self._in_stages.of_nearly_all(self._tried, LEAST_FAILURES // 4):
+                return
             self._sample = dict.fromkeys(self._take_sample(SAMPLE_REQUESTS))
-            if not self._sample and has_scan_ended:
-                raise _stop(example)
-
-    def _judge_sample(self) -> None:
-        causes = _Causes()
+            if not (self._sample or has_scan_ended):
+                return
+        in_sample = _Causes()
         for answer in self._sample.values():
             if answer is None:
                 return
-            causes.count(answer, 1)
-        example = causes.of_nearly_all(len(self._sample), least=1)
+            in_sample.count(answer, 1)
+        if self._sample and not in_sample.of_nearly_all(len(self._sample), least=1):
+            self._sample = {}
+            self._in_stages = _Causes()
+        example = self._in_stages.of_nearly_all(self._tried, LEAST_FAILURES)
         if example:
             raise _stop(example)
-        self._sample = {}
-        self._in_stages = _Causes()
 
 
 def _stop(example: str) -> RunError:

@@ -60,9 +60,9 @@ class SplitInScan:
     def first_failures(self) -> list[Answer]:
         """Of each row that failed in the scan, and has nothing for the model."""
         failures = self.scanned.failures
-        by_row = {}
-        for position in sorted(failures, reverse=True):
-            by_row[position // self.slots_a_row] = failures[position]
+        by_row: dict[int, Answer] = {}
+        for position in sorted(failures):
+            by_row.setdefault(position // self.slots_a_row, failures[position])
         for position in self.lacking if failures else ():
             if position not in failures:
                 by_row.pop(position // self.slots_a_row, None)

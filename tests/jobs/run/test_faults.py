@@ -128,6 +128,12 @@ def test_one_cause_in_nearly_every_row_stops_the_run(jobs, tmp_path):
     assert jobs.run(JUNK + ROWS, allow_failed=1).report["rows_failed"] == 1000
 
 
+def test_bad_rows_at_the_inputs_start_are_no_reason_to_stop(jobs):
+    good = [{"image": photo(0), "question": f"Why {n}?"} for n in range(150)]
+    report = jobs.run(JUNK[:400] + good, max_tokens=1).report
+    assert (report["rows_failed"], report["rows_answered"]) == (400, 150)
+
+
 def test_a_wrong_media_root_stops_before_the_model_loads(jobs, monkeypatch):
     monkeypatch.setattr(InlineCluster, "submit", None)
     with pytest.raises(RunError, match=r"can't read .*0\.jpg"):

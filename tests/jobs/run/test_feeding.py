@@ -34,7 +34,7 @@ def pool_sizes(rounds, device="cuda", chosen=None, replicas=1, items=10**6, most
     pool.start(device, replicas, items)
     for events in rounds:
         for event in events:
-            pool.watch(event)
+            pool.watch(event, items=0)
     return sorted(set(sizes))
 
 
@@ -86,6 +86,7 @@ def held_back(monkeypatch):
         )
         with closing(RunStats(0)) as stats:
             stats.seconds |= {"startup": startup, "scan": scan}
+            stats.scan_waited = scan
             for event in events:
                 stats.count_event(event)
             return bottleneck(stats, job, decode_workers=4)

@@ -52,8 +52,8 @@ def test_tasks_come_go_and_are_renamed_without_repeating_work(run):
     assert (fewer.report["rows_reused"], "caption" in fewer.rows[0]) == (3, False)
     back = run(TASKS)
     assert (back.report["rows_reused"], back.rows) == (3, added.rows)
-    with pytest.raises(JobError, match=r"tasks\.caption\.max_tokens: was 3, is now 4"):
-        run({"caption": TASKS["caption"] | {"max_tokens": 4}})
+    with pytest.raises(JobError, match=r"tasks\.caption\.max_tokens: was 3, is now 2"):
+        run({"caption": TASKS["caption"] | {"max_tokens": 2}})
 
 
 def test_a_plain_job_can_become_a_task(run):

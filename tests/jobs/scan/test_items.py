@@ -6,7 +6,7 @@ import fsspec
 import pytest
 from PIL import Image, TiffImagePlugin
 
-from mmbatch.jobs.run.feeding.feeder import Feeder
+from mmbatch.jobs.run.feeding.delivery import Delivery
 from mmbatch.jobs.run.ingest import Ingestion
 from mmbatch.models.errors import RowError
 from mmbatch.pipeline.media.pictures.pages import page_frames
@@ -35,7 +35,7 @@ def test_pages_change_no_request_hash(jobs, monkeypatch):
     """So the answers that an earlier release gave to the first page stay."""
     rows = [{"image": tiff(2), "question": "Why?"}]
     whole = jobs.run(rows)
-    monkeypatch.setattr("mmbatch.jobs.scan.items.page_frames", lambda content: [0])
+    monkeypatch.setattr("mmbatch.jobs.scan.multipart.page_frames", lambda content: [0])
     first_only = jobs.run(rows)
     assert whole.column("prompt_tokens") > first_only.column("prompt_tokens")
     assert whole.column("request_hash") == first_only.column("request_hash")
@@ -94,7 +94,7 @@ def test_a_bad_frame_is_named(jobs):
 
 
 @pytest.mark.parametrize("harm", ["delete", "replace"])
-@pytest.mark.parametrize("moment", [(Ingestion, "run"), (Feeder, "_content")])
+@pytest.mark.parametrize("moment", [(Ingestion, "add_split"), (Delivery, "read")])
 def test_a_copy_serves_when_the_first_file_goes(jobs, tmp_path, monkeypatch, moment, harm):
     files = [tmp_path / "a.png", tmp_path / "b.png"]
     for file in files:

@@ -3,26 +3,41 @@ import random
 
 from mmbatch.models.inputs.message import Message
 from mmbatch.pipeline.keys import digest_of, hash_fields
-from mmbatch.pipeline.request import HashedItem, Item, Request
-from mmbatch.pipeline.stages import ordering
-from mmbatch.pipeline.stages.ordering import RequestQueue
+from mmbatch.pipeline.request import HashedItem, Item, packed_body
+from mmbatch.pipeline.stages import item_order
+from mmbatch.pipeline.stages.item_order import marks_of
+from mmbatch.pipeline.stages.ordering import RequestQueue, Unhashed, sort_key
 
 
-def queued(prompts):
-    """A queue of shuffled prompts, whose parts are text or an image's bytes."""
-    queue = RequestQueue()
-    for parts in random.Random(0).sample(prompts, len(prompts)):
-        sources = {digest_of(part): part for part in parts if isinstance(part, bytes)}
+def add(queue, prompts, split=0, is_streamed=False):
+    """A prompt's parts are text or an image's bytes."""
+    requests = []
+    for parts in prompts:
+        images = [part for part in parts if isinstance(part, bytes)]
         content = [
             p if isinstance(p, str) else HashedItem(Item("image", digest_of(p)), "c") for p in parts
         ]
-        queue.add(Request(hash_fields(*parts), b"", [Message("user", content)]), sources)
-    queue.seal()
+        messages = [Message("user", content)]
+        body = packed_body(messages, 0, "")
+        marks = marks_of(map(digest_of, images))
+        size = sum(map(len, images))
+        unhashed = Unhashed(*sort_key(messages), body, b"\0", size, marks, is_streamed, ())
+        requests.append((hash_fields(*parts), b"", unhashed))
+    queue.add(split, requests)
     return queue
+
+
+def queued(prompts):
+    return add(RequestQueue(), random.Random(0).sample(prompts, len(prompts)))
 
 
 def parcels(queue, most_items):
     return list(iter(lambda: queue.next_parcel(most_items), []))
+
+
+def order_of(queue, prompts):
+    by_hash = {hash_fields(*parts): parts for parts in prompts}
+    return [by_hash[request.hash] for parcel in parcels(queue, 8) for request in parcel]
 
 
 def test_parcels_end_where_a_new_item_begins():
@@ -48,10 +63,46 @@ def test_texts_that_begin_alike_are_neighbours():
     assert len(list(itertools.groupby(order))) == 8
 
 
-def test_duplicates_are_kept_once_and_large_sources_whole(monkeypatch):
-    monkeypatch.setattr(ordering, "PIECE_BYTES", 7)
-    monkeypatch.setattr(ordering, "REMEMBERED_CONTENTS", 1)
-    content = bytes(range(100))
-    queue = queued([[content, "a"], [content, "a"], *([content, b"%d" % n] for n in range(3))])
-    assert (len(queue.next_parcel(8)), queue.content_count) == (4, 4)
-    assert queue.content(digest_of(content)) == content
+def test_items_keep_the_inputs_order_and_rows_of_later_splits_join_them(monkeypatch):
+    monkeypatch.setattr(item_order, "WINDOW_BYTES", 4)
+    splits = [[[b"%d" % image, question] for image in range(9)] for question in "ab"]
+    queue = RequestQueue()
+    for number, prompts in enumerate(splits):
+        add(queue, prompts, number, is_streamed=True)
+    images = [int(image) for image, _ in order_of(queue, splits[0] + splits[1])]
+    assert images == sorted([*range(9)] * 2)
+    assert queue.content_count == 9
+
+
+def test_cells_are_ordered_only_within_a_window_and_files_within_the_whole_input(monkeypatch):
+    monkeypatch.setattr(item_order, "WINDOW_BYTES", 8)
+    prompts = [["ab"[image % 2], b"%02d" % image] for image in range(12)]
+
+    def stretches(is_streamed):
+        order = order_of(add(RequestQueue(), prompts, is_streamed=is_streamed), prompts)
+        return len(list(itertools.groupby(text for text, _ in order)))
+
+    assert (stretches(is_streamed=False), stretches(is_streamed=True)) == (2, 6)
+
+
+def test_each_request_leaves_once_however_adding_taking_and_sampling_mix():
+    chance = random.Random(0)
+    queue = RequestQueue()
+    added = []
+    taken = []
+    finished = []
+    for split in range(30):
+        prompts = [
+            chance.sample([b"%d" % chance.randrange(300), f"row {split} {n}"], 2) for n in range(90)
+        ]
+        add(queue, prompts, split, is_streamed=chance.random() < 0.5)
+        added += [hash_fields(*parts) for parts in prompts]
+        sample = queue.sample_next(5) if split % 7 == 0 else []
+        parcel = [request.hash for request in queue.next_parcel(chance.randrange(20, 60))]
+        assert parcel[: len(sample)] == sample
+        taken += parcel
+        finished += queue.done(parcel)
+    rest = [request.hash for parcel in parcels(queue, 64) for request in parcel]
+    assert sorted(taken + rest) == sorted(added)
+    assert sorted(finished + queue.done(rest)) == list(range(30))
+    assert not queue.has_more
