@@ -1,7 +1,7 @@
 """A row as the stages see it, and its answer."""
 
 from collections.abc import Iterable
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any, NamedTuple, NewType
 
 import msgpack
@@ -58,6 +58,11 @@ class Request:
     messages: list[Message[HashedItem]]
     task: int = 0
     options: str = ""  # answer keys of this row alone, as JSON
+    body: bytes = field(default=b"", compare=False, repr=False)  # if it was made from one
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        """To pickle its messages would take the driver ten times as long."""
+        return _unpickled, (self.hash, self.seed, self._body())
 
     def media(self) -> list[HashedItem]:
         """In the order of the prompt, each as often as it stands there."""
@@ -67,8 +72,7 @@ class Request:
         return distinct_items([self])
 
     def to_bytes(self) -> bytes:
-        body = packed_body(self.messages, self.task, self.options)
-        return bytes(msgpack.packb([self.hash, self.seed, body]))
+        return bytes(msgpack.packb([self.hash, self.seed, self._body()]))
 
     @classmethod
     def from_bytes(cls, data: bytes) -> "Request":
@@ -78,7 +82,14 @@ class Request:
     def from_body(cls, request_hash: RequestHash, seed: bytes, body: bytes) -> "Request":
         records, task, options = msgpack.unpackb(body)
         messages = [Message(role, list(map(_part_of, parts))) for role, parts in records]
-        return cls(request_hash, seed, messages, task, options)
+        return cls(request_hash, seed, messages, task, options, body)
+
+    def _body(self) -> bytes:
+        return self.body or packed_body(self.messages, self.task, self.options)
+
+
+def _unpickled(request_hash: RequestHash, seed: bytes, body: bytes) -> Request:
+    return Request.from_body(request_hash, seed, body)
 
 
 def packed_body(messages: list[Message[HashedItem]], task: int, options: str) -> bytes:
@@ -90,8 +101,10 @@ def distinct_items(requests: Iterable[Request]) -> list[Item]:
     """In the order in which they first appear."""
     items: dict[Item, None] = {}
     for request in requests:
-        for part in request.media():
-            items[part.item] = None
+        for message in request.messages:
+            for part in message.parts:
+                if not isinstance(part, str):
+                    items[part.item] = None
     return list(items)
 
 

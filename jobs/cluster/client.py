@@ -235,7 +235,8 @@ class DaskCall(Generic[Result]):
             try:
                 # Waiting is kept apart from fetching. Dask shares a fetch between callers, and a
                 # timeout that cancels one reaches the others as an UnboundLocalError.
-                self.future.exception(timeout=0.5)
+                if not self.future.done():
+                    self.future.exception(timeout=0.5)
                 return self.future.result(timeout=20)
             except (TimeoutError, UnboundLocalError):
                 if self.future.status == "error":

@@ -36,7 +36,8 @@ class LocalDaskCluster(DaskCluster):
             stack.callback(self._supervisor.close)  # the workers end before their scheduler
             self._supervisor.order(f"join {address}")
             self.begin(replicas=1, decode_workers=1)
-            super().__init__(stack.enter_context(Client(cluster, set_as_default=False)))
+            client = Client(cluster, set_as_default=False, direct_to_workers=True)
+            super().__init__(stack.enter_context(client))
             self._resources = stack.pop_all()
 
     def begin(self, replicas: int, decode_workers: int) -> None:

@@ -3,11 +3,11 @@
 import dataclasses
 import functools
 import gc
+import pickle
 import threading
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
-import cloudpickle
 from distributed import secede
 
 from mmbatch.jobs.cluster.run_state import drop_state
@@ -62,10 +62,10 @@ class Packed:
     """Dask would search every list among a call's arguments, and copy them in its scheduler."""
 
     def __init__(self, value: Any) -> None:
-        self._pickled = cloudpickle.dumps(value)
+        self._pickled = pickle.dumps(value, pickle.HIGHEST_PROTOCOL)
 
     def unpacked(self) -> Any:
-        return cloudpickle.loads(self._pickled)
+        return pickle.loads(self._pickled)
 
 
 def call_packed(packed: Packed, *earlier: Any) -> Any:

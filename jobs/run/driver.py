@@ -26,7 +26,8 @@ from mmbatch.jobs.run.feeding.backlog import Backlog
 from mmbatch.jobs.run.feeding.decode_pool import DecodePool
 from mmbatch.jobs.run.feeding.delivery import Delivery
 from mmbatch.jobs.run.feeding.dispatch import Dispatcher, Emit, Event, Routines
-from mmbatch.jobs.run.feeding.feeder import GPU_PACE, SLOW_PACE, Feeder
+from mmbatch.jobs.run.feeding.feeder import Feeder
+from mmbatch.jobs.run.feeding.parcel_sizes import GPU_PACE, SLOW_PACE, ParcelSizes
 from mmbatch.jobs.run.ingest import Ingestion, collecting_rarely
 from mmbatch.jobs.run.preflight import CheckedJob, check_job, make_setup
 from mmbatch.jobs.run.progress import ProgressDisplay
@@ -80,6 +81,7 @@ class _Driver:
         self._lock = threading.RLock()
         self._is_stopped = False
         self._has_model = False
+        self._parcel_sizes: dict[Worker, ParcelSizes] = {}  # a feeder may pause for the scan
         self._stats = resources.enter_context(closing(RunStats(checked.started)))
         self._stats.expected_input_rows = checked.row_count
         self._progress = resources.enter_context(closing(ProgressDisplay(job.progress)))
@@ -251,7 +253,8 @@ class _Driver:
         decoders = DecodeClient(self._cluster, self._setup)
         hardware = self._stats.hardware
         pace = GPU_PACE if hardware and hardware.device == "cuda" else SLOW_PACE
-        Feeder(replica, decoders, self._delivery, backlog, emit, pace).run()
+        sizes = self._parcel_sizes.setdefault(worker, ParcelSizes(pace, self._setup))
+        Feeder(replica, decoders, self._delivery, backlog, emit, sizes).run()
 
     def _record(self, event: Event | None) -> None:
         self._stats.count_event(event)

@@ -108,7 +108,8 @@ class RequestQueue:
             parcel: list[Request] = []
             items: set[Item] = set()
             size = 0
-            while len(parcel) < PARCEL_REQUESTS and (self._next or self._read_ahead()):
+            most_requests = max(enough_requests, PARCEL_REQUESTS)
+            while len(parcel) < most_requests and (self._next or self._read_ahead()):
                 first = self._next[0]
                 is_new = not items.issuperset(first.items)
                 if is_new:

@@ -72,7 +72,8 @@ class Dispatcher:
             if routines is None and not self._threads:
                 return
             self._start_missing(routines or {})
-            pause = POLL_SECONDS if self._threads else TICK_SECONDS / 2
+            is_staffed = self._cluster.workers(MODEL) and self._cluster.workers(DECODE)
+            pause = POLL_SECONDS if self._threads or is_staffed else TICK_SECONDS / 2
             if time.monotonic() - last_poll >= pause:
                 self._cluster.poll()
                 last_poll = time.monotonic()

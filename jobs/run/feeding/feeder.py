@@ -13,9 +13,9 @@ from mmbatch.jobs.cluster.workers import DECODE, MODEL, Pending, WorkerLost
 from mmbatch.jobs.run.feeding.backlog import Backlog
 from mmbatch.jobs.run.feeding.delivery import Delivery
 from mmbatch.jobs.run.feeding.dispatch import Emit, Fed
+from mmbatch.jobs.run.feeding.parcel_sizes import ParcelSizes
 from mmbatch.pipeline.media.content import CHANGED
 from mmbatch.pipeline.protocol import (
-    SHIPMENT_BYTES,
     Encoded,
     Generated,
     Handoffs,
@@ -27,25 +27,8 @@ from mmbatch.pipeline.protocol import (
 )
 from mmbatch.pipeline.request import Answer, Item, Request, RequestHash, distinct_items
 from mmbatch.pipeline.stages.key_cache import Sender
-from mmbatch.pipeline.stages.ordering import PARCEL_REQUESTS
 
 MOST_SENDINGS = 4
-SHARED_CPU_REQUESTS = 32  # in a parcel; with more, one replica may be left with the end of the job
-
-
-class Pace(NamedTuple):
-    """The most that a parcel should hold, and how many parcels go to the encoder ahead of time."""
-
-    seconds: float  # of preparing, or of encoding
-    items: int
-    shipped_bytes: int
-    encoded_ahead: int
-
-
-SLOW_PACE = Pace(5.0, 128, SHIPMENT_BYTES // 2, encoded_ahead=1)
-GPU_PACE = Pace(2.0, 256, SHIPMENT_BYTES * 3 // 4, encoded_ahead=2)
-"""A round trip through Dask is long for a GPU. With two parcels ahead, it encodes one while the
-driver sends the other's handoffs, and the next one's pixels are on their way."""
 
 
 class _LookingUp(NamedTuple):
@@ -75,14 +58,14 @@ class Feeder:
         delivery: Delivery,
         backlog: Backlog,
         emit: Emit,
-        pace: Pace,
+        sizes: ParcelSizes,
     ) -> None:
         self._replica = replica
         self._decoders = decoders
         self._delivery = delivery
         self._backlog = backlog
         self._emit = emit
-        self._limits = pace
+        self._sizes = sizes
         self._sender = Sender()
         self._looking_up: deque[_LookingUp] = deque()
         self._in_flight: deque[_ParcelInFlight] = deque()
@@ -91,10 +74,6 @@ class Feeder:
         self._unanswered: dict[RequestHash, Request] = {}
         self._misses: Counter[RequestHash] = Counter()
         self._read_again: set[RequestHash] = set()
-        self._parcel_items = 2
-        self._parcel_requests = PARCEL_REQUESTS
-        if pace is not GPU_PACE and (replica.setup.engine.replicas or 1) > 1:
-            self._parcel_requests = SHARED_CPU_REQUESTS
         self._isolating = False  # suspects run with no other request
 
     def run(self) -> None:
@@ -138,7 +117,7 @@ class Feeder:
         """Keeps a parcel for each of this replica's decode workers, and some for the encoder."""
         decode_workers = len(self._replica.cluster.workers(DECODE)) or 1
         replicas = len(self._replica.cluster.workers(MODEL)) or 1
-        wanted = math.ceil(decode_workers / replicas) + self._limits.encoded_ahead
+        wanted = math.ceil(decode_workers / replicas) + self._sizes.encoded_ahead
         while len(self._in_flight) + len(self._looking_up) < wanted:
             requests = self._next_parcel()
             if not requests:
@@ -159,7 +138,7 @@ class Feeder:
         if self._isolating:
             return []
         worker = self._replica.worker
-        return self._backlog.next_parcel(self._parcel_items, self._parcel_requests, worker)
+        return self._backlog.next_parcel(self._sizes.items, self._sizes.requests, worker)
 
     def _send(self, requests: list[Request], items: list[Item], lookup: StoreLookup) -> None:
         self._emit(lookup)
@@ -175,7 +154,7 @@ class Feeder:
         self._in_flight.append(_ParcelInFlight(requests, lookup.pin, prepared))
 
     def _encode_ahead(self) -> None:
-        for parcel in islice(self._in_flight, self._limits.encoded_ahead):
+        for parcel in islice(self._in_flight, self._sizes.encoded_ahead):
             self._encode(parcel)
 
     def _encode(self, parcel: _ParcelInFlight) -> Pending[Encoded]:
@@ -188,7 +167,7 @@ class Feeder:
         encoded = self._encode(parcel).result()
         self._sender.arrived(parcel.pin)
         self._emit(encoded)
-        self._pace(encoded)
+        self._sizes.note_encoded(encoded)
         prepared = encoded.prepared
         handoffs = {}
         answers = dict(prepared.failures)
@@ -201,7 +180,7 @@ class Feeder:
                 unread += request.distinct_items()
             if request.hash not in prepared.handoffs:
                 continue
-            failure = _encoding_failure(request, encoded)
+            failure = _encoding_failure(request, encoded) if encoded.errors else None
             if failure:
                 answers[request.hash] = failure
             elif self._replica.setup.mode is Mode.ENCODE:
@@ -250,6 +229,7 @@ class Feeder:
         again += generated.returned
         self._resend(again)
         self._in_engine.difference_update(again, generated.answers)
+        self._sizes.note_answers(sum(not answer.error for answer in generated.answers.values()))
         self._pass_on(generated)
 
     def _resend(self, requests: list[RequestHash]) -> None:
@@ -262,15 +242,6 @@ class Feeder:
             self._misses.pop(request, None)
             self._read_again.discard(request)
         self._emit(generated)
-
-    def _pace(self, encoded: Encoded) -> None:
-        """Size parcels to a few seconds of work: far above Dask's overhead, well below a commit."""
-        fitting = float(self._limits.items)
-        if encoded.stored:
-            by_time = self._limits.seconds / max(encoded.seconds, encoded.prepared.seconds)
-            by_size = self._limits.shipped_bytes / max(encoded.shipped_bytes, 1)
-            fitting = min(fitting, len(encoded.stored) * min(by_time, by_size))
-        self._parcel_items = max(1, min(round(fitting), 2 * self._parcel_items))
 
 
 def _encoding_failure(request: Request, encoded: Encoded) -> Answer | None:

@@ -12,7 +12,7 @@ from mmbatch.jobs.cluster.inline import InlineCluster
 from mmbatch.jobs.report.summary import summarise
 from mmbatch.jobs.run import driver
 from mmbatch.jobs.run.bottleneck import bottleneck
-from mmbatch.jobs.run.feeding import feeder
+from mmbatch.jobs.run.feeding import parcel_sizes
 from mmbatch.jobs.run.feeding.decode_pool import DecodePool
 from mmbatch.jobs.run.feeding.dispatch import Fed
 from mmbatch.jobs.run.stats import RunStats
@@ -123,6 +123,15 @@ def test_the_advice_fits_the_cause(held_back, events, keys, stage, advice):
     assert advice in found["advice"]
 
 
+@pytest.mark.parametrize(("seconds", "requests"), [(0.5, 1000), (20, 256)])
+def test_only_a_quick_replica_gets_larger_parcels(monkeypatch, seconds, requests):
+    monkeypatch.setattr(parcel_sizes.time, "monotonic", lambda: 0)
+    sizes = parcel_sizes.ParcelSizes(parcel_sizes.GPU_PACE, setup=None)
+    monkeypatch.setattr(parcel_sizes.time, "monotonic", lambda: seconds)
+    sizes.note_answers(1000)
+    assert sizes.requests == requests
+
+
 def test_the_report_and_the_summary_name_it(jobs):
     report = jobs.run(questions()).report
     found = report["bottleneck"]
@@ -134,7 +143,7 @@ def test_the_report_and_the_summary_name_it(jobs):
 @pytest.mark.parametrize("prompt", ["{image}{question}", "{question}{image}"])
 def test_at_a_gpus_pace_the_replica_always_has_a_next_call(jobs, monkeypatch, prompt):
     """Whenever the driver waits for one of the replica's calls, a later one has been sent."""
-    monkeypatch.setattr(driver, "SLOW_PACE", feeder.GPU_PACE._replace(items=2))
+    monkeypatch.setattr(driver, "SLOW_PACE", parcel_sizes.GPU_PACE._replace(items=2))
     sent = []
     idle = []
     submit = InlineCluster.submit
