@@ -10,6 +10,7 @@ import pyarrow.parquet as pq
 import pytest
 
 import mmbatch
+from mmbatch.jobs.output.files import OutputFiles
 from mmbatch.jobs.report.page import write_page
 from tests.support.jobs import questions
 from tests.support.media import melody, movie, photo, wav
@@ -128,3 +129,14 @@ def test_the_footer_names_the_kernels_if_the_report_has_any(jobs):
 def test_a_folder_without_a_report_is_refused(tmp_path):
     with pytest.raises(mmbatch.JobError, match=r"has no _mmbatch/report\.json"):
         write_page(tmp_path)
+
+
+def test_a_page_while_shards_differ_in_their_tasks_and_a_part_goes(jobs, monkeypatch):
+    rows = questions(6, 1)
+    for shard, tasks in {"0/2": {"a": "{image}A"}, "1/2": {"b": "{image}B"}}.items():
+        job = write_job(jobs, rows, prompt=None, tasks=tasks, max_tokens=1, progress=False)
+        assert mmbatch.run(job, shard=shard)["rows_answered"]
+    parts = OutputFiles(jobs.folder / "out").parts()
+    monkeypatch.setattr(OutputFiles, "parts", lambda self: [f"part-{'0' * 32}.parquet", *parts])
+    text = Page(write_page(jobs.folder / "out").read_text()).text
+    assert ("6rows" in text, "Not finished: 0." in text, "outdated" in text) == (True, True, True)
