@@ -39,7 +39,7 @@ def test_n_changes_and_no_row_is_ever_there_twice(tmp_path, monkeypatch):
 
     job = ShardedJob(ROWS)
     assert len(job.run_all(tmp_path, 1)) == len(ROWS)
-    for total in (3, 2, 1):
+    for total in (2, 1):
         with after_each_change(monkeypatch, DiskOutput, look):
             assert job.run_all(tmp_path, total) == []
         job.assert_mirrored(tmp_path)

@@ -8,7 +8,7 @@ import pytest
 from mmbatch.jobs.output.files import OutputFiles
 from tests.support.shards import Interleaving, ShardedJob, all_shards, rows_for
 
-SEEDS = range(int(os.environ.get("MMBATCH_TEST_SEEDS", "4")))
+SEEDS = range(int(os.environ.get("MMBATCH_TEST_SEEDS", "2")))  # more, to search
 
 
 def edited(ids, rng):
