@@ -84,3 +84,13 @@ def test_typed_answers_and_tasks_are_reused(tmp_path):
     assert read_output(folder / "output")[: len(before)] == before
     pooled = load_job(folder / "job.yaml", {"output": folder / "embeddings"})
     assert run_job(pooled, Mode.EMBED)["rows_reused"] == 4
+
+
+@pytest.mark.parametrize("name", ["output-2", "output-4"])
+def test_answers_from_a_lower_max_tokens_are_reused(tmp_path, name):
+    fixtures = shutil.copytree(Path(__file__).parent / "fixtures", tmp_path / "all")
+    before = [row["typed"] for row in read_output(fixtures / "output-2" / "output")]
+    report = mmbatch.run(fixtures / name / "job.yaml", max_tokens=40)
+    assert (report["rows"], report["rows_reused"], report["prompt_tokens"]) == (5, 4, 0)
+    after = [row["typed"] for row in read_output(fixtures / name / "output")]
+    assert after[: len(before)] == before

@@ -1,4 +1,4 @@
-"""Answers on scratch disk, under ids that tell how each went."""
+"""Answers in memory, and on scratch disk under ids that tell how each went."""
 
 import json
 import sqlite3
@@ -70,6 +70,28 @@ def answer_id(number: int, answer: Answer) -> int:
 def size_of(answers: Iterable[Answer]) -> int:
     """About their bytes in memory, with their details as Python floats."""
     return sum([len(answer.response or "") + 4 * len(answer.details or b"") for answer in answers])
+
+
+class Unsaved:
+    """This run's answers since the last commit."""
+
+    def __init__(self) -> None:
+        self.answers: dict[RequestHash, Answer] = {}
+        self.size = 0
+
+    def add(self, answers: Mapping[RequestHash, Answer]) -> None:
+        succeeded = {request: answer for request, answer in answers.items() if not answer.error}
+        self.answers |= succeeded
+        self.size += size_of(succeeded.values())
+
+    def drop(self, requests: Iterable[RequestHash]) -> None:
+        for request in requests:
+            self.answers.pop(request, None)
+        self.size = size_of(self.answers.values())
+
+    def clear(self) -> None:
+        self.answers = {}
+        self.size = 0
 
 
 class AnswerTable:

@@ -12,8 +12,8 @@ from mmbatch.jobs.output.answer_table import (
     FAILED,
     PREFIX_AT_KEY,
     AnswerTable,
+    Unsaved,
     answer_id,
-    size_of,
 )
 from mmbatch.pipeline.request import Answer, RequestHash
 from mmbatch.pipeline.scratch import execute_for_rows, scratch_database, select_columns
@@ -34,28 +34,6 @@ class Intake(NamedTuple):
     new: list[int]  # those of them whose request no earlier position has made
     reused: int  # rows that earlier runs have wholly answered
     finished: Finished  # rows that failed in the scan, or repeat what this run has answered
-
-
-class Unsaved:
-    """This run's answers since the last commit."""
-
-    def __init__(self) -> None:
-        self.answers: dict[RequestHash, Answer] = {}
-        self.size = 0
-
-    def add(self, answers: Mapping[RequestHash, Answer]) -> None:
-        succeeded = {request: answer for request, answer in answers.items() if not answer.error}
-        self.answers |= succeeded
-        self.size += size_of(succeeded.values())
-
-    def drop(self, requests: Iterable[RequestHash]) -> None:
-        for request in requests:
-            self.answers.pop(request, None)
-        self.size = size_of(self.answers.values())
-
-    def clear(self) -> None:
-        self.answers = {}
-        self.size = 0
 
 
 class Ledger:

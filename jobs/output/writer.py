@@ -5,11 +5,12 @@ import math
 from typing import Any
 
 from mmbatch.jobs.output.answer_columns import AnswerColumns
+from mmbatch.jobs.output.answer_table import Unsaved
 from mmbatch.jobs.output.aside import AsideFiles
 from mmbatch.jobs.output.earlier_answers import load_answers, may_hold_answers
 from mmbatch.jobs.output.folder import OutputFolder
 from mmbatch.jobs.output.kept import KeptColumns
-from mmbatch.jobs.output.ledger import Ledger, Unsaved
+from mmbatch.jobs.output.ledger import Ledger
 from mmbatch.jobs.output.merging import Capacity
 from mmbatch.jobs.output.outdated import confirm_part, find_outdated
 from mmbatch.jobs.output.parts import PLAIN

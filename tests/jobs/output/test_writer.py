@@ -97,7 +97,8 @@ def test_a_part_appears_whole_or_not_at_all(run, jobs, tmp_path, monkeypatch):
             run(ROWS, **MANY_PARTS)
     committed = len(read_output(tmp_path / "out"))
     resumed = run(ROWS)
-    assert 0 < committed == resumed.report["rows_reused"] < 9
+    # The answers of the part that failed were set aside.
+    assert 0 < committed < resumed.report["rows_reused"] < 9
     assert resumed.rows == jobs.run(ROWS).rows
 
 
@@ -132,8 +133,8 @@ def test_other_files_are_never_overwritten(run, tmp_path):
 
 
 def test_ctrl_c_commits_what_is_finished(run, tmp_path, monkeypatch):
-    def interrupt(self, done, *rest):
-        if done:
+    def interrupt(self, progress):
+        if progress.done:
             raise KeyboardInterrupt
 
     monkeypatch.setattr("mmbatch.jobs.run.progress.ProgressDisplay.update", interrupt)
