@@ -56,6 +56,7 @@ _serving: dict[Role, _Serving] = {}
 _ended_runs: set[tuple[str, Role]] = set()
 _pinned_to: frozenset[int] | None = None
 _starting = threading.Lock()  # a worker in both roles must not import transformers in two threads
+_has_imports_beside = threading.Event()
 
 
 class Packed:
@@ -76,7 +77,12 @@ def call_packed(packed: Packed, *earlier: Any) -> Any:
 
 def call_beside(packed: Packed) -> Any:
     secede()  # the worker's thread goes on to its next call
-    return packed.unpacked()()
+    if _has_imports_beside.is_set():
+        return packed.unpacked()()
+    with _starting:
+        function = packed.unpacked()
+    _has_imports_beside.set()
+    return function()
 
 
 def call_stage(

@@ -35,7 +35,7 @@ from mmbatch.jobs.run.rates import remember_rates
 from mmbatch.jobs.run.reporting import Reporter
 from mmbatch.jobs.run.scanning.assembly import open_scanning
 from mmbatch.jobs.run.scanning.background import BackgroundScan
-from mmbatch.jobs.run.scanning.scan import SplitInScan
+from mmbatch.jobs.run.scanning.split_in_scan import SplitInScan
 from mmbatch.jobs.run.startup import expected_work, start_cluster, start_model
 from mmbatch.jobs.run.stats import RunStats
 from mmbatch.jobs.sources.features import kept_schema

@@ -11,7 +11,7 @@ from mmbatch.jobs.output.kept import KeptColumns
 from mmbatch.jobs.output.ledger import Intake, Ledger
 from mmbatch.jobs.run.accuracy import LabelReader
 from mmbatch.jobs.run.scanning.assembly import Scanning
-from mmbatch.jobs.run.scanning.scan import SplitInScan
+from mmbatch.jobs.run.scanning.split_in_scan import SplitInScan
 from mmbatch.jobs.run.stats import RunStats
 from mmbatch.pipeline.request import Answer, RequestHash
 from mmbatch.pipeline.stages.ordering import RequestQueue, Unhashed

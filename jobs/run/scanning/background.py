@@ -6,7 +6,7 @@ from collections.abc import Callable
 from contextlib import closing
 
 from mmbatch.jobs.run.scanning.assembly import Scanning
-from mmbatch.jobs.run.scanning.scan import SplitInScan
+from mmbatch.jobs.run.scanning.split_in_scan import SplitInScan
 
 WAIT_SECONDS = 0.2
 STOP_SECONDS = 2.0  # a thread that hangs on the input is left behind

@@ -28,7 +28,8 @@ class OpenSplits:
         return self._splits[number]
 
     def has_room(self, size: int) -> bool:
-        return self._used + size <= self.scratch_size
+        """A split that is larger than the whole folder has it to itself."""
+        return self._used + size <= self.scratch_size or not self._splits
 
     def open(self, number: int, split: OpenSplit) -> None:
         self._splits[number] = split

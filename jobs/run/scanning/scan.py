@@ -6,9 +6,8 @@ import threading
 from collections import deque
 from collections.abc import Callable, Generator, Iterable
 from concurrent.futures import CancelledError, Future, ThreadPoolExecutor, wait
-from dataclasses import dataclass, field, replace
+from dataclasses import replace
 
-from mmbatch.jobs.cluster.workers import Worker
 from mmbatch.jobs.output.ledger import Ledger
 from mmbatch.jobs.run.scanning.cutter import Cut
 from mmbatch.jobs.run.scanning.open_splits import OpenSplit, OpenSplits
@@ -16,57 +15,15 @@ from mmbatch.jobs.run.scanning.readers import Readers
 from mmbatch.jobs.run.scanning.record import Record
 from mmbatch.jobs.run.scanning.scanners import Scanners
 from mmbatch.jobs.run.scanning.sizes import SplitSizes
-from mmbatch.jobs.scan.notes import Notes
+from mmbatch.jobs.run.scanning.split_in_scan import SplitInScan
 from mmbatch.jobs.scan.prompts import MOST_WARNINGS
-from mmbatch.jobs.scan.request_hashes import Hashes, RequestHasher
-from mmbatch.jobs.scan.splits import FileSplit
+from mmbatch.jobs.scan.request_hashes import RequestHasher
+from mmbatch.jobs.scan.splits import BatchSplit, FileSplit
 from mmbatch.jobs.scan.tasks import ScannedSplit, ScanTask
-from mmbatch.pipeline.request import Answer
 
 FEWEST_AT_ONCE = 8  # so that one slow host doesn't leave the other connections idle
 MOST_AT_ONCE = 128
-NO_NOTES = Notes([], b"", {}, [], b"", b"")
 logger = logging.getLogger("mmbatch")
-
-
-@dataclass
-class SplitInScan:
-    """Once it is given out, each lacking slot has a request."""
-
-    number: int
-    cut: Cut
-    slots_a_row: int
-    recorded: Notes | None
-    worker: Worker | None = None  # that scanned it last
-    passes: int = 0
-    scanned: ScannedSplit = field(default_factory=lambda: ScannedSplit(NO_NOTES))
-    hashes: Hashes = field(default_factory=lambda: Hashes([], [], {}, {}))
-    lacking: list[int] = field(default_factory=list)  # slots that earlier runs have not answered
-
-    @property
-    def notes(self) -> Notes | None:
-        return None if self.scanned.notes is NO_NOTES else self.scanned.notes
-
-    @property
-    def wanted(self) -> list[int]:
-        """The offsets of the rows with a slot that needs its request or its failure."""
-        scanned = self.scanned
-        positions = {*self.lacking, *scanned.notes.failed}
-        positions = positions - scanned.requests.keys() - scanned.failures.keys()
-        offsets = scanned.notes.offsets
-        return sorted({offsets[position // self.slots_a_row] for position in positions})
-
-    @property
-    def first_failures(self) -> list[Answer]:
-        """Of each row that failed in the scan, and has nothing for the model."""
-        failures = self.scanned.failures
-        by_row: dict[int, Answer] = {}
-        for position in sorted(failures):
-            by_row.setdefault(position // self.slots_a_row, failures[position])
-        for position in self.lacking if failures else ():
-            if position not in failures:
-                by_row.pop(position // self.slots_a_row, None)
-        return list(by_row.values())
 
 
 class Scan:
@@ -99,48 +56,55 @@ class Scan:
 
         Each split that is given out must be finished in `OpenSplits`, sooner or later.
         """
-        remaining = iter(cuts)
-        has_more = True
         pending: deque[Future[SplitInScan]] = deque()
         pool = ThreadPoolExecutor(MOST_AT_ONCE, "mmbatch-scan")
         try:
-            while has_more or pending:
-                if self._stopped.is_set():
-                    raise CancelledError
-                self.clear_finished()
-                at_once = min(max(FEWEST_AT_ONCE, 2 * len(self._scanners.workers)), MOST_AT_ONCE)
-                room = self._splits.scratch_size // (2 * at_once)
-                is_ready = pending and pending[0].done()
-                if has_more and len(pending) < at_once and self._splits.has_room(room):
-                    self._sizes.fit_into(room)
-                    cut = None if is_ready else next(remaining, None)
-                    if cut:
-                        before = pending[-1] if pending and cut.follows else None
-                        pending.append(pool.submit(self._scan, self._open(cut, room), before))
-                        continue
-                    has_more = bool(is_ready)
-                if pending:
-                    yield self._complete(pending.popleft().result())
-                elif has_more:
-                    when_full()
+            self._sizes.fit_into(self._download_room)
+            for cut in cuts:
+                while not self._may_open(cut, len(pending)):
+                    if pending:
+                        yield self._complete(pending.popleft().result())
+                    else:
+                        when_full()
+                before = pending[-1] if pending and cut.follows else None
+                pending.append(pool.submit(self._scan, self._open(cut), before))
+                self._sizes.fit_into(self._download_room)
+            while pending:
+                yield self._complete(pending.popleft().result())
         finally:
             pool.shutdown(wait=False, cancel_futures=True)
-
-    def clear_finished(self) -> None:
-        for number, split in self._splits.take_finished().items():
-            self._scanners.remove_spool(number, split.spooling_workers)
 
     def stop(self) -> None:
         self._stopped.set()
         self._scanners.stop()
 
-    def _open(self, cut: Cut, room: int) -> SplitInScan:
+    @property
+    def _at_once(self) -> int:
+        return min(max(FEWEST_AT_ONCE, 2 * len(self._scanners.workers)), MOST_AT_ONCE)
+
+    @property
+    def _download_room(self) -> int:
+        """Of one split. The scratch folder's other half is for those that wait for the model."""
+        return self._splits.scratch_size // (2 * self._at_once)
+
+    def _may_open(self, cut: Cut, in_scan: int) -> bool:
+        if self._stopped.is_set():
+            raise CancelledError
+        for number, split in self._splits.take_finished().items():
+            self._scanners.remove_spool(number, split.spooling_workers)
+        return in_scan < self._at_once and self._splits.has_room(self._room_for(cut))
+
+    def _room_for(self, cut: Cut) -> int:
+        return self._download_room + (cut.split.size if isinstance(cut.split, BatchSplit) else 0)
+
+    def _open(self, cut: Cut) -> SplitInScan:
         number = next(self._numbers)
         file = None
         if isinstance(cut.split, FileSplit):
             file = replace(cut.split, start=0)
-        self._splits.open(number, OpenSplit(room, file))
-        return SplitInScan(number, cut, self._settings.slots_a_row, self._record.notes_of(cut.span))
+        self._splits.open(number, OpenSplit(self._room_for(cut), file))
+        recorded = self._record.notes_of(cut.span)
+        return SplitInScan(number, cut, self._settings.slots_a_row, self._download_room, recorded)
 
     def _scan(self, split: SplitInScan, before: Future[SplitInScan] | None) -> SplitInScan:
         """In a thread of the pool. It can only guess how a sampled row's repeats are numbered."""
@@ -184,12 +148,11 @@ class Scan:
             self._scan_once(split, checks_notes=False)
 
     def _scan_once(self, split: SplitInScan, *, checks_notes: bool) -> None:
-        open_split = self._splits[split.number]
         task = ScanTask(
             split.number,
             split.cut.split,
             held_file=self._spools.folder_of(split.number) / f"cells-{split.passes}",
-            room=open_split.room - split.scanned.spooled_bytes,
+            room=split.download_room - split.scanned.spooled_bytes,
             notes=split.notes,
             wanted=split.wanted,
             checks_notes=checks_notes,
@@ -197,7 +160,7 @@ class Scan:
         scanned, split.worker = self._scanners.scan(task, split.worker)
         split.passes += 1
         if split.worker and scanned.spooled_bytes:
-            open_split.spooling_workers.add(split.worker)
+            self._splits[split.number].spooling_workers.add(split.worker)
         if task.notes:
             split.scanned.add(scanned)
         else:
