@@ -42,6 +42,7 @@ def summarise_plan(plan: dict[str, Any]) -> str:
     lines = [
         f"Rows:    {plan['rows']:,} in all; {plan['rows_to_answer']:,} to answer, "
         f"{plan['rows_reused']:,} reused from earlier runs, {plan['rows_failed']:,} would fail",
+        *_sample_note(plan),
         f"Runs on: {backend_name(plan)} ({plan['backend_reason']})",
         *_columns(plan),
         *_work(plan, media, "to compute"),
@@ -54,6 +55,12 @@ def summarise_plan(plan: dict[str, Any]) -> str:
             title = f"First prompt of {name}:" if name else "First prompt:"
             lines += ["", title, _printable(prompt)]
     return "\n".join(lines)
+
+
+def _sample_note(plan: dict[str, Any]) -> list[str]:
+    if not plan["rows_sampled"]:
+        return []
+    return [f"Sample:  the counts are estimates, from {plan['rows_sampled']:,} of the rows"]
 
 
 def state_of(report: dict[str, Any]) -> str:

@@ -90,9 +90,9 @@ class _DryRun:
                 self._ingestion.add_split(split)
                 self._progress.note(f"scanned {self._stats.input_rows:,} rows")
         self._measure_queue()
-        counts: Counts = Counter(self._stats.counts, input_rows=self._stats.input_rows)
-        counts.update(self._forecast.counts)
-        counts.update(self._answers_by_cap)
+        counts: Counts = Counter({"input_rows": self._stats.input_rows})
+        for part in (self._stats.counts, self._forecast.counts, self._answers_by_cap):
+            counts.update(part)
         return counts
 
     def _measure_queue(self) -> None:

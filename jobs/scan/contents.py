@@ -6,6 +6,7 @@ from collections.abc import Iterable, Mapping
 from contextlib import suppress
 from pathlib import Path
 
+from mmbatch.jobs.scan.cells import CellItem
 from mmbatch.jobs.scan.clips import values_of
 from mmbatch.jobs.scan.digests import MediaReader
 from mmbatch.jobs.scan.items import hash_items
@@ -89,7 +90,7 @@ class ContentReader:
     def _cells(self, file: FileSplit, rows: list[int]) -> dict[Digest, Content]:
         """A cell may hold its item in many forms, so its row is read as the scan read it."""
         filler = PromptFiller(self._settings, warn=lambda message: None)
-        cell_items = {}  # by identity, since tasks share them
+        cell_items: dict[int, CellItem] = {}  # by identity, since tasks share them
         for batch in self._reader.read(file, rows):
             for row in filler.fill(batch).rows:
                 for messages in row.tasks:

@@ -2,8 +2,8 @@
 
 import threading
 from collections import Counter, deque
-from collections.abc import Iterable, Iterator, Sequence
-from typing import NamedTuple
+from collections.abc import Iterable, Sequence
+from typing import Any, NamedTuple
 
 import msgpack
 from blake3 import blake3
@@ -180,7 +180,7 @@ class RequestQueue:
         (joined,) = self._database.execute(query, values).fetchone()
         key = highest_rank = b""
         for key, rank, seed, body, size, split, places in sorted(_records_in(joined or b"")):
-            request = Request.from_body(key[-HASH_BYTES:], seed, body)
+            request = Request.from_body(RequestHash(key[-HASH_BYTES:]), seed, body)
             self._next.append(_Queued(request, request.distinct_items(), size))
             self._unanswered[request.hash] = Whereabouts(split, places)
             self._on_disk -= 1
@@ -190,12 +190,10 @@ class RequestQueue:
         return key, highest_rank
 
 
-def _records_in(
-    joined: bytes,
-) -> Iterator[tuple[RequestHash, bytes, bytes, bytes, int, int, bytes]]:
+def _records_in(joined: bytes) -> list[Any]:
     unpacker = msgpack.Unpacker(use_list=False, max_buffer_size=len(joined))
     unpacker.feed(joined)
-    return iter(unpacker)
+    return list(unpacker)
 
 
 def sort_key(messages: list[Message[HashedItem]]) -> tuple[bytes, bytes]:

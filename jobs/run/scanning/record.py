@@ -155,9 +155,9 @@ class Record:
         indexes: list[tuple[int, str, Any]] = []
         for name in files:
             data = self._member(name, "index")
-            version, *index = msgpack.unpackb(data) if data else [None]
-            if version == RECORD_VERSION:
-                indexes.append((index[0], name, index[1]))
+            index = msgpack.unpackb(data) if data else None
+            if index and index[0] == RECORD_VERSION:
+                indexes.append((index[1], name, index[2]))
         entries = []
         for written, name, listed in sorted(indexes):
             self._newest = max(self._newest, written)
