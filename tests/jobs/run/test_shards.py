@@ -2,6 +2,8 @@
 
 import json
 import random
+import shutil
+from pathlib import Path
 
 import pyarrow as pa
 import pytest
@@ -9,6 +11,8 @@ import pytest
 import mmbatch
 from mmbatch.jobs.output.folder import OutputFolder
 from mmbatch.jobs.run import reporting
+from mmbatch.jobs.run.dry_run import plan_job
+from mmbatch.jobs.spec.load import load_job
 from tests.support.arrow_values import Drawer
 from tests.support.jobs import questions, read_output
 from tests.support.processes import report_of, write_job
@@ -60,6 +64,19 @@ def test_tasks_and_kept_types_survive_a_change_of_n(jobs):
     for shard in ("0/2", "1/2"):
         assert mmbatch.run(job, shard=shard)["rows_answered"] == 0
     assert read_output(job["output"]) == before
+
+
+@pytest.mark.parametrize("written", ["format-1", "output-2"])
+def test_shards_reuse_what_a_release_wrote(tmp_path, written):
+    folder = shutil.copytree(Path(__file__).parents[2] / "fixtures", tmp_path / "all") / written
+    before = read_output(folder / "output")
+    for shard in ("0/2", "1/2"):
+        planned = plan_job(load_job(folder / "job.yaml", {"shard": shard}))
+        report = mmbatch.run(folder / "job.yaml", shard=shard)
+        assert (report["rows"], report["rows_reused"]) == (planned["rows"], planned["rows_reused"])
+    total = json.loads((folder / "output" / "_mmbatch" / "report.json").read_text())
+    assert (total["rows"], total["rows_reused"], total["prompt_tokens"]) == (5, 4, 0)
+    assert read_output(folder / "output")[: len(before)] == before
 
 
 def test_the_report_is_refreshed_while_a_run_goes_on(jobs, monkeypatch):
