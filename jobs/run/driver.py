@@ -180,6 +180,7 @@ class _Driver:
                     self._decode_pool.grow_for_scan()
                     if self._stats.counts["rows_reused"]:  # so the job has been accepted before
                         self._begin()
+                self._count_so_far()
                 self._reporter.tick()
         self._stats.scan_waited = self._scan.seconds
         if self._scan.has_ended:
@@ -232,6 +233,7 @@ class _Driver:
                 rows_left = self._stats.rows_left if self._stats.scan_has_ended else None
                 self._breaker.watch(event, len(self._cluster.workers(MODEL)), rows_left)
                 self._committer.commit_if_due()
+                self._count_so_far()
                 self._reporter.tick()
             last_event = time.perf_counter()
 
@@ -275,12 +277,15 @@ class _Driver:
 
     def _report(self, *, finished: bool) -> dict[str, Any]:
         scores = score_tasks(self._job.all_tasks, self._ledger) if self._labels else None
-        self._stats.counts["rows_cut_off"] = self._ledger.rows_cut_off()
-        self._stats.seconds["scan"] = self._scan.seconds
+        self._count_so_far()
         report = self._reporter.last_report(finished=finished, scores=scores)
         if finished and not self._setup.server:
             remember_rates(self._setup, self._stats.work())
         return report
+
+    def _count_so_far(self) -> None:
+        self._stats.counts["rows_cut_off"] = self._ledger.rows_cut_off()
+        self._stats.seconds["scan"] = self._scan.seconds
 
     def _details(self) -> dict[str, Any]:
         decode_workers = len(self._cluster.workers(DECODE))
