@@ -11,8 +11,6 @@ from typing import Any
 from mmbatch.models.errors import RunError, cause_of
 
 CACHE_KIB = 8 * 1024
-BATCH_BYTES = 256 << 10
-ROW_OVERHEAD_BYTES = 256
 STATEMENT_ROWS = (256, 64, 16, 4, 1)  # few sizes, since each is compiled once and then cached
 
 
@@ -70,32 +68,6 @@ def scratch_errors_explained() -> Iterator[None]:
             f"{cause_of(error)}. If the disk under {tempfile.tempdir or 'TMPDIR'} is full, "
             "free some space, or point TMPDIR at another."
         ) from error
-
-
-class Appender:
-    """Inserts rows in batches, which is several times faster than one by one.
-
-    A query is sure to see a row only after `flush`.
-    """
-
-    def __init__(self, database: sqlite3.Connection, table: str) -> None:
-        self._database = database
-        self._table = table
-        self._rows: list[tuple[object, ...]] = []
-        self._size = 0
-
-    def add(self, row: tuple[object, ...], size: int = 0) -> None:
-        """`size` is the number of bytes in the row's large values."""
-        self._rows.append(row)
-        self._size += size + ROW_OVERHEAD_BYTES
-        if self._size > BATCH_BYTES:
-            self.flush()
-
-    def flush(self) -> None:
-        rows = self._rows
-        self._rows = []
-        self._size = 0
-        execute_for_rows(self._database, f"INSERT INTO {self._table} {{rows}}", rows)
 
 
 class DistinctCounter:
