@@ -1,11 +1,15 @@
-"""The backlog with several hosts, whose replicas are stand-ins, on a clock that tests move."""
+"""Several hosts. In all tests but the last they are stand-ins, on a clock that the test moves."""
 
+import threading
 from collections import Counter, deque
+from dataclasses import replace
 from types import SimpleNamespace
 
 import pytest
 
+from mmbatch.jobs.cluster.inline import InlineCluster
 from mmbatch.jobs.cluster.workers import MODEL, Worker
+from mmbatch.jobs.run import driver
 from mmbatch.jobs.run.feeding import router
 from mmbatch.jobs.run.feeding.backlog import Backlog
 from mmbatch.models.inputs.message import Message
@@ -14,6 +18,7 @@ from mmbatch.pipeline.protocol import StoreContents
 from mmbatch.pipeline.request import HashedItem, Item, Request, distinct_items
 from mmbatch.pipeline.settings import ImageSettings, VideoSettings
 from mmbatch.pipeline.store.key_filter import KeyFilter, Probes
+from tests.support.media import photo
 
 KEYS = ItemKeys("model", "float32", {}, ImageSettings(), VideoSettings())
 ITEMS = [Item("image", hash_fields(str(number))) for number in range(1200)]
@@ -259,3 +264,34 @@ def test_a_filter_without_room_leaves_keys_out_and_claims_no_others():
     found = small.has(Probes(KEYS(item.modality, item.identity) for item in ITEMS))
     assert (small.size, found[:200].all()) == (400, True)
     assert found[200:].sum() < 20
+
+
+class TwoHosts(InlineCluster):
+    """Two real replicas in this process, each with a store of its own."""
+
+    def __init__(self, folder):
+        super().__init__()
+        self._folder = folder
+        self._one_call = threading.Lock()
+
+    def workers(self, role):
+        if role == MODEL:
+            return [Worker(MODEL, "a"), Worker(MODEL, "b")]
+        return super().workers(role)
+
+    def submit(self, setup, worker, *args, **keys):
+        if worker:
+            setup = replace(setup, store=self._folder / worker.name)
+        with self._one_call:
+            return super().submit(setup, worker, *args, **keys)
+
+
+def test_a_job_finds_every_item_on_the_host_that_holds_it(jobs, tmp_path, monkeypatch):
+    rows = [{"image": photo(seed), "question": "A cat?"} for seed in range(12)]
+    jobs.run(rows[0::2], store=tmp_path / "a", max_tokens=1)
+    jobs.run(rows[1::2], store=tmp_path / "b", max_tokens=1)
+    monkeypatch.setattr(router, "LOADING_SECONDS", 600)  # however slow this machine is
+    monkeypatch.setattr(router, "LONG_WAIT_SECONDS", 600)
+    monkeypatch.setattr(driver, "start_cluster", lambda *args: TwoHosts(tmp_path))
+    report = jobs.run(rows, scheduler="stand-in", max_tokens=1).report
+    assert (report["rows_answered"], report["store_hits"], report["media_encoded"]) == (12, 12, 0)

@@ -10,7 +10,7 @@ import pytest
 from mmbatch.models.inputs.layout import ItemLayout
 from mmbatch.pipeline.keys import hash_fields
 from mmbatch.pipeline.store import eviction, periods
-from mmbatch.pipeline.store.environment import EVICTED
+from mmbatch.pipeline.store.environment import EVICTED, PERIODS
 from mmbatch.pipeline.store.periods import StoreRun
 from mmbatch.pipeline.store.store import Store, packed_layout
 
@@ -100,6 +100,15 @@ def test_a_job_on_what_many_nights_encoded(tmp_path, dataset, fewest):
     assert job(tmp_path, ITEMS) >= fewest
 
 
+def test_a_store_that_an_earlier_release_filled_is_served(tmp_path):
+    job(tmp_path, ITEMS)
+    with lmdb.open(str(tmp_path), max_dbs=2) as file, file.begin(write=True) as txn:
+        for table in (EVICTED, PERIODS):
+            txn.drop(file.open_db(table.encode(), txn=txn))
+    first, second = job(tmp_path, ITEMS), job(tmp_path, ITEMS)
+    assert first >= 0.35 and second >= 0.65
+
+
 def test_a_run_that_passes_over_its_items_again_hits(tmp_path):
     with opened(tmp_path) as store:
         assert min([use(store, ITEMS) for _ in range(3)][1:]) >= 0.65
@@ -172,4 +181,4 @@ def test_what_it_remembers_is_bounded_and_the_latest_stays(tmp_path, monkeypatch
         tables = store._tables
         count = store._environment.read(lambda txn: txn.stat(tables[EVICTED])["entries"])
         assert ROOM < count <= 2 * (ROOM + 3 * PARCEL)
-        assert store._environment.read(lambda txn: txn.stat(tables["periods-1"])["entries"]) == 2
+        assert store._environment.read(lambda txn: txn.stat(tables[PERIODS])["entries"]) == 2
