@@ -19,7 +19,7 @@ def best_stores(batch: list[Waiting], stores: Mapping[bytes, StoreContents]) -> 
     and evict for it what this run still needs.
     """
     numbers: dict[Item, int] = {}
-    uses = []
+    uses: list[int] = []
     starts = []
     positions = []
     for position, waiting in enumerate(batch):
