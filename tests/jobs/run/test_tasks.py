@@ -3,7 +3,7 @@ import pyarrow.parquet as pq
 import pytest
 
 from mmbatch import JobError, RunError
-from mmbatch.jobs.output.writer import Output
+from mmbatch.jobs.output.ledger import Ledger
 from mmbatch.jobs.report.summary import summarise
 from tests.support.jobs import SYSTEM, questions
 from tests.support.media import photo
@@ -89,14 +89,18 @@ def test_scores_and_structs_are_null_where_their_task_failed(run):
 def test_answers_of_unfinished_rows_are_committed(run, tmp_path, monkeypatch):
     tasks = {name: {"prompt": name * 20 + "{image}"} for name in "ab"}
 
-    def fail(self, row):
-        raise RunError("the first whole row")
+    add_answers = Ledger.add_answers
+
+    def fail_after_first(self, answers):
+        if self.unsaved.answers or list((tmp_path / "out").rglob("*.aside")):
+            raise RunError("no row is whole yet")
+        return add_answers(self, dict([next(iter(answers.items()))]))
 
     with monkeypatch.context() as patched, pytest.raises(RunError):
-        patched.setattr(Output, "add", fail)
+        patched.setattr(Ledger, "add_answers", fail_after_first)
         run(tasks, commit_seconds=0, engine={"max_sequences": 1})
     resumed = run(tasks)
-    assert resumed.report["prompt_tokens"] <= sum(resumed.column("prompt_tokens")) / 2
+    assert resumed.report["prompt_tokens"] < sum(resumed.column("prompt_tokens"))
     assert not list((tmp_path / "out").rglob("*.aside"))
     assert len(pq.read_table(tmp_path / "out")) == 3
 

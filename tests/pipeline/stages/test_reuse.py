@@ -6,7 +6,7 @@ import shutil
 import pytest
 import torch
 
-from mmbatch.jobs.run.feeding import feeder
+from mmbatch.jobs.run.feeding.parcel_sizes import ParcelSizes
 from mmbatch.models.families.smolvlm import SmolVLM
 from mmbatch.pipeline.keys import hash_fields
 from mmbatch.pipeline.stages import prepare
@@ -110,11 +110,11 @@ def test_endless_misses_fail_the_row_and_end(jobs, monkeypatch):
 
 
 def test_a_shipment_over_its_cap_defers_rows(jobs, monkeypatch):
-    sizes, encode = [], feeder.Feeder._pace
+    sizes, encode = [], ParcelSizes.note_encoded
     monkeypatch.setattr(prepare, "SHIPMENT_BYTES", 1)
     monkeypatch.setattr(
-        feeder.Feeder,
-        "_pace",
+        ParcelSizes,
+        "note_encoded",
         lambda self, done: sizes.append(len(done.stored)) or encode(self, done),
     )
     rows = questions(12, 2)
