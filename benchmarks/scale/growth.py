@@ -13,36 +13,45 @@ from benchmarks.scale.processes import Host, wait_until
 
 COMMIT_SECONDS = 1  # a longer wait would be most of both figures
 TRIALS = 3
+FIRST_COMMIT_CASES = {
+    "with instant workers that are already up": True,  # so no start-up hides a delay
+    "with real stages on the local cluster": False,
+}
 LARGE_CELL_BYTES = 2_200_000
 
 
 def first_commit(bench: Bench) -> None:
-    seconds = {}
-    with Host(bench.folder) as host:
-        one_row = data.in_parquet(bench.folder, 1, data.thumbnail)
-        host.run(one_row, bench.new_output(), scheduler="inline").finish()  # compiles the modules
-    for rows in map(bench.scaled, (100_000, 10_000_000)):
-        file = data.in_parquet(bench.folder, rows, data.thumbnail)
-        trials = [_seconds_to_first_part(bench, file, rows) for _ in range(TRIALS)]
-        seconds[rows] = statistics.median(trials)
-        shown = ", ".join(f"{trial:.1f} s" for trial in trials)
-        note(f"{rows:,} rows, with commit_seconds {COMMIT_SECONDS}: {shown}")
-    few, many = seconds
-    later = seconds[many] / seconds[few]
-    figure = f"first commit, from {few:,} rows to {many:,}: {later:.2f}x later"
-    bench.verdict(figure, "2x", later <= 2)
+    few, many = map(bench.scaled, (100_000, 10_000_000))
+    inputs = {rows: data.in_parquet(bench.folder, rows, data.thumbnail) for rows in (few, many)}
+    one_row = data.in_parquet(bench.folder, 1, data.thumbnail)
+    for case, instant in FIRST_COMMIT_CASES.items():
+        host = Host(bench.folder, instant=instant)
+        with host:  # compiles the modules, and fills the host's cache
+            host.run(one_row, bench.new_output()).finish()
+        seconds = {}
+        for rows, file in inputs.items():
+            trials = [_seconds_to_first_part(bench, host, file, instant) for _ in range(TRIALS)]
+            seconds[rows] = statistics.median(trials)
+            shown = ", ".join(f"{trial:.1f} s" for trial in trials)
+            note(f"{rows:,} rows, with commit_seconds {COMMIT_SECONDS}: {shown}")
+        later = seconds[many] / seconds[few]
+        figure = f"first commit, from {few:,} rows to {many:,}, {case}: {later:.2f}x later"
+        bench.verdict(figure, "2x", later <= 2)
 
 
-def _seconds_to_first_part(bench: Bench, file: Path, rows: int) -> float:
-    """From the command's start. The workers are up before it, so their start hides nothing."""
+def _seconds_to_first_part(bench: Bench, host: Host, file: Path, starts_cluster: bool) -> float:
+    """From the command's start. The run is then killed."""
     output = bench.new_output()
-    with Host(bench.folder) as host:
-        run = host.run(file, output, scheduler=host.start_cluster(), commit_seconds=COMMIT_SECONDS)
+    with host:
+        scheduler = host.start_cluster() if starts_cluster else None
+        keys = {"commit_seconds": COMMIT_SECONDS, "store": bench.new_folder()}
+        run = host.run(file, output, scheduler=scheduler, **keys)
         wait_until(lambda: not run.is_running or any(output.glob("*.parquet")), seconds=3600)
         seconds = time.perf_counter() - run.started
         if not run.is_running:
             run.finish()
-            require_answers(output, rows, data.thumbnail)
+    if not any(row["response"] for row in data.read_rows(output)):
+        raise SystemExit("The first commit has no answer.")
     return seconds
 
 

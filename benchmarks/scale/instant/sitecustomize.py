@@ -30,12 +30,18 @@ def leave_threads(*count):
     """Setting them would import torch."""
 
 
+def uses_gpu(device):
+    """Asking would import torch."""
+    return False
+
+
 REPLACEMENTS = {
     "mmbatch.pipeline.backends": {"make_preparer": make_preparer, "make_backend": make_backend},
     "mmbatch.jobs.cluster.threads": {
         "set_threads": leave_threads,
         "keep_threads_within_quota": leave_threads,
     },
+    "mmbatch.jobs.cluster.on_worker": {"_uses_gpu": uses_gpu},
     "mmbatch.jobs.workers": {"build_stage": build_stage},  # in ea2282d
 }
 
