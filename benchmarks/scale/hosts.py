@@ -100,6 +100,7 @@ def run_with_cut(
     run = hosts[HOME].run(file, output, scheduler=scheduler, commit_seconds=0, **keys)
     wait_until(lambda: data.committed_rows(output) >= cut_after or not run.is_running, seconds=600)
     _ip(hosts[HOME], f"link set port{SHARING} down")
+    note(f"{data.committed_rows(output):,} rows were committed at the cut")
     wait_until(lambda: not run.is_running, seconds=900)
     run.finish()
     return report_of(output)

@@ -20,7 +20,7 @@ from mmbatch.pipeline.store.store import Store
 MOMENTS = {
     "rename": (os, "replace"),  # before it, a part is written but not yet visible
     "remove": (DiskOutput, "_remove"),
-    "store": (Store, "_mark_used"),  # inside a transaction
+    "store": (Store, "_write"),  # inside a transaction
     "generate": (Replica, "generate"),
 }
 

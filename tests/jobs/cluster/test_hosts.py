@@ -77,8 +77,9 @@ def test_four_hosts_and_one_is_cut_off(jobs, tmp_path, monkeypatch):
     output = tmp_path / "out"
     with hosts.network(tmp_path, files, other_files) as four:
         scheduler = hosts.start_workers(four)
-        small = {"max_sequences": 8}
-        report = hosts.run_with_cut(four, scheduler, file, output, rows // 4, engine=small, **keys)
+        early = rows // 10  # later, all that is left may be in the other hosts' hands
+        keys["engine"] = {"max_sequences": 8}
+        report = hosts.run_with_cut(four, scheduler, file, output, cut_after=early, **keys)
     assert report["worker_losses"] >= 1
     assert read_output(output) == alone.rows
 

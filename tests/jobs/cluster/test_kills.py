@@ -77,9 +77,9 @@ def test_the_driver_killed_at_many_points(jobs, tmp_path, background):
         if name == "edited":
             assert committed >= {row["id"] for row in EDITED[:-2]}
             assert jobs.run(tmp_path / "first.parquet", **job).report["rows_reused"] == len(ROWS)
-    assert all(moment.startswith(("before", "after", "finished")) for moment in moments)
-    assert len(moments) - moments.count("finished") >= 20
-    assert {"before rename.parquet", "after rename.aside", "before remove"} <= set(moments)
+    assert all(moment.startswith(("before", "after", "finished")) for moment in moments), moments
+    assert len(moments) - moments.count("finished") >= 20, moments
+    assert {"before rename.parquet", "after rename.aside", "before remove"} <= set(moments), moments
 
 
 def test_shards_killed_while_the_others_run(tmp_path):
