@@ -7,6 +7,7 @@ from collections import Counter
 from collections.abc import Collection, Iterator, Mapping
 from contextlib import suppress
 from dataclasses import dataclass
+from functools import partial
 from itertools import islice
 from typing import Any
 
@@ -24,6 +25,7 @@ from mmbatch.jobs.scan.cells import (
 )
 from mmbatch.jobs.scan.clips import values_of
 from mmbatch.jobs.scan.locator import is_address
+from mmbatch.jobs.scan.modality_memo import remembered_modality
 from mmbatch.jobs.scan.openai_messages import MessageReader
 from mmbatch.jobs.scan.text_forms import media_bytes_in, unreadable_form
 from mmbatch.jobs.sources.features import declared_modality
@@ -146,6 +148,12 @@ def _detected_kind(name: str, rows: Rows) -> str:
     is_bytes = _has_media_struct(name, rows) or _is_binary(_element_type(name, rows))
     if is_bytes and declared:
         return declared
+    file = next(rows.files([name]), None) if is_bytes and rows.files else None
+    if file:
+        in_file = Rows(rows.schema, file.read, rows.folder)
+        modality = remembered_modality(file, name, partial(_modality_of_bytes, name, in_file))
+        if modality:
+            return modality
     cells = _first_cells(name, rows)
     modality = _sampled_modality(name, cells, rows) or declared
     if modality:
@@ -154,6 +162,14 @@ def _detected_kind(name: str, rows: Rows) -> str:
         return _named_modality(name) or "image"
     _check_is_text(name, cells, rows)
     return TEXT
+
+
+def _modality_of_bytes(name: str, rows: Rows) -> str | None:
+    """None where further rows, or files that the cells name, would have a say."""
+    cells = _first_cells(name, rows)
+    if len(cells) < SAMPLE_CELLS or not all(isinstance(value, bytes) for value in _values(cells)):
+        return None
+    return _sampled_modality(name, cells, rows)
 
 
 def _check_is_text(name: str, cells: list[Any], rows: Rows) -> None:

@@ -1,5 +1,6 @@
 """Stretches of the input's rows, in the forms in which they go to whoever scans them."""
 
+import os
 import threading
 from collections import OrderedDict
 from collections.abc import Iterable, Iterator
@@ -9,7 +10,7 @@ from typing import NamedTuple
 import pyarrow as pa
 from blake3 import blake3
 
-from mmbatch.jobs.scan.stamps import same_file, stamp_now
+from mmbatch.jobs.scan.stamps import Stamper, same_file, stamp_now
 from mmbatch.jobs.sources.listing import InputFile
 from mmbatch.jobs.sources.parquet.row_file import RowFile
 from mmbatch.models.errors import JobError
@@ -157,6 +158,16 @@ def _check_stamp(split: FileSplit) -> None:
     is_copy = not file.filesystem and same_file(stamp, split.stamp)
     if split.stamp and stamp != split.stamp and not is_copy:
         raise _changed(split)
+
+
+def version_of_input(file: InputFile, stamper: Stamper) -> str | None:
+    """Its stamp, unless the file is so fresh that another write could leave that as it is."""
+    if file.filesystem:
+        return stamp_of_input(file)
+    try:
+        return stamper.settled_stamp(os.stat(file.path))
+    except OSError:
+        return None
 
 
 def stamp_of_input(file: InputFile) -> str | None:

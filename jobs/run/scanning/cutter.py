@@ -4,7 +4,6 @@ import os
 import sys
 from bisect import bisect_right
 from collections.abc import Iterator
-from contextlib import suppress
 from dataclasses import dataclass
 
 import pyarrow as pa
@@ -13,7 +12,7 @@ from blake3 import blake3
 from mmbatch.jobs.run.scanning.record import Record, Span
 from mmbatch.jobs.run.scanning.sizes import MOST_BYTES, SplitSizes
 from mmbatch.jobs.scan.settings import ScanSettings
-from mmbatch.jobs.scan.splits import BatchSplit, FileSplit, Split, stamp_of_input
+from mmbatch.jobs.scan.splits import BatchSplit, FileSplit, Split, stamp_of_input, version_of_input
 from mmbatch.jobs.scan.stamps import Stamper
 from mmbatch.jobs.sources.parquet.row_file import RowFile, RowGroup
 from mmbatch.jobs.sources.rows import Rows
@@ -67,12 +66,12 @@ class Cutter:
 
     def _cut_parquet(self, file: RowFile, number: int) -> Iterator[Cut]:
         origin = blake3(os.fsencode(file.address)).hexdigest(16)  # an address may hold secrets
-        stamp = stamp_of_input(file.file)
         groups = [group for group in file.row_groups(self._scan_names) if group.stop > group.start]
         if not (self._has_bytes or any(map(_is_heavy, groups))):
             yield from self._cut_batches(origin, file.read(self._names))
             return
-        version = self._version_of(file, stamp)
+        version = version_of_input(file.file, self._stamper)
+        stamp = version or stamp_of_input(file.file)
         own = _Slicer(file.read(self._own_names)) if self._own_names else None
         stops = [group.stop for group in groups]
         start = 0
@@ -112,15 +111,6 @@ class Cutter:
 
     def _rows_for(self, origin: str, start: int) -> int:
         return min(self._sizes.rows, self._record.rows_to_next(origin, start))
-
-    def _version_of(self, file: RowFile, stamp: str | None) -> str | None:
-        """None for a file that is so fresh that another write could leave its stamp as it is."""
-        if file.file.filesystem:
-            return stamp
-        with suppress(OSError):
-            if self._stamper.settled_stamp(os.stat(file.file.path)) == stamp:
-                return stamp
-        return None
 
 
 class _Slicer:

@@ -7,12 +7,15 @@ import random
 
 import datasets
 import pyarrow as pa
+import pyarrow.parquet as pq
 import pytest
 
 from mmbatch import JobError
-from mmbatch.jobs.run.preflight import check_job
+from mmbatch.jobs.run.preflight import check_job, open_input
+from mmbatch.jobs.scan import modality_memo
 from mmbatch.jobs.scan.columns import resolve_columns, unused_media
 from mmbatch.jobs.sources.open import open_rows
+from mmbatch.jobs.sources.parquet.row_file import RowFile
 from mmbatch.jobs.spec.job import Job
 from mmbatch.jobs.spec.task import Task
 from tests.support.media import photo
@@ -205,3 +208,18 @@ def test_the_summary_says_what_each_column_was_taken_for(command, jobs, tmp_path
     code, printed = command(name, tmp_path / "job.yaml")
     assert code == 0
     assert "\nColumns: image as image, question as text\n" in printed
+
+
+def test_a_large_column_of_bytes_is_looked_at_once_for_each_version_of_its_file(
+    tmp_path, monkeypatch
+):
+    monkeypatch.setenv("XDG_CACHE_HOME", str(tmp_path / "cache"))
+    monkeypatch.setattr(modality_memo, "LARGE_BYTES", 100)
+    file = tmp_path / "rows.parquet"
+    job = Job(input=str(file), model="none", prompt="{x}")
+    for modality, start in {"image": b"\x89PNG\r\n\x1a\n", "audio": b"fLaC"}.items():
+        pq.write_table(pa.table({"x": [start + bytes([n] * 50) for n in range(20)]}), file)
+        assert open_input(job, None)[1].kinds == {"x": modality}
+        with monkeypatch.context() as patch:
+            patch.setattr(RowFile, "read", None)
+            assert open_input(job, None)[1].kinds == {"x": modality}
