@@ -76,6 +76,7 @@ class _DryRun:
 
     def run(self) -> dict[str, Any]:
         if is_huge(self._checked):
+            self._settle_once(self._checked.possible_modalities)
             sample = take_sample(self._scanning, self._job.limit)
             plan = self._plan(sample.estimate(self._measure_cuts))
             plan["rows_sampled"] = self._stats.counts["rows"]
@@ -86,21 +87,25 @@ class _DryRun:
     def _measure_cuts(self, cuts: Iterable[Cut]) -> Counts:
         """Returns the counts of all rows so far."""
         with collecting_rarely():
-            for split in self._scanning.scan.splits(cuts, when_full=self._measure_queue):
+            for split in self._scanning.scan.splits(cuts, when_full=self._make_room):
                 self._ingestion.add_split(split)
                 self._progress.note(f"scanned {self._stats.input_rows:,} rows")
+        self._settle_once(self._ingestion.modalities)
         self._measure_queue()
         counts: Counts = Counter({"input_rows": self._stats.input_rows})
         for part in (self._stats.counts, self._forecast.counts, self._answers_by_cap):
             counts.update(part)
         return counts
 
-    def _measure_queue(self) -> None:
+    def _make_room(self) -> None:
+        self._settle_once(self._checked.possible_modalities)
+        self._measure_queue()
+
+    def _settle_once(self, modalities: set[str]) -> None:
         if self._backend_reason is None:
-            modalities = set(self._ingestion.modalities)
-            if self._stats.input_rows != self._checked.row_count and self._queue.has_more:
-                modalities.update(set(MODALITIES) & set(self._checked.columns.kinds.values()))
             self._backend_reason = self._settle_backend(tuple(sorted(modalities)))
+
+    def _measure_queue(self) -> None:
         while requests := self._queue.next_parcel(PARCEL_ITEMS):
             content_of = partial(self._content, requests)
             all_measured = self._forecast.measure(requests, content_of)
