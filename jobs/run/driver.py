@@ -141,7 +141,9 @@ class _Driver:
             scanning, self._ledger, self._queue, self._stats, kept, self._labels
         )
         self._delivery = Delivery(self._queue, scanning)
-        self._scan = BackgroundScan(scanning, job.limit, self._take_split, dispatcher.wake)
+        self._scan = BackgroundScan(
+            scanning, job.limit, self._queue, self._take_split, dispatcher.wake
+        )
         resources.callback(self._stop_scan)
 
     def run(self) -> dict[str, Any]:

@@ -68,7 +68,11 @@ class RequestQueue:
     @property
     def has_more(self) -> bool:
         with self._lock:
-            return bool(self._next or self._on_disk)
+            return self.waiting > 0
+
+    @property
+    def waiting(self) -> int:
+        return self._on_disk + len(self._next)
 
     @property
     def content_count(self) -> int:
@@ -125,7 +129,7 @@ class RequestQueue:
     def sample_next(self, count: int) -> list[RequestHash]:
         """Lets about this many requests from all over the queue come first."""
         with self._lock:
-            share = count / max(self._on_disk + len(self._next), count + 1)
+            share = count / max(self.waiting, count + 1)
             bound = int(share * 2**32).to_bytes(4)
             self._take(f"substr(key, -{HASH_BYTES}) < ?", bound, most=2 * count)
             chosen = [queued for queued in self._next if queued.request.hash < bound]

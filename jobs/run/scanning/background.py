@@ -7,8 +7,11 @@ from contextlib import closing
 
 from mmbatch.jobs.run.scanning.assembly import Scanning
 from mmbatch.jobs.run.scanning.split_in_scan import SplitInScan
+from mmbatch.pipeline.stages.ordering import RequestQueue
 
 WAIT_SECONDS = 0.2
+FAR_AHEAD_REQUESTS = 32_768
+PAUSE_TIMES_SCAN = 3
 STOP_SECONDS = 2.0  # a thread that hangs on the input is left behind
 
 
@@ -17,19 +20,22 @@ class BackgroundScan:
         self,
         scanning: Scanning,
         limit: int | None,
+        queue: RequestQueue,
         take: Callable[[SplitInScan], None],
         wake: Callable[[], None],
     ) -> None:
         """`take` gets each split. `wake` is called whenever the driver may have more to do."""
         self._scanning = scanning
         self._limit = limit
+        self._queue = queue
         self._take = take
         self._wake = wake
         self._thread = threading.Thread(target=self._run, name="mmbatch-scan", daemon=True)
+        self._stopped = threading.Event()
         self._error: BaseException | None = None
         self._started = time.perf_counter()
         self._ended: float | None = None
-        self._seconds_full = 0.0
+        self._seconds_paused = 0.0
         self.has_filled_scratch = False
 
     @property
@@ -41,8 +47,8 @@ class BackgroundScan:
 
     @property
     def seconds(self) -> float:
-        """Without its waits for a first worker and for room in the scratch folder."""
-        waited = self._seconds_full + self._scanning.scanners.seconds_without_workers
+        """Without its waits for a first worker and for the model."""
+        waited = self._seconds_paused + self._scanning.scanners.seconds_without_workers
         return max(0.0, (self._ended or time.perf_counter()) - self._started - waited)
 
     def start(self) -> None:
@@ -50,6 +56,7 @@ class BackgroundScan:
         self._thread.start()
 
     def close(self) -> None:
+        self._stopped.set()
         self._scanning.scan.stop()
         if self._thread.is_alive():
             self._thread.join(STOP_SECONDS)
@@ -61,14 +68,25 @@ class BackgroundScan:
                 for split in splits:
                     self._take(split)
                     self._wake()
+                    self._yield_to_decoding(split.scanned.seconds)
             self._ended = time.perf_counter()
         except BaseException as error:
             self._error = error
         self._wake()
+
+    def _yield_to_decoding(self, scan_seconds: float) -> None:
+        """At full speed, a scan that is far ahead of the model would starve it of parcels."""
+        started = time.perf_counter()
+        workers = len(self._scanning.scanners.workers) or 1
+        end = started + PAUSE_TIMES_SCAN * scan_seconds / workers
+        while self._queue.waiting >= FAR_AHEAD_REQUESTS and time.perf_counter() < end:
+            if self._stopped.wait(min(WAIT_SECONDS, end - time.perf_counter())):
+                break
+        self._seconds_paused += time.perf_counter() - started
 
     def _wait_for_room(self) -> None:
         started = time.perf_counter()
         self.has_filled_scratch = True
         self._wake()
         self._scanning.splits.wait_for_finished(WAIT_SECONDS)
-        self._seconds_full += time.perf_counter() - started
+        self._seconds_paused += time.perf_counter() - started

@@ -14,7 +14,7 @@ import mmbatch
 from mmbatch.jobs.run import driver
 from mmbatch.jobs.run.dry_run import plan_job
 from mmbatch.jobs.run.ingest import Ingestion
-from mmbatch.jobs.run.scanning import record, sampling, sizes
+from mmbatch.jobs.run.scanning import background, record, sampling, sizes
 from mmbatch.jobs.scan.splits import FileSplit, OutOfReach, SplitReader, stamp_of_input
 from mmbatch.jobs.sources.open import open_rows
 from mmbatch.jobs.spec.job import Job
@@ -135,6 +135,24 @@ def test_an_input_larger_than_the_scratch_folder_is_answered_during_its_scan(
     assert answered[-1] >= 30
     assert not list(temporary.glob("mmbatch-spool-*"))
     assert result.rows == jobs.run(rows, max_tokens=1).rows
+
+
+def test_a_scan_that_is_far_ahead_waits_for_the_model(jobs, monkeypatch, split_rows):
+    split_rows(2)
+    monkeypatch.setattr(driver, "HEAD_START_REQUESTS", 1)
+    monkeypatch.setattr(background, "FAR_AHEAD_REQUESTS", 4)
+    monkeypatch.setattr(background, "PAUSE_TIMES_SCAN", 1e9)
+    monkeypatch.setattr(background, "WAIT_SECONDS", 0.001)
+    waiting = []
+    add_split = Ingestion.add_split
+
+    def watched(self, split):
+        waiting.append(self.queue.waiting)
+        return add_split(self, split)
+
+    monkeypatch.setattr(Ingestion, "add_split", watched)
+    assert jobs.run(cells(range(16)), max_tokens=1).report["rows_answered"] == 16
+    assert max(waiting) < 4
 
 
 def test_a_fault_late_in_the_input_keeps_the_answers_before_it(
