@@ -64,9 +64,11 @@ def require_space(folder: Path, size: float) -> None:
         )
 
 
-def write_table(file: Path, rows: int, cell: Callable[[int], object], group_rows: int) -> Path:
+def write_table(
+    file: Path, rows: int, cell: Callable[[int], object], group_rows: int, page_cells: int = 1024
+) -> Path:
     schema = pa.schema({"id": pa.int64(), "image": pa.scalar(cell(0)).type, "question": pa.utf8()})
-    with pq.ParquetWriter(file, schema) as writer:
+    with pq.ParquetWriter(file, schema, write_batch_size=page_cells) as writer:
         for start in range(0, rows, group_rows):
             ids = range(start, min(start + group_rows, rows))
             columns = [ids, list(map(cell, ids)), list(map(question, ids))]

@@ -79,6 +79,14 @@ def driver_memory(bench: Bench) -> None:
 
 
 def row_group(bench: Bench) -> None:
+    """Arrow reads a page at a time, and pyarrow ends one only after a batch of 1,024 cells."""
+    peak = _row_group_mib(bench, page_cells=1)
+    figure = f"a row group with a page for each cell: {peak:.0f} MiB in the largest process"
+    bench.verdict(figure, "1536 MiB", peak < 1536)
+    note(f"with pages of 1,024 cells: {_row_group_mib(bench, page_cells=1024):.0f} MiB")
+
+
+def _row_group_mib(bench: Bench, page_cells: int) -> float:
     def picture(number: int) -> bytes:
         return data.photo(number) + blake3(number.to_bytes(8)).digest(padding)
 
@@ -89,7 +97,7 @@ def row_group(bench: Bench) -> None:
     rows = bench.scaled(1000)
     size = rows * LARGE_CELL_BYTES
     data.require_space(bench.folder, 2 * size)
-    file = data.write_table(bench.folder / "large.parquet", rows, cell, group_rows=rows)
+    file = data.write_table(bench.folder / "large.parquet", rows, cell, rows, page_cells)
     output = bench.new_output()
     with Host(bench.folder) as host:
         run = host.run(file, output, scheduler=host.start_cluster())
@@ -101,6 +109,4 @@ def row_group(bench: Bench) -> None:
         f"MiB resident: driver {driver:.0f}, decode worker {decoder:.0f}, "
         f"model worker {replica:.0f}, scheduler {scheduler:.0f}"
     )
-    peak = max(memory.mib.values())
-    figure = f"a row group of {size / 1e9:.1f} GB: {peak:.0f} MiB in the largest process"
-    bench.verdict(figure, "1536 MiB", peak < 1536)
+    return max(memory.mib.values())

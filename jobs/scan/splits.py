@@ -15,6 +15,8 @@ from mmbatch.jobs.sources.listing import InputFile
 from mmbatch.jobs.sources.parquet.row_file import RowFile
 from mmbatch.models.errors import JobError
 
+LARGE_GROUP_BYTES = 256 << 20
+
 
 class OutOfReach(JobError):
     """This process can't read a split's file, or sees another file in its place."""
@@ -77,6 +79,7 @@ class SplitReader:
         self._lock = threading.Lock()
         self._cursor: _Cursor | None = None
         self._group_starts: list[int] = []  # of the cursor's file
+        self._large_group_stops: set[int] = set()
         self._recent: OrderedDict[tuple[tuple[str, str | None], int], pa.RecordBatch]
         self._recent = OrderedDict()
         self._recent_bytes = 0
@@ -119,6 +122,8 @@ class SplitReader:
             position += len(batch)
             if row < position:
                 self._cursor = _Cursor(file_key, position, batches)
+                if position in self._large_group_stops:  # Arrow would hold on to its last page
+                    self._cursor = None
                 return position - len(batch), batch
         raise _changed(split)
 
@@ -127,7 +132,9 @@ class SplitReader:
         cursor = self._cursor
         if not cursor or cursor.file_key != file_key:
             cursor = None
-            self._group_starts = [group.start for group in split.file.row_groups([])]
+            groups = split.file.row_groups(self._names)
+            self._group_starts = [group.start for group in groups]
+            self._large_group_stops = {one.stop for one in groups if one.size > LARGE_GROUP_BYTES}
         group = sum(start <= row for start in self._group_starts) - 1
         if group < 0:
             raise _changed(split)
