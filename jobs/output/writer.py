@@ -94,7 +94,11 @@ class Output:
         self._confirm_scanned_parts()
         rows_written = 0
         if not (self._unconfirmed or self._awaits_end_of_scan):
-            rows_written = self._write_ready_rows()
+            try:
+                rows_written = self._write_ready_rows()
+            except RunError:
+                self._set_aside_unsaved()  # without their kept columns, they may still fit
+                raise
         self._set_aside_unsaved()
         # One retried row may cost a whole part, so a commit rewrites only a few.
         rows_rewritten = 0

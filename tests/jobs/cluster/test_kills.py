@@ -17,6 +17,7 @@ import pyarrow.parquet as pq
 from distributed.client import AllExit
 
 from benchmarks.scale.bench import Bench
+from benchmarks.scale.data import committed_rows
 from benchmarks.scale.kills import KilledJob
 from benchmarks.scale.processes import Host
 from mmbatch.jobs.cluster.client import hide_closed_connections
@@ -102,8 +103,9 @@ def test_workers_that_die_are_replaced(jobs, background):
     job = write_job(jobs, rows, scheduler=None, max_tokens=8, **MANY_PARTS)
     driver = background.start(*COMMAND, "run", job, stderr=subprocess.PIPE, text=True)
     for role in ("model", "decode", "model"):
-        parts = len(list(jobs.folder.glob("out/*.parquet")))
-        wait_until(lambda parts=parts: len(list(jobs.folder.glob("out/*.parquet"))) > parts + 1)
+        for _ in range(2):
+            done = committed_rows(jobs.folder / "out")
+            wait_until(lambda done=done: committed_rows(jobs.folder / "out") > done)
         (worker,) = [
             one
             for one in psutil.Process(driver.pid).children(recursive=True)

@@ -75,7 +75,10 @@ def test_a_reader_of_a_merge_gets_no_row_twice(tmp_path, scattered, monkeypatch)
     reader.assert_whole([1, 4, 7, 9])
 
 
-def test_a_signal_waits_for_the_end_of_a_merge(tmp_path, scattered, monkeypatch):
+def test_a_signal_waits_for_the_end_of_a_merge(tmp_path, scattered, monkeypatch, request):
+    before = signal.signal(signal.SIGINT, signal.default_int_handler)  # a shell may ignore it
+    request.addfinalizer(lambda: signal.signal(signal.SIGINT, before))
+
     def interrupt():
         if len(parts_of(tmp_path)) == 10:
             signal.raise_signal(signal.SIGINT)
