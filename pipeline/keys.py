@@ -12,6 +12,7 @@ from mmbatch.pipeline.settings import ImageSettings, VideoSettings
 Digest = NewType("Digest", bytes)
 """The hash of a media item's bytes."""
 
+HASH_BYTES = 32
 EMBEDDING_VERSION = 3
 """Raise this when the same content and settings begin to give other embeddings or layouts."""
 

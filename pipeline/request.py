@@ -61,7 +61,7 @@ class Request:
     body: bytes = field(default=b"", compare=False, repr=False)  # if it was made from one
 
     def __reduce__(self) -> tuple[Any, ...]:
-        """To pickle its messages would take the driver ten times as long."""
+        """To pickle its messages would take the driver longer."""
         return _unpickled, (self.hash, self.seed, self._body())
 
     def media(self) -> list[HashedItem]:

@@ -83,9 +83,5 @@ class DistinctCounter:
         rows = ((value, name) for value in values)
         return self._database.executemany("INSERT OR IGNORE INTO seen VALUES (?, ?)", rows).rowcount
 
-    def has(self, name: str, value: bytes) -> bool:
-        query = "SELECT 1 FROM seen WHERE value = ? AND name = ?"
-        return bool(self._database.execute(query, (value, name)).fetchone())
-
     def close(self) -> None:
         self._database.close()

@@ -213,7 +213,7 @@ class DaskCluster:
 
     def _on_host(self, role: Role, address: str) -> list[Worker]:
         host = host_of(address)
-        return [worker for worker in self.workers(role) if host_of(worker.address) == host]
+        return [worker for worker in self.workers(role) if worker.host == host]
 
 
 class DaskCall(Generic[Result]):

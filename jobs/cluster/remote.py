@@ -12,7 +12,7 @@ from mmbatch.jobs.cluster.client import DaskCluster, hide_closed_connections
 from mmbatch.jobs.cluster.gpus import assign_gpus
 from mmbatch.jobs.cluster.on_worker import CannotStart, Place, end_run, gpus_here, own_topology
 from mmbatch.jobs.cluster.supervisor import CLIENT_SETTINGS
-from mmbatch.jobs.cluster.workers import MODEL, Worker, host_of
+from mmbatch.jobs.cluster.workers import MODEL, Worker
 from mmbatch.jobs.spec.locations import without_secrets
 from mmbatch.models.errors import JobError, cause_of
 from mmbatch.pipeline.host.topology import Topology
@@ -148,10 +148,10 @@ class RemoteDaskCluster(DaskCluster):
             if worker.address not in self._listed or worker.address in self._gone:
                 del self._without_gpu[worker]
         asked = self._without_gpu
-        slow_hosts = {host_of(one.address) for one in asked if not asked[one].done()}
+        slow_hosts = {one.host for one in asked if not asked[one].done()}
         seen = {}
         for worker, asking in asked.items():
-            if host_of(worker.address) in slow_hosts:
+            if worker.host in slow_hosts:
                 continue
             try:
                 seen[worker] = asking.result(timeout=20)

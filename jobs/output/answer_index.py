@@ -12,7 +12,6 @@ import numpy as np
 from mmbatch.jobs.output.answer_table import (
     CUT_OFF,
     FLAG_BITS,
-    HASH_BYTES,
     NO_ANSWER,
     PREFIX_AT_KEY,
     AnswerTable,
@@ -21,7 +20,7 @@ from mmbatch.jobs.output.folder import OutputFiles
 from mmbatch.jobs.output.parts import Outcomes, StoredPart, stored_part
 from mmbatch.jobs.output.setting_changes import max_tokens_of, with_max_tokens
 from mmbatch.models.errors import JobError, RunError
-from mmbatch.pipeline.keys import canonical, hash_fields
+from mmbatch.pipeline.keys import HASH_BYTES, canonical, hash_fields
 from mmbatch.pipeline.request import Answer, RequestHash
 from mmbatch.pipeline.scratch import execute_for_rows, scratch_database, select_columns
 

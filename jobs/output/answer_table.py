@@ -7,10 +7,10 @@ from dataclasses import dataclass, field
 
 import msgpack
 
+from mmbatch.pipeline.keys import HASH_BYTES
 from mmbatch.pipeline.request import Answer, RequestHash
 from mmbatch.pipeline.scratch import execute_for_rows, select_columns
 
-HASH_BYTES = 32
 HASH_AT_KEY = f"substr(?2, key * {HASH_BYTES} + 1, {HASH_BYTES})"
 """SQL for a join with `json_each(?1)`: the hash at the same position, among those joined in ?2."""
 PREFIX_AT_KEY = f"substr(?2, key * {HASH_BYTES} + 1, 16)"

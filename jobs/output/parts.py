@@ -14,15 +14,15 @@ import pyarrow.compute as pc
 import pyarrow.parquet as pq
 
 from mmbatch.jobs.output.answer_columns import OUTCOME_TYPES, AnswerColumns, outcome_arrays
-from mmbatch.jobs.output.answer_table import HASH_BYTES, AnsweredRows
+from mmbatch.jobs.output.answer_table import AnsweredRows
+from mmbatch.jobs.output.files import FOOTER_KEY
 from mmbatch.jobs.output.folder import OutputFiles
 from mmbatch.jobs.sources.features import features_of, with_features
 from mmbatch.models.errors import JobError, cause_of
-from mmbatch.pipeline.keys import hash_fields
+from mmbatch.pipeline.keys import HASH_BYTES, hash_fields
 from mmbatch.pipeline.request import Answer, RequestHash
 
 OUTPUT_VERSION = 4
-FOOTER_KEY = b"mmbatch"
 PLAIN = (AnswerColumns(),)
 """One text answer. Such parts are written in format 1, which earlier releases read too."""
 

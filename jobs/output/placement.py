@@ -71,7 +71,7 @@ class Placement:
         while some := list(islice(remaining, SLOTS_A_QUERY)):
             execute_for_rows(self._database, statement, some)
 
-    def hand_over(self, part: str, other: str, after_row: int = -1) -> None:
+    def hand_over(self, part: str, other: str, after_row: int) -> None:
         """Gives a part's later rows to another."""
         statement = "UPDATE placed SET part = ? WHERE part = ? AND row_index > ?"
         self._database.execute(statement, (other, part, after_row))

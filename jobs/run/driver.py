@@ -80,7 +80,6 @@ class _Driver:
         self._checked = checked
         self._lock = threading.RLock()
         self._is_stopped = False
-        self._has_model = False
         self._parcel_sizes: dict[Worker, ParcelSizes] = {}  # a feeder may pause for the scan
         self._stats = resources.enter_context(closing(RunStats(checked.started)))
         self._stats.expected_input_rows = checked.row_count
@@ -151,10 +150,11 @@ class _Driver:
         self._scan.start()
         try:
             self._wait_for_scan()
-            if self._queue.has_more:
+            needs_model = self._queue.has_more
+            if needs_model:
                 self._start_model()
             self._begin()
-            if self._has_model:
+            if needs_model:
                 self._answer()
             self._end_scan_once()
             self._committer.finish()
@@ -211,7 +211,6 @@ class _Driver:
         if not self._setup.server:  # which does not say what it runs on
             self._stats.hardware = hardware
         self._decode_pool.start(hardware.device, replicas, work.items)
-        self._has_model = True
 
     def _begin(self) -> None:
         """Nothing before this has changed the output's rows or its report."""

@@ -23,9 +23,8 @@ from mmbatch.pipeline.request import Item
 from mmbatch.pipeline.stages.ordering import RequestQueue
 
 MOST_FAILED_LOADS = 3
-UNKNOWN_GROWTH = (
-    10  # an input that can't be counted is taken to be this many times what was scanned
-)
+UNKNOWN_GROWTH = 10
+"""An input that can't be counted is taken to be this many times what was scanned."""
 
 
 class ExpectedWork(NamedTuple):

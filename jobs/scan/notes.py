@@ -8,8 +8,7 @@ from typing import Any
 import msgpack
 
 from mmbatch.jobs.scan.stamps import Seen, stamp_now
-
-HASH_BYTES = 32
+from mmbatch.pipeline.keys import HASH_BYTES
 
 
 @dataclass(frozen=True)
@@ -25,6 +24,11 @@ class Notes:
     def row_hashes(self) -> list[bytes]:
         joined = self.joined_hashes
         return [joined[start : start + HASH_BYTES] for start in range(0, len(joined), HASH_BYTES)]
+
+    @property
+    def has_sources(self) -> bool:
+        """Whether the rows name any file or URL."""
+        return bool(self.files or self.urls)
 
     def has_hashes_of(self, other: "Notes") -> bool:
         return self.joined_hashes == other.joined_hashes and self.seeds == other.seeds

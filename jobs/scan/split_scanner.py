@@ -43,10 +43,12 @@ class SplitScanner:
             warnings: list[str] = []
             rows = self._own_rows(task.split, task.wanted if earlier else None, warnings)
             sources = {source_key(source): source for source in _sources_in(rows.values())}
-            unknown = sources.keys() - self._known(task).keys() if task.asks else None
+            known = self._known(task)
+            unknown = sources.keys() - known.keys() if task.asks else None
             if unknown:
                 return Unknown(list(unknown))
-            scanned = self._scan_rows(task, rows, sources, earlier, Spool(spool_folder, task.room))
+            spool = Spool(spool_folder, task.room)
+            scanned = self._scan_rows(task, rows, sources, known, earlier, spool)
             scanned.warnings = warnings
             keys = list(sources.keys() | scanned.notes.seen().keys()) if task.is_remote else []
         scanned.stamps = sample_stamps(keys, scanned.notes)
@@ -84,11 +86,11 @@ class SplitScanner:
         task: ScanTask,
         rows: dict[int, FilledRow],
         sources: dict[bytes, Path | str],
+        known: dict[bytes, Seen],
         earlier: Notes | None,
         spool: Spool,
     ) -> ScannedSplit:
         """`earlier` notes stand for the split's other rows."""
-        known = self._known(task)
         fetched = unpacked_seen(task.fetched).keys()
         assumed: set[bytes] = set()  # good enough to find an answer, but not to make one
         if self._settings.recheck == "new" and not earlier:

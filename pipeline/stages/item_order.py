@@ -1,10 +1,11 @@
 """Ranks items by their first rows, so that the input is read in its order and yet only once."""
 
+import json
 from collections.abc import Iterable, Sequence
 from typing import TYPE_CHECKING
 
 from mmbatch.pipeline.keys import Digest
-from mmbatch.pipeline.scratch import execute_for_rows, scratch_database
+from mmbatch.pipeline.scratch import execute_for_rows, scratch_database, select_columns
 
 if TYPE_CHECKING:
     from mmbatch.pipeline.stages.ordering import Unhashed
@@ -104,17 +105,12 @@ class ItemOrder:
         return known
 
     def _stored(self, marks: list[bytes]) -> list[tuple[bytes, bytes]]:
-        query = f"""
-            SELECT group_concat(hex(mark) || hex(spot), '') FROM json_each(?) CROSS JOIN spots
-            ON mark = substr(?, 1 + key * {MARK_BYTES}, {MARK_BYTES})
+        source = f"""
+            json_each(?) CROSS JOIN spots ON mark = substr(?, 1 + key * {MARK_BYTES}, {MARK_BYTES})
         """
-        counter = str([0] * len(marks))
-        joined = bytes.fromhex(
-            self._database.execute(query, (counter, b"".join(marks))).fetchone()[0]
-        )
-        step = MARK_BYTES + WINDOW_DIGITS + RANK_DIGITS
-        records = [joined[start : start + step] for start in range(0, len(joined), step)]
-        return [(record[:MARK_BYTES], record[MARK_BYTES:]) for record in records]
+        values = (json.dumps([0] * len(marks)), b"".join(marks))
+        positions, spots = select_columns(self._database, ["key", "hex(spot)"], source, *values)
+        return [(marks[at], bytes.fromhex(spot)) for at, spot in zip(positions, spots, strict=True)]
 
 
 def _each_mark(marks: bytes) -> list[bytes]:

@@ -9,7 +9,7 @@ import msgpack
 from blake3 import blake3
 
 from mmbatch.models.inputs.message import Message
-from mmbatch.pipeline.keys import Digest
+from mmbatch.pipeline.keys import HASH_BYTES, Digest
 from mmbatch.pipeline.request import HashedItem, Item, Request, RequestHash
 from mmbatch.pipeline.scratch import execute_for_rows, scratch_database
 from mmbatch.pipeline.stages.item_order import WINDOW_DIGITS, ItemOrder
@@ -17,7 +17,6 @@ from mmbatch.pipeline.stages.item_order import WINDOW_DIGITS, ItemOrder
 PARCEL_REQUESTS = 256
 PARCEL_BYTES = 64 << 20
 READ_BYTES = 16 << 20
-HASH_BYTES = 32
 
 
 class Unhashed(NamedTuple):

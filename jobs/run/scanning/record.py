@@ -98,9 +98,8 @@ class Record:
         self._confirmed.append(self._usable[span[:2]])
 
     def add(self, span: Span, notes: Notes) -> None:
-        has_sources = bool(notes.files or notes.urls)
-        if isinstance(self._folder, OutputFolder) and (span.version or has_sources):
-            self._add(_Entry(span, self._fingerprint, has_sources), notes.to_bytes())
+        if isinstance(self._folder, OutputFolder) and (span.version or notes.has_sources):
+            self._add(_Entry(span, self._fingerprint, notes.has_sources), notes.to_bytes())
 
     def save(self) -> None:
         if self._unsaved:

@@ -5,7 +5,7 @@ import logging
 import threading
 from collections import deque
 from collections.abc import Callable, Generator, Iterable
-from concurrent.futures import CancelledError, Future, ThreadPoolExecutor, wait
+from concurrent.futures import CancelledError, Future, ThreadPoolExecutor
 from dataclasses import replace
 
 from mmbatch.jobs.output.ledger import Ledger
@@ -109,15 +109,13 @@ class Scan:
     def _scan(self, split: SplitInScan, before: Future[SplitInScan] | None) -> SplitInScan:
         """In a thread of the pool. It can only guess how a sampled row's repeats are numbered."""
         if before:
-            wait([before])
             split.worker = before.result().worker
         notes = split.recorded
         recheck = self._settings.recheck
         if notes:
             split.scanned = ScannedSplit(notes)
             self._find_lacking(split)
-        has_sources = notes and (notes.files or notes.urls)
-        if not notes or recheck == "all" or (has_sources and recheck == "changed"):
+        if not notes or recheck == "all" or (notes.has_sources and recheck == "changed"):
             self._scan_once(split, checks_notes=True)
         self._scan_lacking(split)
         return split
