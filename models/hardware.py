@@ -33,7 +33,7 @@ class Placement:
     @property
     def arithmetic(self) -> str:
         """The encoder's, for keys. Beside int8, the float type is the hardware's choice."""
-        return f"int8 {self.dtype}" if self.int8 else self.precision
+        return f"int8 and int16 in {self.dtype}" if self.int8 else self.precision
 
     def in_floats(self) -> "Placement":
         return Placement(self.device, self.dtype)

@@ -1,7 +1,7 @@
 """The kernels of each operation, fastest first. A new kernel is one more row."""
 
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any, Generic, TypeVar
 
 import torch
@@ -190,6 +190,25 @@ ENCODER_ATTENTION: Operation[EncoderAttention] = Operation(
         ),
     ),
     Candidate("torch", EncoderAttention, is_portable=True),
+)
+
+_INT16_ATTENTION = Candidate(
+    "compiled_int16",
+    native.Int16EncoderAttention,
+    "cpu",
+    FLOAT32,
+    with_features=AVX2,
+    without_features=AVX512,  # there, two integer instructions take as long as two float ones
+    needs_compiler=True,
+    fits=native.takes_head_size,
+)
+ENCODER_ATTENTION_UNDER_INT8 = replace(
+    ENCODER_ATTENTION,
+    candidates=(
+        _INT16_ATTENTION,
+        replace(_INT16_ATTENTION, with_features=("avx512_vnni",), without_features=()),
+        *ENCODER_ATTENTION.candidates,
+    ),
 )
 
 PAGED_ATTENTION: Operation[PagedStep] = Operation(

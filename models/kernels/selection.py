@@ -34,7 +34,10 @@ def make_linear(
 
 
 def make_encoder_attention(placement: Placement, head_size: int) -> EncoderAttention:
-    kernel = choose(candidates.ENCODER_ATTENTION, placement, head_size, (head_size,))
+    operation = candidates.ENCODER_ATTENTION
+    if placement.int8:
+        operation = candidates.ENCODER_ATTENTION_UNDER_INT8
+    kernel = choose(operation, placement, head_size, (head_size,))
     return kernel()
 
 

@@ -29,6 +29,7 @@ typedef struct {
   const int32_t *blocks;  // without blocks, a key's slot is its position
   int64_t level_count, table_width, block_tokens, query_stride, slot_stride;
   int64_t heads, kv_heads, size, type, out_type, threads;
+  int64_t in_int16;  // only for float32 data, with every key seen and no soft cap
 } Call;
 
 typedef struct {
@@ -38,9 +39,12 @@ typedef struct {
   const char *coming[2 * KEYS];  // the next block's keys and values, yet to be fetched
   int64_t coming_count, key_bytes;
   float cap;
+  float query_steps[QUERIES];  // in int16: what a difference of one stands for
 } __attribute__((aligned(64))) Scratch;
 
 void attend_segment(Scratch *s, const Call *c, const Segment *segment, int64_t kv_head);
+void round_queries(Scratch *s, int64_t count, int64_t size);
+void attend_in_int16(Scratch *s, const Call *c, int64_t queries, int64_t count);
 
 INLINE floats capped(floats scores, float cap) {
   floats decay = two_to(magnitude(scores) * (-2 * LOG2_E / cap));

@@ -49,6 +49,8 @@ def takes_head_size(head_size: int) -> bool:
 class CompiledEncoderAttention(EncoderAttention):
     """It copies nothing when it is given views of one projection's output."""
 
+    IN_INT16 = False
+
     def __call__(self, queries: Tensor, keys: Tensor, values: Tensor) -> Tensor:
         tiles, heads, tokens, _ = queries.shape
         segments = []
@@ -58,8 +60,14 @@ class CompiledEncoderAttention(EncoderAttention):
                 rows = range(first, min(first + MOST_QUERIES, stop))
                 segments.append(_Segment(rows, 0, start, stop))
         queries, keys, values = (x.transpose(1, 2).flatten(0, 1) for x in (queries, keys, values))
-        attended = _Schedule([segments]).run(queries, keys, values)
+        attended = _Schedule([segments]).run(queries, keys, values, in_int16=self.IN_INT16)
         return attended.view(tiles, tokens, heads, -1).transpose(1, 2)
+
+
+class Int16EncoderAttention(CompiledEncoderAttention):
+    """For float32 data under int8. It keeps more digits than bfloat16 would."""
+
+    IN_INT16 = True
 
 
 class CompiledAttention(PagedStep):
@@ -119,7 +127,13 @@ class _Schedule:
         self._words = [*map(word, self._arrays), len(levels), table_width, block_tokens]
 
     def run(
-        self, queries: Tensor, keys: Tensor, values: Tensor, form: AttentionForm = CAUSAL
+        self,
+        queries: Tensor,
+        keys: Tensor,
+        values: Tensor,
+        form: AttentionForm = CAUSAL,
+        *,
+        in_int16: bool = False,
     ) -> Tensor:
         """All are [rows or slots, heads, size]."""
         rows, heads, size = queries.shape
@@ -132,7 +146,7 @@ class _Schedule:
         scaling = np.array([form.scale or size**-0.5, form.soft_cap or 0], np.float32)
         words = [*map(word, (queries, keys, values, out, log_sums, scaling)), *self._words]
         words += [queries.stride(0), keys.stride(0), heads, keys.shape[1], size]
-        words += [TYPES[queries.dtype], TYPES[out_type], torch.get_num_threads()]
+        words += [TYPES[queries.dtype], TYPES[out_type], torch.get_num_threads(), in_int16]
         call("attend", np.array(words, np.int64))
         return out.to(queries.dtype)
 

@@ -3,52 +3,14 @@
 // Queries run along the lanes, so keys need no transposing and the softmax no sum across lanes.
 // Where the processor has them, bfloat16 data takes bfloat16 dot products. Its words then hold two
 // features of a key or a query, and two keys' values or probabilities.
-#include "attention.h"
-#include "dots.h"
+#include "tiles.h"
 
-#define ROWS 6
 #define HIDDEN -3e38f  // a masked score, which stays below NOTHING when it is scaled
 #if defined(HAS_BFLOAT16) || defined(EMULATES_BFLOAT16)
 #define TAKES_PAIRS(type) ((type) == BFLOAT16)
 #else
 #define TAKES_PAIRS(type) 0
 #endif
-
-// They lie too far apart for the processor to foresee, so a few are fetched between products.
-INLINE void fetch_some(Scratch *s, int64_t most) {
-  for (; most && s->coming_count; most--) {
-    const char *row = s->coming[--s->coming_count];
-    for (int64_t n = 0; n < s->key_bytes; n += 64) __builtin_prefetch(row + n, 0, 2);
-  }
-}
-
-// sums[r][v] += left[r * row_step + n * step] . right[n][v], for n below `count`
-INLINE void multiply(floats sums[ROWS][VECTORS], const float *left, int64_t row_step, int64_t step,
-                     const float *right, int64_t count, const int rows, const int vectors,
-                     const int type) {
-  for (int64_t n = 0; n < count; n++, left += step, right += TILE) {
-    words lanes[VECTORS];
-    UNROLLED for (int v = 0; v < vectors; v++) lanes[v] = WORDS_AT(right + v * LANES);
-    UNROLLED for (int r = 0; r < rows; r++) {
-      words factor = repeated(left + r * row_step);
-      UNROLLED for (int v = 0; v < vectors; v++) sums[r][v] = dot(sums[r][v], lanes[v], factor, type);
-    }
-  }
-}
-
-// The scores of `count` keys, yet to be scaled.
-INLINE void score(Scratch *s, const float *queries, int64_t count, int64_t size, const int vectors,
-                  const int type) {
-  for (int64_t key = 0; key < count; key += ROWS) {
-    floats sums[ROWS][VECTORS] = {0};
-    fetch_some(s, 2);
-    multiply(sums, s->keys + key * KEY_STEP, KEY_STEP, 1, queries, PIECES(size, IN_A_WORD(type)),
-             ROWS, vectors, type);
-    UNROLLED for (int r = 0; r < ROWS; r++)
-      UNROLLED for (int v = 0; v < vectors; v++)
-        AT(s->scores + (key + r) * TILE + v * LANES) = sums[r][v];
-  }
-}
 
 INLINE void mask(Scratch *s, int64_t first, int64_t start, int64_t count, const int vectors) {
   for (int64_t key = 0; key < count; key++)
@@ -217,10 +179,12 @@ void attend_segment(Scratch *s, const Call *c, const Segment *segment, int64_t k
     s->last_seen[n] = c->last_seen ? c->last_seen[row] : INT32_MAX - 1;
     first_key = MIN(first_key, MAX(segment->start, s->first_seen[n]));
   }
+  if (c->in_int16) round_queries(s, padded, size);
   for (int64_t start = first_key; start < segment->stop; start += KEYS) {
     int64_t count = MIN(KEYS, segment->stop - start);
     load_block(s, c, segment, kv_head, start, count);
-    attend_tiles(s, c, queries, start, count, segment->first_horizon >= 0);
+    if (c->in_int16) attend_in_int16(s, c, queries, count);
+    else attend_tiles(s, c, queries, start, count, segment->first_horizon >= 0);
   }
   for (int64_t n = 0; n < queries; n++)
     finish(s, c, n, rows[n / group] * c->heads + kv_head * group + n % group,

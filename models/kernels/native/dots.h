@@ -1,4 +1,4 @@
-// Dot products within each lane, whose word holds a float, two bfloat16s or four bytes.
+// Dot products within each lane, whose word holds a float, two 16-bit numbers or four bytes.
 //
 // Without the instructions, plain arithmetic gives the same sums, so tests run on any processor.
 #pragma once
@@ -13,16 +13,16 @@ typedef uint32_t stored_word __attribute__((aligned(2), may_alias));
 #define HAS_BFLOAT16
 #endif
 #if LANES == 16 && defined(__AVX512VNNI__)
-#define VNNI "vpdpbusd"
+#define VNNI ""  // what comes before its instructions' names
 #elif LANES == 8 && defined(__AVXVNNI__)
-#define VNNI "%{vex%} vpdpbusd"
+#define VNNI "%{vex%} "
 #elif LANES == 16 && defined(__AVX512BW__) || LANES == 8 && defined(__AVX2__)
 #define HAS_NARROW_SUMS
 #endif
 
 INLINE words repeated(const void *word) { return *(const stored_word *)word + (words){0}; }
 
-// In int8, `left` is unsigned, `right` is signed, and the sums are integers.
+// In int8, `left` is unsigned and `right` is signed. In int8 and int16, the sums are integers.
 // It is written in assembly because GCC would copy each sum to another register and back.
 INLINE floats dot(floats sums, words left, words right, const int type) {
   if (type == FLOAT32) return sums + (floats)left * (floats)right;
@@ -35,8 +35,20 @@ INLINE floats dot(floats sums, words left, words right, const int type) {
     return sums + (floats)(left << 16) * (floats)(right << 16);
 #endif
   }
+  if (type == INT16) {
 #if defined(VNNI)
-  __asm__(VNNI " %2, %1, %0" : "+v"(sums) : "v"(left), "v"(right));
+    __asm__(VNNI "vpdpwssd %2, %1, %0" : "+v"(sums) : "v"(left), "v"(right));
+#elif defined(HAS_NARROW_SUMS)
+    words pairs;
+    __asm__("vpmaddwd %3, %2, %1; vpaddd %1, %0, %0" : "+v"(sums), "=&v"(pairs) : "v"(left), "v"(right));
+#else
+    UNROLLED for (int shift = 0; shift < 32; shift += 16)
+      sums = (floats)((ints)sums + ((ints)(left << shift) >> 16) * ((ints)(right << shift) >> 16));
+#endif
+    return sums;
+  }
+#if defined(VNNI)
+  __asm__(VNNI "vpdpbusd %2, %1, %0" : "+v"(sums) : "v"(left), "v"(right));
 #else
   UNROLLED for (int shift = 0; shift < 32; shift += 8)
     sums = (floats)((ints)sums + (ints)(left << shift >> 24) * ((ints)(right << shift) >> 24));

@@ -38,8 +38,8 @@ typedef uint32_t words __attribute__((vector_size(LANES * 4)));
 typedef floats stored_floats __attribute__((aligned(4), may_alias));
 #define AT(pointer) (*(stored_floats *)(pointer))
 
-enum { FLOAT32, BFLOAT16, INT8 };
-#define BYTES(type) (4 >> (type))
+enum { FLOAT32, BFLOAT16, INT8, INT16 };
+#define BYTES(type) ((type) == INT16 ? 2 : 4 >> (type))
 enum { PLAIN, GELU_TANH, GELU_ERF, ADDED };  // what becomes of a linear layer's output
 
 INLINE floats all(float value) { return value - (floats){0}; }
@@ -55,6 +55,16 @@ INLINE floats larger(floats a, floats b) {
   return __builtin_ia32_maxps256(a, b);
 #else
   return where(a > b, a, b);
+#endif
+}
+
+INLINE ints larger_integers(ints a, ints b) {
+#ifdef AVX512
+  return (ints)_mm512_max_epi32((__m512i)a, (__m512i)b);
+#elif LANES == 8 && defined(__AVX2__)
+  return (ints)_mm256_max_epi32((__m256i)a, (__m256i)b);
+#else
+  return (ints)where(a > b, (floats)a, (floats)b);
 #endif
 }
 
@@ -92,7 +102,7 @@ INLINE floats two_to(floats x) {
 #endif
 }
 
-// The same within 1e-4, for a result that is rounded to bfloat16.
+// The same within 1e-4, also for x > 0, for a result that is rounded to 16 bits.
 INLINE floats roughly_two_to(floats x) {
   const float rounder = 12582912.0f + 127;
   x = larger(all(-80.0f), x);
@@ -168,9 +178,12 @@ INLINE void store_two(void *to, int64_t start, floats low, floats high, const in
 #endif
 }
 
+// The low half of each word is the nearest integer.
+INLINE words low_integers(floats values) { return (words)(values + 12582912.0f); }
+
 // The nearest integers, in 8 bits.
 INLINE void store_bytes(void *to, floats values) {
-  const words rounded = (words)(values + 12582912.0f);
+  const words rounded = low_integers(values);
 #ifdef AVX512
   _mm_storeu_si128(to, _mm512_cvtepi32_epi8((__m512i)rounded));
 #elif LANES == 8 && defined(__AVX2__)

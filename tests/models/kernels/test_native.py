@@ -7,6 +7,9 @@ import torch
 import torch.nn.functional as F
 
 from mmbatch.models.families.smolvlm import TileEncoder
+from mmbatch.models.hardware import Placement
+from mmbatch.models.kernels import trials
+from mmbatch.models.kernels.attention import EncoderAttention
 from mmbatch.models.kernels.cross_attention import CompiledCrossAttention, CrossAttention
 from mmbatch.models.kernels.gathered import GatheredAttention
 from mmbatch.models.kernels.int8 import (
@@ -24,6 +27,7 @@ from mmbatch.models.kernels.native import attention, build
 from mmbatch.models.kernels.native.linear import Bfloat16Linear, PanelLinear
 from mmbatch.models.kernels.paged import PagedChunk, PagedIndex
 from mmbatch.models.kernels.rowwise import CompiledRowwise, Rotation, Rowwise
+from mmbatch.models.kernels.selection import passes_check
 from tests.support.jobs import assert_matches, chat_of, questions
 from tests.support.media import clip, picture
 from tests.support.paged import attention_by_definition, random_step
@@ -165,6 +169,54 @@ def test_tile_attention(lanes, dtype, error):
         expected = F.scaled_dot_product_attention(*qkv.float())
         ours = attention.CompiledEncoderAttention()(*qkv)
         torch.testing.assert_close(ours.float(), expected, atol=error, rtol=0)
+
+
+def attention_in_int16(qkv):
+    return attention.Int16EncoderAttention()(*qkv.permute(2, 0, 3, 1, 4))
+
+
+def attention_in_floats(qkv):
+    return F.scaled_dot_product_attention(*qkv.double().permute(2, 0, 3, 1, 4)).float()
+
+
+def test_int16_attention(lanes):
+    for tiles, tokens, heads, size in [(1, 1, 1, 2), (2, 97, 3, 72), (1, 500, 2, 256)]:
+        qkv = 2 * torch.randn(tiles, tokens, 3, heads, size)
+        qkv[0, tokens // 2] = 0
+        ours, exact = attention_in_int16(qkv), attention_in_floats(qkv)
+        torch.testing.assert_close(ours, exact, atol=0.008, rtol=0)
+
+
+def test_int16_attention_does_not_overflow(lanes):
+    """Equal queries, keys and values make each sum as large as it can be."""
+    qkv = torch.ones(1, 192, 3, 1, 64)
+    qkv[0, 100:, 0] = -1
+    qkv[0, -1, 1:] = -1
+    torch.testing.assert_close(attention_in_int16(qkv), attention_in_floats(qkv), atol=1e-3, rtol=0)
+
+
+def test_int16_attention_keeps_many_faint_keys_beside_a_strong_one(lanes):
+    """Each has a 20,000th of its weight, which alone would be rounded to nothing."""
+    qkv = torch.zeros(1, 2000, 3, 1, 4)
+    qkv[0, :, 0, 0, 0] = 1
+    qkv[0, 0, 1, 0, 0] = 20
+    qkv[0, 1:, 2] = 1
+    torch.testing.assert_close(attention_in_int16(qkv), attention_in_floats(qkv), atol=0, rtol=0.06)
+
+
+@pytest.mark.parametrize("fault", [torch.nan, torch.inf])
+@pytest.mark.parametrize("place", [0, 1, 2], ids=["query", "key", "value"])
+def test_int16_attention_makes_no_number_of_a_fault(lanes, fault, place):
+    qkv = torch.randn(1, 200, 3, 1, 64)
+    qkv[0, 101, place, 0, 5] = fault
+    assert not attention_in_int16(qkv)[0, 0, 101].isfinite().all()
+
+
+@pytest.mark.parametrize("head_size", [16, 32, 64, 72, 80, 128, 256])
+def test_int16_attention_passes_its_check(lanes, head_size):
+    kernels = (attention.Int16EncoderAttention, EncoderAttention)
+    placement = Placement(torch.device("cpu"), torch.float32, int8=True)
+    assert passes_check.__wrapped__(trials.encoder_attention, *kernels, placement, (head_size,))
 
 
 def test_the_portable_paged_attention_meets_the_definition():

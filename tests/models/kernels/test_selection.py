@@ -21,6 +21,7 @@ FEATURES = {
     "sse": ["sse4_1"],
     "avx2": ["avx2"],
     "avx512": ["avx2", "avx512_f"],
+    "avx512_vnni": ["avx2", "avx512_f", "avx512_vnni"],
     "avx512_bf16": ["avx2", "avx512_f", "avx512_bf16"],
     "amx": ["avx2", "avx512_f", "avx512_bf16", "amx_bf16", "amx_int8"],
     "arm": ["neon"],
@@ -91,6 +92,27 @@ def test_the_kernels_of_each_kind_of_hardware(kernels_on, line, monkeypatch):
     monkeypatch.setenv("MMBATCH_KERNELS", "portable")
     portable = ["torch", "torch", "torch_int8", "torch", "torch", "torch"]
     assert kernels_on(hardware, dtype, compiler) == portable
+
+
+@pytest.mark.parametrize(
+    ("hardware", "dtype", "expected"),
+    [
+        ("avx2", "float32", "compiled_int16"),
+        ("avx512", "float32", "compiled"),
+        ("avx512_vnni", "float32", "compiled_int16"),
+        ("avx512_bf16", "bfloat16", "compiled"),
+        ("arm", "float32", "compiled"),
+    ],
+)
+def test_attention_takes_int16_only_under_int8_and_where_it_is_faster(
+    kernels_on, hardware, dtype, expected, monkeypatch
+):
+    monkeypatch.delenv("MMBATCH_KERNELS", raising=False)
+    kernels_on(hardware, dtype, "gcc")
+    for is_int8, name in [(True, expected), (False, "compiled")]:
+        selection.forget_kernels_in_use()
+        selection.make_encoder_attention(Placement(CPU.device, getattr(torch, dtype), is_int8), 64)
+        assert selection.kernels_in_use() == {"encoder_attention": [name]}
 
 
 def test_a_kernel_that_does_not_fit_is_passed_over(kernels_on, monkeypatch):
