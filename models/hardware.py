@@ -104,6 +104,11 @@ def is_out_of_memory(error: BaseException) -> bool:
 def return_freed_memory() -> None:
     """Packing weights leaves holes in the heap, which the allocators would otherwise keep."""
     torch.cuda.empty_cache()
+    trim_heap()
+
+
+def trim_heap() -> None:
+    """Workers keep freed memory to spare page faults. It can go when another stage's turn comes."""
     trim = getattr(ctypes.CDLL(None), "malloc_trim", None)
     if trim:
         trim(0)

@@ -3,6 +3,7 @@
 from collections.abc import Mapping
 from typing import Any
 
+import torch
 import torch.nn.functional as F
 from torch import Tensor
 
@@ -53,8 +54,9 @@ class Decoder(PackedDecoder):
         self.state_shape = state_shape(config)
         windows = [sliding_window(config, index) for index in layers]
         self.shortest_window = min(filter(None, windows), default=None)
-        self._embeddings = weights["embed_tokens.weight"]
-        self.vocabulary_size = len(self._embeddings)
+        embeddings = weights["embed_tokens.weight"]
+        self._embeddings = _narrowed_if_exact(embeddings)
+        self.vocabulary_size = len(embeddings)
         self.rope = Rope(config, head_size(config), weights.placement, rope_axes)
         adapters = adapters or {}
         self._layers: list[DecoderLayer] = []
@@ -64,13 +66,13 @@ class Decoder(PackedDecoder):
             self._layers.append(DecoderLayer(config, weights.under(prefix), layer_adapters, index))
         self.suits_graphs = all(layer.mlp.suits_graphs for layer in self._layers)
         self._norm = Norm(config, weights["norm.weight"])
-        self._head = weights.decoder_layer(self._embeddings if head is None else head)
+        self._head = weights.decoder_layer(embeddings if head is None else head)
 
     def regime(self, sequence_length: int) -> int:
         return self.rope.regime(sequence_length)
 
     def __call__(self, batch: Batch) -> Tensor:
-        hidden = F.embedding(batch.token_ids, self._embeddings)
+        hidden = F.embedding(batch.token_ids, self._embeddings).to(self.placement.dtype)
         masks = batch.adapters
         deepstack: list[Tensor] = []
         if batch.media is not None:
@@ -95,6 +97,14 @@ class Decoder(PackedDecoder):
 
 def context_tokens(config: Any) -> int:
     return int(config.max_position_embeddings)
+
+
+def _narrowed_if_exact(table: Tensor) -> Tensor:
+    """Most models were trained in bfloat16, so on a CPU in float32 half of each number is zeros."""
+    if not table.is_cpu or table.dtype != torch.float32:
+        return table
+    is_exact = not any((rows.view(torch.int32) & 0xFFFF).any() for rows in table.split(4096))
+    return table.bfloat16() if is_exact else table
 
 
 def _make_mixer(

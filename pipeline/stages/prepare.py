@@ -5,6 +5,7 @@ import time
 from typing import Any, NamedTuple
 
 from mmbatch.models.errors import cause_of
+from mmbatch.models.hardware import trim_heap
 from mmbatch.models.inputs.chat import LaidOutItem
 from mmbatch.models.inputs.layout import check_fits
 from mmbatch.models.inputs.message import Message
@@ -87,6 +88,8 @@ class PrepareStage:
                 if item in work.processed:
                     prepared.shipped[item] = work.processed[item]
         prepared.decoded = list(work.processed)
+        if prepared.decoded:
+            trim_heap()
         prepared.seconds = time.perf_counter() - started
         return prepared
 

@@ -4,7 +4,7 @@ from contextlib import closing
 from functools import partial
 
 from mmbatch.models.families.base import Family
-from mmbatch.models.hardware import is_out_of_memory, return_freed_memory
+from mmbatch.models.hardware import is_out_of_memory, return_freed_memory, trim_heap
 from mmbatch.models.kernels.selection import forget_kernels_in_use, kernels_in_use
 from mmbatch.models.nn.packed import PackedDecoder
 from mmbatch.pipeline.answers.answerer import Answerers
@@ -42,6 +42,8 @@ class Replica(DeviceBackend):
         """The KV cache has most of a GPU, so a very large item may need some of it."""
         try:
             encoded = super().encode(prepared)
+            if encoded.stored and self._placement.device.type == "cpu":
+                trim_heap()  # the decoder's thread can't reuse what the encoder's threads freed
             if not any("out of memory" in cause for cause in encoded.errors.values()):
                 return encoded
         except RuntimeError as error:  # as the encoder was loaded

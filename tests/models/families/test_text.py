@@ -2,8 +2,11 @@ import json
 import shutil
 
 import pytest
+import torch
+from safetensors.torch import load_file, save_file
 
 from mmbatch import JobError
+from mmbatch.models.nn.decoder import Decoder
 from tests.pipeline.answers.test_choices import expected_scores
 from tests.support.jobs import SYSTEM, assert_matches, chat_of, questions
 
@@ -19,6 +22,23 @@ ROWS = [{"text": text} for text in TEXTS]
 def test_logits(jobs, checkpoint, family, engine, kernel_set):
     result = jobs.run(ROWS, model=checkpoint(family), prompt="{text}", system=SYSTEM, engine=engine)
     assert_matches(result, checkpoint(family), [chat_of(text, system=SYSTEM) for text in TEXTS])
+
+
+@pytest.mark.parametrize(("trained_in", "held_in"), [("bfloat16",) * 2, ("float16", "float32")])
+def test_embeddings_are_held_in_half_the_memory_where_that_is_exact(
+    jobs, checkpoint, tmp_path, monkeypatch, trained_in, held_in
+):
+    folder = shutil.copytree(checkpoint("llama"), tmp_path / "model")
+    tensors = load_file(folder / "model.safetensors")
+    rounded = {name: one.to(getattr(torch, trained_in)).float() for name, one in tensors.items()}
+    save_file(rounded, folder / "model.safetensors", {"format": "pt"})
+    tables, call = set(), Decoder.__call__
+    monkeypatch.setattr(
+        Decoder, "__call__", lambda s, batch: tables.add(s._embeddings.dtype) or call(s, batch)
+    )
+    result = jobs.run(ROWS, model=folder, prompt="{text}")
+    assert_matches(result, folder, [chat_of(text) for text in TEXTS])
+    assert tables == {getattr(torch, held_in)}
 
 
 def test_media_is_refused_with_what_is_supported(jobs, checkpoint):
