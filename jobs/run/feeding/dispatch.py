@@ -30,6 +30,7 @@ TICK_SECONDS = 0.1
 POLL_SECONDS = 0.5
 FIRST_WARNING_SECONDS = 20.0  # for a missing worker
 REPLY_PATIENCE = 15  # a worker that is there may take this many times as long
+MOST_WAITING_ANSWERS = 32_768  # then the routines wait for the driver's thread
 logger = logging.getLogger("mmbatch")
 
 
@@ -47,6 +48,8 @@ class Dispatcher:
         self._closed = threading.Event()
         self._threads: dict[Worker | str, threading.Thread] = {}
         self._inbox: queue.SimpleQueue[Event | _Ended | None] = queue.SimpleQueue()
+        self._waiting_answers = 0  # in the inbox
+        self._room = threading.Condition()
         self._restart_wait()
 
     @property
@@ -90,6 +93,7 @@ class Dispatcher:
             if isinstance(event, _Ended):
                 yield self._join(event)
             else:
+                self._count_waiting(-_answers_in(event))
                 yield event
             self._restart_wait()
 
@@ -103,6 +107,8 @@ class Dispatcher:
     def close(self) -> None:
         """Stop the routines, and the workers."""
         self._closed.set()
+        with self._room:
+            self._room.notify_all()
         self._cluster.interrupt()
         for thread in self._threads.values():
             if thread.is_alive():
@@ -124,9 +130,19 @@ class Dispatcher:
             self._inbox.put(_Ended(key, error))
 
     def _emit(self, event: Event) -> None:
+        """Without the wait, answers that outrun the commits would pile up in memory."""
+        self._count_waiting(_answers_in(event))
         self._inbox.put(event)
+        with self._room:
+            while self._waiting_answers > MOST_WAITING_ANSWERS and not self._closed.is_set():
+                self._room.wait()
         if self._closed.is_set():
             raise CancelledError
+
+    def _count_waiting(self, change: int) -> None:
+        with self._room:
+            self._waiting_answers += change
+            self._room.notify_all()
 
     def _join(self, ended: _Ended) -> WorkerLost | None:
         """A lost worker is an event. Any other error ends the run."""
@@ -159,3 +175,7 @@ class Dispatcher:
         if waited > warning_due:
             logger.warning("Waiting for %s, for %.0f s now.", awaited, waited)
             self._next_warning *= 2
+
+
+def _answers_in(event: Event) -> int:
+    return len(event.answers) if isinstance(event, Generated) else 0
