@@ -27,7 +27,7 @@ class InlineCluster:
     def begin(self, replicas: int, decode_workers: int) -> None:
         """There is one of each, built on its first call."""
 
-    def room_for_decoders(self) -> int:
+    def room_for_decoders(self, *, model_is_idle: bool = False) -> int:
         return 0
 
     def submit(

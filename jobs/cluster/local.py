@@ -45,8 +45,10 @@ class LocalDaskCluster(DaskCluster):
         self._grow(MODEL, replicas, threads)
         self._grow(DECODE, decode_workers, threads=1)
 
-    def room_for_decoders(self) -> int:
+    def room_for_decoders(self, *, model_is_idle: bool = False) -> int:
         by_memory = self._counts[DECODE] + more_decoders_in_memory(self._supervisor.pid)
+        if model_is_idle:  # the driver then has little to do too
+            return min(current_topology().usable_cpus, by_memory)
         return min(spare_cores(self._counts[MODEL]), by_memory)
 
     def poll(self) -> None:

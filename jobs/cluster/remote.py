@@ -47,7 +47,7 @@ class RemoteDaskCluster(DaskCluster):
     def begin(self, replicas: int, decode_workers: int) -> None:
         self._begun = True
 
-    def room_for_decoders(self) -> int:
+    def room_for_decoders(self, *, model_is_idle: bool = False) -> int:
         return 0
 
     def poll(self) -> None:

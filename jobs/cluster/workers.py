@@ -64,7 +64,7 @@ class Cluster(Protocol):
         A later call may make it grow further.
         """
 
-    def room_for_decoders(self) -> int:
+    def room_for_decoders(self, *, model_is_idle: bool = False) -> int:
         """The most decode workers that it could have of its own, by the cores and the memory."""
 
     def submit(

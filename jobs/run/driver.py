@@ -49,6 +49,7 @@ from mmbatch.pipeline.stages.ordering import RequestQueue
 # The scan's head start. A small job is thus ordered as a whole, and refused before any change.
 HEAD_START_SECONDS = 10.0
 HEAD_START_REQUESTS = 8192
+LONG_SCAN_SECONDS = 3.0  # about what further decode workers take to start
 
 
 def run_job(job: Job, mode: Mode = Mode.ANSWER, excluded: Outputs = None) -> dict[str, Any]:
@@ -178,10 +179,11 @@ class _Driver:
         """Until it has ended, or the model should begin."""
         for _ in self._dispatcher.stream(self._no_routines_yet, is_idle=lambda: True):
             with self._lock:
-                if self._scan.seconds > HEAD_START_SECONDS:
+                if self._scan.seconds > LONG_SCAN_SECONDS and not self._queue.added:
                     self._decode_pool.grow_for_scan()
-                    if self._stats.counts["rows_reused"]:  # so the job has been accepted before
-                        self._begin()
+                was_accepted_before = self._stats.counts["rows_reused"] > 0
+                if self._scan.seconds > HEAD_START_SECONDS and was_accepted_before:
+                    self._begin()
                 self._count_so_far()
                 self._reporter.tick()
         self._stats.scan_waited = self._scan.seconds

@@ -24,6 +24,7 @@ class DecodePool:
         self._cluster = cluster
         self._chosen = chosen
         self._may_grow = False
+        self._has_grown_for_scan = False
         self._workers = 1
         self._replicas = 1
         self._items = 0  # of the whole run, as far as is known
@@ -32,7 +33,10 @@ class DecodePool:
 
     def grow_for_scan(self) -> None:
         """For a long scan that has so far found nothing for the model."""
-        room = self._cluster.room_for_decoders()
+        if self._has_grown_for_scan:
+            return
+        self._has_grown_for_scan = True
+        room = self._cluster.room_for_decoders(model_is_idle=True)
         wanted = min(self._chosen or MOST_FOR_SCAN, room)
         if wanted > self._workers:
             self._workers = wanted

@@ -7,7 +7,7 @@ from types import SimpleNamespace
 import psutil
 import pytest
 
-from mmbatch.jobs.cluster import room
+from mmbatch.jobs.cluster import local, room
 from mmbatch.jobs.cluster.inline import InlineCluster
 from mmbatch.jobs.report.summary import summarise
 from mmbatch.jobs.run import driver
@@ -47,6 +47,18 @@ def test_the_pool_grows_to_the_measured_need():
     assert pool_sizes([BUSY, BUSY]) == [1, 4]
     assert pool_sizes([STARVED], replicas=2, most=60) == [1, 8]
     assert pool_sizes([STARVED, STARVED], replicas=2, most=60) == [1, 8, 20]
+
+
+def test_a_long_scan_gets_the_cores_of_the_idle_model(described, monkeypatch):
+    described.host(cores=4)
+    orders = []
+    monkeypatch.setattr(local, "more_decoders_in_memory", lambda pid: 100)
+    cluster = local.LocalDaskCluster.__new__(local.LocalDaskCluster)
+    cluster._supervisor = SimpleNamespace(pid=0, order=orders.append)
+    cluster._counts = {"model": 1, "decode": 1}
+    assert cluster.room_for_decoders() == 2
+    DecodePool(cluster, None).grow_for_scan()
+    assert orders == [f"start decode {number} 1" for number in (1, 2, 3)]
 
 
 def test_the_pool_keeps_to_its_limits(described):
