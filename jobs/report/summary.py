@@ -174,7 +174,10 @@ def _notes(report: dict[str, Any]) -> list[str]:
             "their URLs could not be fetched. The next run checks them again."
         )
     if report.get("rows_cut_off"):
-        lines.append(f"Note:    {report['rows_cut_off']:,} rows {_cut_off_advice(report['job'])}")
+        lines.append(
+            f"Note:    {report['rows_cut_off']:,} rows were cut off by `max_tokens`. "
+            "Raise it and run again: only those are answered again."
+        )
     if report.get("store_too_small"):
         # Imported here, since a command loads this file before it starts its workers.
         from mmbatch.jobs.run.feeding.store_fit import size_advice
@@ -192,14 +195,6 @@ def _notes(report: dict[str, Any]) -> list[str]:
             "stopped. Their `finish_reason` is repetition."
         )
     return lines
-
-
-def _cut_off_advice(job: dict[str, Any]) -> str:
-    advice = "were cut off by `max_tokens`. Raise it and run again: only those are answered again"
-    tasks = [job, *(job.get("tasks") or {}).values()]
-    if any(isinstance(task, dict) and task.get("loops") == "retry" for task in tasks):
-        return f"{advice}, except in a task with `loops: retry`, where all are."
-    return f"{advice}."
 
 
 def _accuracy(task: str, score: dict[str, Any]) -> list[str]:

@@ -225,9 +225,7 @@ def test_the_summary_s_notes(runs):
     summary = summarise(report)
     assert "2 rows keep their answers unchecked" in summary
     assert "1,200 rows were cut off by `max_tokens`. Raise it and run again: only those" in summary
-    assert ("`store_size: 12GB`" in summary, "retry" in summary) == (True, False)
-    report["job"]["tasks"] = {"a": {"loops": "retry"}}
-    assert "except in a task with `loops: retry`" in summarise(report)
+    assert "`store_size: 12GB`" in summary
 
 
 def test_an_item_counts_once_and_what_the_run_encoded_is_no_hit():
