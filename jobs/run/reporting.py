@@ -8,8 +8,8 @@ from datetime import UTC, datetime
 from typing import Any
 
 from mmbatch.jobs.output.folder import OutputFolder
-from mmbatch.jobs.run.pace import Pace
 from mmbatch.jobs.run.progress import Progress, ProgressDisplay
+from mmbatch.jobs.run.recent_rate import RecentRate
 from mmbatch.jobs.run.shard_reports import TotalReport
 from mmbatch.jobs.run.stats import RunStats
 from mmbatch.jobs.spec.job import Job
@@ -37,8 +37,8 @@ class Reporter:
         self._folder = folder
         self._job = job.describe()
         self._details = details
-        self._scanning = Pace(time.monotonic(), 0)
-        self._answering: Pace | None = None
+        self._scanning = RecentRate(time.monotonic(), 0)
+        self._answering: RecentRate | None = None
         self._next_refresh: float | None = None
         self._total = None
         if folder and folder.shard != WHOLE:
@@ -46,7 +46,7 @@ class Reporter:
 
     def begin(self) -> None:
         """The job is accepted. Until now, the report of the run before this one has stayed."""
-        self._answering = Pace(time.monotonic(), self._stats.rows_done)
+        self._answering = RecentRate(time.monotonic(), self._stats.rows_done)
         self._refresh()
 
     def tick(self) -> None:

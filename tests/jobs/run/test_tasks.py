@@ -100,7 +100,8 @@ def test_answers_of_unfinished_rows_are_committed(run, tmp_path, monkeypatch):
         patched.setattr(Ledger, "add_answers", fail_after_first)
         run(tasks, commit_seconds=0, engine={"max_sequences": 1})
     resumed = run(tasks)
-    assert resumed.report["prompt_tokens"] < sum(resumed.column("prompt_tokens"))
+    spared = sum(resumed.column("prompt_tokens")) - resumed.report["prompt_tokens"]
+    assert spared in resumed.column("a_prompt_tokens") + resumed.column("b_prompt_tokens")
     assert not list((tmp_path / "out").rglob("*.aside"))
     assert len(pq.read_table(tmp_path / "out")) == 3
 

@@ -6,7 +6,7 @@ WINDOW_SECONDS = 600.0
 SAMPLE_SECONDS = 5.0
 
 
-class Pace:
+class RecentRate:
     """Only the last minutes count, since a long job gains and loses workers."""
 
     def __init__(self, now: float, count: int) -> None:
