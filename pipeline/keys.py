@@ -7,7 +7,7 @@ from typing import Any, NewType
 from blake3 import blake3
 
 from mmbatch.models.inputs.layout import ItemKey
-from mmbatch.pipeline.settings import ImageSettings, VideoSettings
+from mmbatch.pipeline.settings import AudioSettings, ImageSettings, VideoSettings
 
 Digest = NewType("Digest", bytes)
 """The hash of a media item's bytes."""
@@ -45,6 +45,7 @@ class ItemKeys:
         processor: dict[str, Any],
         image: ImageSettings,
         video: VideoSettings,
+        audio: AudioSettings | None = None,
     ) -> None:
         libraries = {name: version(name) for name in SHAPING_LIBRARIES}
         shared = (
@@ -54,12 +55,15 @@ class ItemKeys:
             canonical(processor),
             canonical(libraries),
         )
+        hearing = []
+        if audio and (audio.timestamps or audio.track is not None):
+            hearing.append(canonical([audio.timestamps, audio.track]))
         self._recipes = {
             "image": hash_fields(
                 *shared, version("pillow"), image.model_dump_json(exclude_none=True)
             ),
             "video": hash_fields(*shared, version("av"), video.model_dump_json(exclude_none=True)),
-            "audio": hash_fields(*shared, version("av")),
+            "audio": hash_fields(*shared, version("av"), *hearing),
         }
         self.recipe = hash_fields(*self._recipes.values())  # equal if all keys are
 

@@ -14,7 +14,7 @@ from mmbatch.models.inputs.layout import ItemKey, ItemLayout
 from mmbatch.models.inputs.processed import Processed
 from mmbatch.pipeline.keys import ItemKeys
 from mmbatch.pipeline.media.content import Content
-from mmbatch.pipeline.request import Answer, Item, Request, RequestHash, View
+from mmbatch.pipeline.request import Answer, Item, Request, RequestHash
 from mmbatch.pipeline.server_settings import ServerSettings
 from mmbatch.pipeline.settings import (
     AnswerSettings,
@@ -98,6 +98,7 @@ class Setup:
     obstacle: str | None = None  # why it has fallen back
     dataset: str = ""  # where the input lies, by which the store knows earlier runs on it
     item_count: int | None = None  # distinct items to look up, if the scan has ended
+    keeps_model: bool = False  # in this process, for its next run
 
     def fallen_back(self, obstacle: str) -> "Setup":
         """The setup for a model that the engine can't run. It may refuse the job."""
@@ -110,7 +111,7 @@ class Setup:
         if self.backend == "transformers":
             class_path = PLAIN_FAMILY
         family_class = self.checkpoint.family.family_class(class_path)
-        audio = self.audio.model_dump(exclude_none=True)
+        audio = self.audio.for_speech_models
         adapter = self.checkpoint.adapter_folder
         family = family_class(self.checkpoint.folder, self.processor, audio, adapter=adapter)
         family.max_pixels = self.image.max_pixels
@@ -119,11 +120,15 @@ class Setup:
         return family
 
     def decoding(self, family: "Family", item: Item) -> Decoding:
-        view = item.view or View()
-        video = self.video
+        decoding = self.decoding_for_any_model(item)
+        video = decoding.video
         if item.modality == "video":
-            video = video.with_own(view.video_keys()).with_defaults(*family.video_defaults())
-        return Decoding(self.image, video, self.limits, view.frame, family.context_seconds())
+            video = video.with_defaults(*family.video_defaults())
+        return replace(decoding, video=video, context_seconds=family.context_seconds())
+
+    def decoding_for_any_model(self, item: Item) -> Decoding:
+        decoding = Decoding(self.image, self.video, self.limits, audio=self.audio)
+        return item.view.applied_to(decoding) if item.view else decoding
 
     def item_keys(self, arithmetic: str) -> ItemKeys:
         """`arithmetic` is the precision that the replica's hardware makes of the job's."""
@@ -132,7 +137,7 @@ class Setup:
         )
         if self.generic:  # a family's own code lays its items out differently
             arithmetic += " in the generic family"
-        return ItemKeys(fingerprint, arithmetic, self.processor, self.image, self.video)
+        return ItemKeys(fingerprint, arithmetic, self.processor, self.image, self.video, self.audio)
 
 
 @dataclass(frozen=True)

@@ -1,26 +1,44 @@
 """A row as the stages see it, and its answer."""
 
 from collections.abc import Iterable
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import Any, NamedTuple, NewType
 
 import msgpack
 
 from mmbatch.models.inputs.message import Message, items_of
 from mmbatch.pipeline.keys import Digest, canonical, hash_fields
+from mmbatch.pipeline.settings import Decoding, Stretch
 
 RequestHash = NewType("RequestHash", bytes)
 """A row's content, together with the settings that shape its answer."""
 
 
 class View(NamedTuple):
-    """What is taken of a content: a page of a TIFF, or a clip's frames as its message asks."""
+    """What is taken of a content: a page, a stretch, or a clip's frames as its message asks."""
 
     page: int = 0
     frame: int = 0  # that page's place in the file
     fps: float | None = None
     frames: int | None = None
     max_frames: int | None = None
+    dpi: int | None = None  # at which a PDF's page is rendered
+    start: float | None = None  # of a stretch, in seconds
+    end: float | None = None
+    is_lone_page: bool = False  # the file's other pages are not in the prompt
+
+    @property
+    def stretch(self) -> Stretch | None:
+        return None if self.start is None else Stretch(self.start, self.end)
+
+    @property
+    def is_excerpt(self) -> bool:
+        """Whether other rows may take other excerpts of the same content."""
+        return self.is_lone_page or self.start is not None
+
+    def applied_to(self, decoding: Decoding) -> Decoding:
+        video = decoding.video.with_own(self.video_keys()) if self.video_keys() else decoding.video
+        return replace(decoding, video=video, frame=self.frame, dpi=self.dpi, stretch=self.stretch)
 
     def video_keys(self) -> dict[str, Any]:
         keys = {"fps": self.fps, "frames": self.frames, "max_frames": self.max_frames}
@@ -37,9 +55,10 @@ class Item(NamedTuple):
     @property
     def identity(self) -> Digest:
         """It also tells two views of one content apart."""
-        if self.view is None:
+        view = self.view and self.view._replace(is_lone_page=False)  # which changes no pixel
+        if view is None or view == View():
             return self.digest
-        return Digest(hash_fields(self.digest, canonical(self.view)))
+        return Digest(hash_fields(self.digest, canonical(view)))
 
 
 class HashedItem(NamedTuple):
@@ -132,10 +151,15 @@ class Answer(NamedTuple):
         return cls(None, "error", 0, 0, f"{place}: {cause}")
 
 
-def packed_details(**details: list[float] | str | bool | None) -> bytes | None:
-    """Of `scores`, `logprobs`, `embedding` and `reasoning`, those that an answer has.
+def packed_details(**details: list[Any] | str | bool | None) -> bytes | None:
+    """Of `scores`, `logprobs`, `embedding`, `reasoning`, `segments` and `language`, those given.
 
     `holds_reasoning` says that the response has some, which its text may not show.
     """
     given = {name: values for name, values in details.items() if values is not None}
     return bytes(msgpack.packb(given)) if given else None
+
+
+def segment_record(start: float, end: float, text: str) -> dict[str, Any]:
+    """One of an answer's `segments`."""
+    return {"start": round(start, 3), "end": round(end, 3), "text": text.strip()}

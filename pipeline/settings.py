@@ -2,9 +2,9 @@
 
 import json
 from collections import Counter
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from pathlib import Path
-from typing import Any, Literal, Self
+from typing import Any, Literal, NamedTuple, Self
 
 import yaml
 from PIL import ImageColor
@@ -20,6 +20,7 @@ from pydantic import (
     model_validator,
 )
 
+from mmbatch.models.errors import RowError
 from mmbatch.pipeline.nesting import TOO_DEEP, TooNested, check_nesting, compose_yaml
 
 RETRY_RISES = (0.3, 0.6, 0.9)
@@ -197,10 +198,35 @@ class VideoSettings(Settings):
 
 
 class AudioSettings(Settings):
-    """For speech models."""
+    """All but `track` is for speech models."""
 
     language: str | None = None
     task: Literal["transcribe", "translate"] | None = None
+    timestamps: bool = False
+    prompt: str | None = Field(default=None, max_length=10_000)  # the glossary
+    track: int | str | None = None  # its number from 0, or its language tag
+
+    @property
+    def for_speech_models(self) -> dict[str, Any]:
+        """The keys that are set."""
+        return self.model_dump(exclude_defaults=True, exclude={"track"})
+
+    @field_validator("prompt")
+    @classmethod
+    def _blank_is_none(cls, prompt: str | None) -> str | None:
+        return " ".join((prompt or "").split()) or None
+
+    @field_validator("track", mode="before")
+    @classmethod
+    def _number_or_tag(cls, track: object) -> object:
+        if track is None:
+            return None
+        text = str(track).strip().lower()
+        if text.isdecimal():
+            return int(text)
+        if isinstance(track, str) and text[:1].isalpha():
+            return text
+        raise ValueError("give a sound track's number, from 0, or its language tag, such as eng")
 
     @field_validator("language", mode="before")
     @classmethod
@@ -219,6 +245,20 @@ class Limits(Settings):
     decode_seconds: PositiveFloat = 600.0
 
 
+class Stretch(NamedTuple):
+    """Of a clip or a recording, in seconds from its start."""
+
+    start: float
+    end: float | None  # None for the file's own
+
+    def end_within(self, duration: float) -> float:
+        if self.start >= duration:
+            raise RowError(
+                f"the stretch starts at {self.start:g} s, but the file ends at {duration:.2f} s"
+            )
+        return duration if self.end is None else min(self.end, duration)
+
+
 @dataclass(frozen=True)
 class Decoding:
     """All that the decoding of one item depends on, beside its content."""
@@ -228,3 +268,6 @@ class Decoding:
     limits: Limits
     frame: int = 0  # of an image file that has several, such as the pages of a TIFF
     context_seconds: float = float("inf")  # the longest recording that the model can take
+    audio: AudioSettings = field(default_factory=AudioSettings)
+    dpi: int | None = None  # with one, the content is a PDF, and `frame` its page
+    stretch: Stretch | None = None

@@ -94,3 +94,12 @@ def test_answers_from_a_lower_max_tokens_are_reused(tmp_path, name):
     assert (report["rows"], report["rows_reused"], report["prompt_tokens"]) == (5, 4, 0)
     after = [row["typed"] for row in read_output(fixtures / name / "output")]
     assert after[: len(before)] == before
+
+
+def test_answers_to_pages_are_reused(tmp_path):
+    folder = shutil.copytree(Path(__file__).parent / "fixtures", tmp_path / "all") / "output-5"
+    before = read_output(folder / "output")
+    assert (before[0]["part_index"], before[0]["page"]) == (0, 1)
+    report = mmbatch.run(folder / "job.yaml")
+    assert (report["rows"], report["rows_reused"], report["prompt_tokens"]) == (5, 4, 0)
+    assert read_output(folder / "output") == before

@@ -14,7 +14,7 @@ import pyarrow.parquet as pq
 import yaml
 
 from mmbatch.models.inputs.processed import AUDIO_RATE, Samples
-from mmbatch.pipeline.media.audio import decode_audio
+from mmbatch.pipeline.media.sound.audio import decode_audio
 from mmbatch.pipeline.settings import Limits
 
 WINDOW = 30 * AUDIO_RATE

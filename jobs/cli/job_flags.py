@@ -48,6 +48,10 @@ def _job_from_flags(
     choices: Annotated[
         str | None, typer.Option(metavar="yes,no", help="The answers to choose from.")
     ] = None,
+    each: Annotated[
+        str | None,
+        typer.Option(help="A row for each page, scene, speech, or stretch such as 10s."),
+    ] = None,
     max_tokens: Annotated[int | None, typer.Option(help="The most tokens of an answer.")] = None,
     server: Annotated[
         list[str] | None,
@@ -92,4 +96,6 @@ def _job_from_flags(
     overrides = parse_assignments(assignments or []) | given
     if server:
         overrides = merged_keys(overrides, {"server": server})
+    if each is not None:
+        overrides = merged_keys(overrides, {"each": each})
     return load_job(job_file, overrides)

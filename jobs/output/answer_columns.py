@@ -22,6 +22,14 @@ OUTCOME_TYPES = {
     "error": pa.string(),
     "request_hash": pa.string(),
 }
+_DETAIL_TYPES = {
+    "logprobs": pa.list_(pa.float64()),
+    "reasoning": pa.string(),
+    "segments": pa.list_(
+        pa.struct({"start": pa.float64(), "end": pa.float64(), "text": pa.string()})
+    ),
+    "language": pa.string(),
+}
 
 
 @dataclass(frozen=True)
@@ -33,12 +41,14 @@ class AnswerColumns:
     scores: bool = False
     logprobs: bool = False
     reasoning: bool = False
+    timestamps: bool = False
     value_type: Any = field(default=pa.string(), compare=False)
     choices: tuple[str, ...] = field(default=(), compare=False)
 
     @classmethod
-    def of_task(cls, name: str, task: Task) -> "AnswerColumns":
-        columns = cls(name, logprobs=task.logprobs, reasoning=task.reasoning == "separate")
+    def of_task(cls, name: str, task: Task, *, timestamps: bool = False) -> "AnswerColumns":
+        reasoning = task.reasoning == "separate"
+        columns = cls(name, logprobs=task.logprobs, reasoning=reasoning, timestamps=timestamps)
         if task.schema_ is not None:
             return replace(columns, form="typed", value_type=arrow_type(task.schema_))
         choices = tuple(task.choices or ())
@@ -62,6 +72,8 @@ class AnswerColumns:
         record = {name: getattr(self, name) for name in ("task", "form", "scores", "logprobs")}
         if self.reasoning:  # format 2 has no such field
             record["reasoning"] = True
+        if self.timestamps:
+            record["timestamps"] = True
         return record
 
     def arrays(self, requests: Sequence[RequestHash], answers: Sequence[Answer]) -> dict[str, Any]:
@@ -72,12 +84,9 @@ class AnswerColumns:
         for name, column in self._detail_columns().items():
             if name == "scores":
                 arrays[column] = self._scores_array(details)
-            elif name == "logprobs":
-                logprobs = [detail.get("logprobs") for detail in details]
-                arrays[column] = pa.array(logprobs, pa.list_(pa.float64()))
-            elif name == "reasoning":
-                texts = [detail.get("reasoning") for detail in details]
-                arrays[column] = pa.array(texts, pa.string())
+            elif name in _DETAIL_TYPES:
+                cells = [detail.get(name) for detail in details]
+                arrays[column] = pa.array(cells, _DETAIL_TYPES[name])
             else:
                 arrays[column] = pa.array([answer.details for answer in answers], pa.binary())
         return arrays | outcome_arrays(requests, answers, self.outcome(""))
@@ -130,6 +139,9 @@ class AnswerColumns:
             columns["details"] = f"{self.value}_details"
         elif self.reasoning:
             columns["reasoning"] = f"{self.value}_reasoning"
+        if self.timestamps:
+            columns["segments"] = f"{self.value}_segments"
+            columns["language"] = f"{self.value}_language"
         return columns
 
 

@@ -7,6 +7,7 @@ from dataclasses import dataclass, field
 
 import msgpack
 
+from mmbatch.jobs.spec.each import Excerpt
 from mmbatch.pipeline.keys import HASH_BYTES
 from mmbatch.pipeline.request import Answer, RequestHash
 from mmbatch.pipeline.scratch import execute_for_rows, select_columns
@@ -28,15 +29,19 @@ ANSWERS_A_QUERY = 1024
 
 @dataclass
 class AnsweredRows:
-    """`requests` and `answers` have an entry for each row and task, row by row."""
+    """`requests` and `answers` have an entry for each row and task, row by row.
+
+    `RowColumns` says what a row's key is.
+    """
 
     task_count: int
-    row_indices: list[int] = field(default_factory=list)
+    row_keys: list[int] = field(default_factory=list)
     requests: list[RequestHash] = field(default_factory=list)
     answers: list[Answer] = field(default_factory=list)
+    excerpts: list[Excerpt] = field(default_factory=list)  # with `each`, for each row
 
     def __len__(self) -> int:
-        return len(self.row_indices)
+        return len(self.row_keys)
 
     def positions_of(self, row: int) -> slice:
         return slice(row * self.task_count, (row + 1) * self.task_count)
@@ -46,14 +51,16 @@ class AnsweredRows:
         return {at: answer.error for at, answer in enumerate(self.answers) if answer.error}
 
     def extend(self, other: "AnsweredRows") -> None:
-        self.row_indices += other.row_indices
+        self.row_keys += other.row_keys
         self.requests += other.requests
         self.answers += other.answers
+        self.excerpts += other.excerpts
 
     def select(self, rows: Iterable[int]) -> "AnsweredRows":
         selected = AnsweredRows(self.task_count)
         for row in rows:
-            selected.row_indices.append(self.row_indices[row])
+            selected.row_keys.append(self.row_keys[row])
+            selected.excerpts += self.excerpts[row : row + 1]
             selected.requests += self.requests[self.positions_of(row)]
             selected.answers += self.answers[self.positions_of(row)]
         return selected

@@ -13,7 +13,7 @@ from mmbatch.models.errors import JobError
 
 
 def load_answers(folder: OutputFiles, ledger: Ledger, settings: dict[str, Any]) -> dict[str, int]:
-    """Reads hashes, and leaves the answers where they are. Returns each file's last row index."""
+    """Reads hashes, and leaves the answers where they are. Returns each file's last row key."""
     last_rows: dict[str, int] = {}
     if folder.is_discarded():
         return last_rows
@@ -24,7 +24,7 @@ def load_answers(folder: OutputFiles, ledger: Ledger, settings: dict[str, Any]) 
                 if part.footer.answers:
                     refuse_changes(folder.shown, part.footer.settings, settings)
                 outcomes = part.outcomes()
-                last_rows[name] = max(outcomes.row_indices, default=-1)
+                last_rows[name] = max(outcomes.row_keys, default=-1)
                 if part.footer.answers:
                     ledger.earlier.add(folder, name, part, outcomes, copy=name not in own)
                     ledger.earlier_max_tokens |= earlier_max_tokens(part.footer, settings)

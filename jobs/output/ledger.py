@@ -1,4 +1,4 @@
-"""Which requests each input row makes, and which of them have their answers."""
+"""Which requests each output row makes, and which of them have their answers."""
 
 import json
 from collections.abc import Iterable, Iterator, Mapping, Sequence
@@ -15,6 +15,8 @@ from mmbatch.jobs.output.answer_table import (
     Unsaved,
     answer_id,
 )
+from mmbatch.jobs.output.row_columns import WHOLE_ROWS, RowColumns
+from mmbatch.jobs.spec.each import Excerpt
 from mmbatch.pipeline.request import Answer, RequestHash
 from mmbatch.pipeline.scratch import execute_for_rows, scratch_database, select_columns
 
@@ -39,11 +41,12 @@ class Intake(NamedTuple):
 class Ledger:
     """Scratch state of one run, rebuilt from the input and the output's parts every time.
 
-    A slot is one task of one row, and its number is `row_index * tasks + task`. A position is a
+    A slot is one task of one row, and its number is `row_key * tasks + task`. A position is a
     slot's place in one call's lists, which go row by row. Only `lacking` is for other threads.
     """
 
-    def __init__(self, tasks: int = 1) -> None:
+    def __init__(self, tasks: int = 1, row_columns: RowColumns = WHOLE_ROWS) -> None:
+        self.row_columns = row_columns
         self.task_count = tasks
         self.row_count = 0
         self.last_row = -1
@@ -61,7 +64,9 @@ class Ledger:
             CREATE TABLE repeats (slot INTEGER PRIMARY KEY, first INTEGER);
             CREATE INDEX repeats_by_first ON repeats (first);
             -- Rows with an answer for each task, until the output has dealt with them.
-            CREATE TABLE ready (row_index INTEGER PRIMARY KEY);
+            CREATE TABLE ready (row_key INTEGER PRIMARY KEY);
+            CREATE TABLE excerpts (row_key INTEGER PRIMARY KEY, page, start, stop);
+            -- By the slots that the input's rows would have without `each`.
             CREATE TABLE labels (slot INTEGER PRIMARY KEY, label TEXT)
             """,
             page_bytes=2048,
@@ -83,15 +88,29 @@ class Ledger:
         execute_for_rows(self.database, "INSERT INTO labels {rows}", labelled)
         self._label_count += len(labels)
 
+    def add_excerpts(self, row_keys: list[int], excerpts: Sequence[Sequence[object]]) -> None:
+        rows = [(key, *excerpt) for key, excerpt in zip(row_keys, excerpts, strict=True)]
+        execute_for_rows(self.database, "INSERT INTO excerpts {rows}", rows)
+
+    def excerpts(self, row_keys: list[int]) -> list[Excerpt]:
+        """None without `each`."""
+        if not self.row_columns.excerpts:
+            return []
+        source = "json_each(?) CROSS JOIN excerpts ON row_key = value"
+        names = ["page", "start", "stop"]
+        return list(
+            map(Excerpt, *select_columns(self.database, names, source, json.dumps(row_keys)))
+        )
+
     def add_rows(
         self,
-        row_indices: list[int],
+        row_keys: list[int],
         requests: Sequence[RequestHash],
         row_hashes: Sequence[bytes],
         failures: Mapping[int, Answer],
     ) -> Intake:
         """The next rows of the input. `failures` has the positions that failed in the scan."""
-        slots = self.slots_of(row_indices)
+        slots = self.slots_of(row_keys)
         ids, formers = self.earlier.find(requests, row_hashes)
         for position, failure in zip(failures, self._store(failures.values()), strict=True):
             ids[position] = failure
@@ -105,10 +124,10 @@ class Ledger:
         execute_for_rows(self.database, "INSERT INTO slots {rows}", rows)
         former_rows = [(slots[position], *former) for position, former in formers.items()]
         execute_for_rows(self.database, "INSERT INTO formers {rows}", former_rows)
-        self.row_count += len(row_indices)
-        self.last_row = max(row_indices[-1:], default=self.last_row)
+        self.row_count += len(row_keys)
+        self.last_row = max(row_keys[-1:], default=self.last_row)
 
-        reused, answered, failed = self._complete(row_indices, ids)
+        reused, answered, failed = self._complete(row_keys, ids)
         answers = self._answers.get(late)
         prompt_tokens = sum(answers[answer].prompt_tokens for answer in late)
         return Intake(waiting, new, reused, Finished(answered, failed, prompt_tokens))
@@ -146,10 +165,15 @@ class Ledger:
         return self._cut_off_count
 
     def labelled(self, task: int) -> Iterator[tuple[int, str, str]]:
-        """The index, label and response of each answered row that has a label."""
+        """The key, label and response of each answered row whose input row has a label."""
+        tasks = self.task_count
+        slots_an_input_row = tasks << self.row_columns.part_bits
         query = f"""
-            SELECT slot, label, answer FROM labels CROSS JOIN slots USING (slot)
-            WHERE slot % {self.task_count} = ? AND answer AND NOT answer & {FAILED}
+            SELECT slots.slot, label, answer FROM labels CROSS JOIN slots
+            ON slots.slot >= labels.slot / {tasks} * {slots_an_input_row}
+            AND slots.slot < (labels.slot / {tasks} + 1) * {slots_an_input_row}
+            WHERE labels.slot % {tasks} = ?1 AND slots.slot % {tasks} = ?1
+            AND answer AND NOT answer & {FAILED}
         """
         cursor = self.database.execute(query, (task,))
         while rows := cursor.fetchmany(SLOTS_A_QUERY):
@@ -162,11 +186,11 @@ class Ledger:
         own = self._answers.get(answer for answer in wanted if answer > 0)
         return own | self.earlier.get(answer for answer in wanted if answer < 0)
 
-    def slots_of(self, row_indices: list[int]) -> list[int]:
+    def slots_of(self, row_keys: list[int]) -> list[int]:
         if self.task_count == 1:
-            return row_indices
+            return row_keys
         tasks = range(self.task_count)
-        return [row * self.task_count + task for row in row_indices for task in tasks]
+        return [row * self.task_count + task for row in row_keys for task in tasks]
 
     def close(self) -> None:
         self.database.close()

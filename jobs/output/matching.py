@@ -18,7 +18,7 @@ FieldPath = tuple[str, ...]
 
 
 class OldRow(NamedTuple):
-    row_index: int
+    row_key: int
     requests: list[RequestHash]
     may_wait: bool  # whether it stays in the table while it has no answer
 
@@ -39,9 +39,9 @@ class RowMatcher:
         hashes = ", ".join([*self._columns, "whole"])
         self._database = scratch_database(
             f"""
-            CREATE TABLE old (row_index, part, may_wait, {hashes});
-            CREATE TABLE new (row_index INTEGER PRIMARY KEY, {hashes});
-            CREATE TABLE pairs (row_index INTEGER PRIMARY KEY, old_row, part, may_wait)
+            CREATE TABLE old (row_key, part, may_wait, {hashes});
+            CREATE TABLE new (row_key INTEGER PRIMARY KEY, {hashes});
+            CREATE TABLE pairs (row_key INTEGER PRIMARY KEY, old_row, part, may_wait)
             """
         )
 
@@ -51,7 +51,7 @@ class RowMatcher:
         """`part` is any number for the part that holds them."""
         hashes = self._hashes([row.requests for row in rows], kept)
         records = [
-            (row.row_index, part, row.may_wait, *cells)
+            (row.row_key, part, row.may_wait, *cells)
             for row, cells in zip(rows, hashes, strict=True)
         ]
         execute_for_rows(self._database, "INSERT INTO old {rows}", records)
@@ -59,20 +59,20 @@ class RowMatcher:
     def add_new(
         self, rows: Mapping[int, list[RequestHash]], kept: Mapping[str, pa.ChunkedArray]
     ) -> None:
-        """`rows` are the requests of input rows that no part holds, by their indices."""
+        """`rows` are the requests of input rows that no part holds, by their keys."""
         hashes = self._hashes(list(rows.values()), kept)
-        records = [(row_index, *cells) for row_index, cells in zip(rows, hashes, strict=True)]
+        records = [(row_key, *cells) for row_key, cells in zip(rows, hashes, strict=True)]
         execute_for_rows(self._database, "INSERT INTO new {rows}", records)
 
     def pairs(self) -> Iterator[tuple[int, int, bool]]:
-        """Each new row's index, with the part and `may_wait` of its old row, if it has one."""
+        """Each new row's key, with the part and `may_wait` of its old row, if it has one."""
         self._pair_by(["whole"])
         best = self._telling_columns()[:LONGEST_KEY]
         for length in range(len(best), 0, -1):
             self._pair_by(best[:length])
         self._pair_by(["requests"])
         self._pair_by(list(self._paths))
-        return self._database.execute("SELECT row_index, part, may_wait FROM pairs")
+        return self._database.execute("SELECT row_key, part, may_wait FROM pairs")
 
     def close(self) -> None:
         self._database.close()
@@ -93,16 +93,16 @@ class RowMatcher:
         if not self._count("SELECT 1 FROM old, new LIMIT 1"):
             return
         columns = ", ".join(key) or "NULL"
-        turn = f"row_number() OVER (PARTITION BY {columns} ORDER BY row_index) AS turn"
+        turn = f"row_number() OVER (PARTITION BY {columns} ORDER BY row_key) AS turn"
         self._database.execute(
             f"""
-            INSERT INTO pairs SELECT news.row_index, old_row, part, may_wait
-            FROM (SELECT row_index, {columns}, {turn} FROM new) AS news
+            INSERT INTO pairs SELECT news.row_key, old_row, part, may_wait
+            FROM (SELECT row_key, {columns}, {turn} FROM new) AS news
             JOIN (SELECT rowid AS old_row, part, may_wait, {columns}, {turn} FROM old)
             USING ({", ".join([*key, "turn"])})
             """
         )
-        self._database.execute("DELETE FROM new WHERE row_index IN (SELECT row_index FROM pairs)")
+        self._database.execute("DELETE FROM new WHERE row_key IN (SELECT row_key FROM pairs)")
         self._database.execute("DELETE FROM old WHERE rowid IN (SELECT old_row FROM pairs)")
 
     def _telling_columns(self) -> list[str]:

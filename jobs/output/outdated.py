@@ -27,13 +27,13 @@ def confirm_part(table: Table, name: str) -> bool:
             return False
         failed = np.flatnonzero(outcomes.failed).tolist()
         failures = part.answers_at(failed)
-        row_count = len(outcomes.row_indices)
+        row_count = len(outcomes.row_keys)
         size = max(part.size, row_count * table.kept.bytes_per_row)
-    table.placement.place(outcomes.row_indices, name if failed else None)
+    table.placement.place(outcomes.row_keys, name if failed else None)
     if failed:
         table.placement.note_old_errors(failures)
         errors = {at: str(failure.error) for at, (_, failure) in zip(failed, failures, strict=True)}
-        table.placement.note_shown(outcomes.row_indices, errors)
+        table.placement.note_shown(outcomes.row_keys, errors)
     fill = table.capacity.for_merging.fill(row_count, size)
     table.current[name] = CurrentPart(fill, lacks_answers=bool(failed))
     return True
@@ -48,7 +48,7 @@ def find_outdated(table: Table) -> Outdated:
     if not outdated.parts:
         return outdated
     no_rows = table.kept.take([])
-    schema = schema_of_parts(no_rows, table.tasks)
+    schema = schema_of_parts(no_rows, table.tasks, table.ledger.row_columns)
     with closing(RowMatcher(_columns_of(no_rows))) as matcher:
         for number, name in enumerate(outdated.parts):
             with stored_part(table.folder, name) as part:
@@ -60,23 +60,24 @@ def find_outdated(table: Table) -> Outdated:
             matcher.add_old(number, _old_rows(table, part.footer, outcomes), kept)
         not_placed = table.placement.not_placed()
         while rows := dict(islice(not_placed, table.most_rows)):
-            matcher.add_new(rows, _columns_of(table.kept.take(list(rows))))
+            matcher.add_new(rows, _columns_of(table.kept_of(list(rows))))
         table.placement.assign(
-            (row_index, outdated.parts[number], may_wait)
-            for row_index, number, may_wait in matcher.pairs()
+            (row_key, outdated.parts[number], may_wait)
+            for row_key, number, may_wait in matcher.pairs()
         )
     return outdated
 
 
 def _is_current(table: Table, footer: Footer, outcomes: Outcomes) -> bool:
-    row_count = len(outcomes.row_indices)
-    if footer.tasks != table.tasks or row_count > table.most_rows:
+    row_count = len(outcomes.row_keys)
+    has_own_columns = (footer.tasks, footer.rows) == (table.tasks, table.ledger.row_columns)
+    if not has_own_columns or row_count > table.most_rows:
         return False
     if not row_count and table.ledger.row_count:  # an empty part stands only for an empty table
         return False
     if not table.placement.awaits(outcomes):
         return False
-    return footer.kept == digest_table(table.kept.take(outcomes.row_indices))
+    return footer.kept == digest_table(table.kept_of(outcomes.row_keys))
 
 
 def _old_rows(table: Table, footer: Footer, outcomes: Outcomes) -> list[OldRow]:
@@ -86,9 +87,9 @@ def _old_rows(table: Table, footer: Footer, outcomes: Outcomes) -> list[OldRow]:
     requests = outcomes.requests()
     has_failed = np.asarray(outcomes.failed.reshape(-1, tasks).any(axis=1)).tolist()
     rows = []
-    for number, row_index in enumerate(outcomes.row_indices):
+    for number, row_key in enumerate(outcomes.row_keys):
         own_requests = requests[number * tasks : (number + 1) * tasks]
-        rows.append(OldRow(row_index, own_requests, may_wait=other_tasks or has_failed[number]))
+        rows.append(OldRow(row_key, own_requests, may_wait=other_tasks or has_failed[number]))
     return rows
 
 

@@ -17,12 +17,13 @@ from mmbatch.jobs.output.answer_columns import OUTCOME_TYPES, AnswerColumns, out
 from mmbatch.jobs.output.answer_table import AnsweredRows
 from mmbatch.jobs.output.files import FOOTER_KEY
 from mmbatch.jobs.output.folder import OutputFiles
+from mmbatch.jobs.output.row_columns import WHOLE_ROWS, RowColumns
 from mmbatch.jobs.sources.features import features_of, with_features
 from mmbatch.models.errors import JobError, cause_of
 from mmbatch.pipeline.keys import HASH_BYTES, hash_fields
 from mmbatch.pipeline.request import Answer, RequestHash
 
-OUTPUT_VERSION = 4
+OUTPUT_VERSION = 5
 PLAIN = (AnswerColumns(),)
 """One text answer. Such parts are written in format 1, which earlier releases read too."""
 
@@ -34,6 +35,7 @@ class Footer:
     answers: bool  # whether it has any: failed rows get parts of their own, for a later run to drop
     tasks: tuple[AnswerColumns, ...] = PLAIN
     earlier_max_tokens: Sequence[int] = ()  # lower ones, under which some answers were given
+    rows: RowColumns = WHOLE_ROWS
 
     def to_json(self) -> str:
         record: dict[str, Any] = {
@@ -48,13 +50,17 @@ class Footer:
         if self.earlier_max_tokens:
             record["earlier_max_tokens"] = list(self.earlier_max_tokens)
             version = 4
+        if self.rows.excerpts:
+            record["excerpts"] = self.rows.excerpts
+        if self.rows.excerpts or any(task.timestamps for task in self.tasks):
+            version = 5
         return json.dumps(record | {"version": version})
 
 
 class Outcomes(NamedTuple):
-    """A part without its answers. All but `row_indices` have an entry for each row and task."""
+    """A part without its answers. All but `row_keys` have an entry for each row and task."""
 
-    row_indices: list[int]
+    row_keys: list[int]
     hashes: bytes  # of the requests, joined
     failed: np.ndarray
     cut_off: np.ndarray
@@ -65,9 +71,9 @@ class Outcomes(NamedTuple):
         return [RequestHash(self.hashes[start : start + HASH_BYTES]) for start in starts]
 
 
-def own_columns(tasks: Sequence[AnswerColumns]) -> list[str]:
+def own_columns(tasks: Sequence[AnswerColumns], rows: RowColumns = WHOLE_ROWS) -> list[str]:
     """Refuses tasks whose columns would collide."""
-    names = _row_columns(tasks)
+    names = rows.names + _task_columns(tasks)
     if tasks[0].task:  # named tasks also get the outcome of the whole row
         names.extend(OUTCOME_TYPES)
     for name in names:
@@ -76,9 +82,11 @@ def own_columns(tasks: Sequence[AnswerColumns]) -> list[str]:
     return names
 
 
-def answer_table(rows: AnsweredRows, tasks: Sequence[AnswerColumns]) -> pa.Table:
+def answer_table(
+    rows: AnsweredRows, tasks: Sequence[AnswerColumns], row_columns: RowColumns = WHOLE_ROWS
+) -> pa.Table:
     """All of a part's columns but the kept ones."""
-    columns = {"row_index": pa.array(rows.row_indices, pa.int64())}
+    columns = row_columns.arrays(rows.row_keys, rows.excerpts)
     for number, task in enumerate(tasks):
         own = slice(number, None, len(tasks))
         columns |= task.arrays(rows.requests[own], rows.answers[own])
@@ -92,17 +100,18 @@ def answer_table(rows: AnsweredRows, tasks: Sequence[AnswerColumns]) -> pa.Table
 
 def write_part(stream: BinaryIO, answers: pa.Table, kept: pa.Table, footer: Footer) -> None:
     """`answers` has the columns of `answer_table`."""
-    columns = {"row_index": answers["row_index"]}
+    columns = {name: answers[name] for name in footer.rows.names}
     input_features = features_of(kept.schema)
     features = {}
-    for name, output_name in _kept_names(kept.column_names, own_columns(footer.tasks)).items():
+    reserved = own_columns(footer.tasks, footer.rows)
+    for name, output_name in kept_names(kept.column_names, reserved).items():
         columns[output_name] = kept[name]
         if name in input_features:
             features[output_name] = input_features[name]
     columns |= dict(zip(answers.column_names, answers.columns, strict=True))
     table = pa.table(columns)
     # An extension type that this process doesn't know, such as pandas' Period, lives in metadata.
-    for index, field in enumerate(kept.schema, 1):
+    for index, field in enumerate(kept.schema, len(footer.rows.names)):
         if b"ARROW:extension:name" in (field.metadata or {}):
             tagged = table.field(index).with_metadata(field.metadata)
             table = table.set_column(index, tagged, table.column(index))
@@ -129,16 +138,16 @@ class StoredPart:
     def outcomes(self) -> Outcomes:
         hash_names = [task.outcome("request_hash") for task in self.footer.tasks]
         reason_names = [task.outcome("finish_reason") for task in self.footer.tasks]
-        table = self.columns(["row_index", *hash_names, *reason_names])
+        table = self.columns([*self.footer.rows.key_names, *hash_names, *reason_names])
 
         def ended_by(reason: str) -> np.ndarray:
             by_task = [_booleans(pc.starts_with(table[name], reason)) for name in reason_names]
             return np.column_stack(by_task).ravel()
 
         hashes = np.column_stack([_hashes(table[name]) for name in hash_names]).tobytes()
-        row_indices = table["row_index"].to_pylist()
+        row_keys = self.footer.rows.keys_in(table)
         return Outcomes(
-            row_indices, hashes, ended_by("error"), ended_by("length"), ended_by("repetition")
+            row_keys, hashes, ended_by("error"), ended_by("length"), ended_by("repetition")
         )
 
     def counts(self, name: str) -> np.ndarray:
@@ -152,7 +161,7 @@ class StoredPart:
         if not positions:
             return []
         tasks = self.footer.tasks
-        table = self.columns(_row_columns(tasks))
+        table = self.columns(_task_columns(tasks))
         found: dict[int, tuple[RequestHash, Answer]] = {}
         for number, task in enumerate(tasks):
             own = [position for position in positions if position % len(tasks) == number]
@@ -162,7 +171,7 @@ class StoredPart:
 
     def kept(self, input_names: list[str]) -> dict[str, pa.ChunkedArray]:
         """Those of the input's columns that the part has, by their names in the input."""
-        output_names = _kept_names(input_names, own_columns(self.footer.tasks))
+        output_names = kept_names(input_names, own_columns(self.footer.tasks, self.footer.rows))
         table = self.columns(list(output_names.values()))
         return {
             name: table[output_name]
@@ -180,7 +189,8 @@ def stored_part(folder: OutputFiles, name: str) -> Iterator[StoredPart]:
             if version > OUTPUT_VERSION:
                 raise JobError(f"A newer mmbatch wrote {folder.shown} (format {version}). Upgrade.")
             tasks = tuple(AnswerColumns(**task) for task in record.pop("tasks", [{}]))
-            yield StoredPart(Footer(**record, tasks=tasks), file)
+            rows = RowColumns(record.pop("excerpts", None))
+            yield StoredPart(Footer(**record, tasks=tasks, rows=rows), file)
     except JobError:
         raise
     except (OSError, ValueError, KeyError) as error:
@@ -200,14 +210,16 @@ def batches_of_part(file: pq.ParquetFile, names: list[str]) -> Iterator[pa.Recor
     yield from file.reader.iter_batches(4096, range(file.num_row_groups), leaves, use_threads=False)
 
 
-def schema_of_parts(kept: pa.Table, tasks: tuple[AnswerColumns, ...]) -> pa.Schema:
+def schema_of_parts(
+    kept: pa.Table, tasks: tuple[AnswerColumns, ...], rows: RowColumns
+) -> pa.Schema:
     """As a reader gets it, which is not quite as it is written. `kept` has no rows."""
     stream = io.BytesIO()
     write_part(
         stream,
-        answer_table(AnsweredRows(len(tasks)), tasks),
+        answer_table(AnsweredRows(len(tasks)), tasks, rows),
         kept,
-        Footer({}, kept="", answers=False, tasks=tasks),
+        Footer({}, kept="", answers=False, tasks=tasks, rows=rows),
     )
     return pq.read_schema(stream)
 
@@ -234,15 +246,15 @@ def _hashes(column: pa.ChunkedArray) -> np.ndarray:
     return np.frombuffer(b"".join(pieces), np.uint8).reshape(len(column), HASH_BYTES)
 
 
-def _row_columns(tasks: Sequence[AnswerColumns]) -> list[str]:
-    """The columns that hold the rows' indices, requests and answers."""
-    names = ["row_index"]
+def _task_columns(tasks: Sequence[AnswerColumns]) -> list[str]:
+    """The columns that hold the rows' requests and answers."""
+    names = []
     for task in tasks:
         names.extend(task.names)
     return names
 
 
-def _kept_names(names: list[str], reserved: list[str]) -> dict[str, str]:
+def kept_names(names: list[str], reserved: list[str]) -> dict[str, str]:
     """Each kept column's name in the output. A reserved one gets `input_` until it is free."""
     taken = {*names, *reserved}
     output_names = {}

@@ -54,11 +54,14 @@ class Table:
         fitting = MOST_GROWTH * self.capacity.size / max(self.kept.bytes_per_row, 1)
         return min(self.capacity.rows, math.ceil(fitting))
 
+    def kept_of(self, row_keys: list[int]) -> pa.Table:
+        return self.kept.take(self.ledger.row_columns.row_indices(row_keys))
+
     def add_ready_rows(self) -> AnsweredRows:
         """Writes and returns as many as fit in a part. Failed rows get a part of their own."""
         rows = self._fitting(self.placement.next_ready(self.capacity.rows), self.capacity.size)
         # Taken first: if this fails, rows are written by the next run, but never twice.
-        self.placement.drop_ready(rows.row_indices[-1])
+        self.placement.drop_ready(rows.row_keys[-1])
         failed = {position // rows.task_count for position in rows.errors()}
         if not failed:
             self._add(rows, have_failed=False)
@@ -116,11 +119,11 @@ class Table:
         fill = self._fill(content)
         name = file_to_extend(self._fills(lacks_answers=have_failed), fill)
         if name:
-            content = _joined([content, self._stored_content(name)])
+            content = self._joined([content, self._stored_content(name)])
         else:
             name = self.folder.new_part_name()
         self.folder.replace(name, self._writer(content))
-        self.placement.place(rows.row_indices, name if have_failed else None)
+        self.placement.place(rows.row_keys, name if have_failed else None)
         self.current[name] = CurrentPart(self._fill(content), lacks_answers=have_failed)
 
     def _merge(self, parts: list[str]) -> None:
@@ -129,7 +132,7 @@ class Table:
         The new part has a new name. A reader that has listed the old ones then fails, where under
         one of their names it would get rows twice.
         """
-        content = _joined([self._stored_content(part) for part in parts])
+        content = self._joined([self._stored_content(part) for part in parts])
         waiting = self.folder.new_aside_name()
         merged = self.folder.new_part_name()
         with signals_held():
@@ -149,34 +152,34 @@ class Table:
         self.ledger.earlier.copy(part)
         self.current.pop(part, None)
         rows = self._first_rows_in(part)
-        staying = self.placement.formers_answered(rows.row_indices)
+        staying = self.placement.formers_answered(rows.row_keys)
         for request, answer in zip(rows.requests, rows.answers, strict=True):
             if not answer.error:
                 staying.add(request)
         self.aside.add_from(part, staying)
         while rows:
             errors = rows.errors()
-            shows_formers = self.placement.note_shown(rows.row_indices, errors)
+            shows_formers = self.placement.note_shown(rows.row_keys, errors)
             caps = self.ledger.earlier_max_tokens if shows_formers else set()
             content = self._content_of(rows, caps)
             self.current[part] = CurrentPart(self._fill(content), bool(errors) or shows_formers)
             yield part, len(rows), self._writer(content)
             next_part = self.folder.new_part_name()
-            self.placement.hand_over(part, next_part, after_row=rows.row_indices[-1])
+            self.placement.hand_over(part, next_part, after_row=rows.row_keys[-1])
             part = next_part
             rows = self._first_rows_in(part)
 
     def _first_rows_in(self, part: str) -> AnsweredRows:
-        row_indices = self.placement.rows_in(part, self.most_rows)
-        return self._fitting(row_indices, MOST_GROWTH * self.capacity.size)
+        row_keys = self.placement.rows_in(part, self.most_rows)
+        return self._fitting(row_keys, MOST_GROWTH * self.capacity.size)
 
-    def _fitting(self, row_indices: list[int], most_bytes: int) -> AnsweredRows:
+    def _fitting(self, row_keys: list[int], most_bytes: int) -> AnsweredRows:
         """The first of these rows, up to the one that fills a part."""
         rows = AnsweredRows(self.ledger.task_count)
         room = float(most_bytes)
         step = ANSWERS_A_QUERY
-        while room > 0 and len(rows) < len(row_indices):
-            some = self.placement.rows(row_indices[len(rows) : len(rows) + step])
+        while room > 0 and len(rows) < len(row_keys):
+            some = self.placement.rows(row_keys[len(rows) : len(rows) + step])
             size = size_of(some.answers) + len(some) * self.kept.bytes_per_row
             if size > room and len(some) > 1:
                 step = len(some) // 2
@@ -196,25 +199,29 @@ class Table:
 
     def _content_of(self, rows: AnsweredRows, caps: Collection[int] = ()) -> _Content:
         has_answers = any(not answer.error for answer in rows.answers)
-        return _Content(answer_table(rows, self.tasks), has_answers, set(caps))
+        return _Content(
+            answer_table(rows, self.tasks, self.ledger.row_columns), has_answers, set(caps)
+        )
 
     def _stored_content(self, part: str) -> _Content:
         """Of a part that is about to be replaced or removed."""
         self.ledger.earlier.copy(part)
         with stored_part(self.folder, part) as stored:
-            answers = stored.columns(own_columns(self.tasks))
+            answers = stored.columns(own_columns(self.tasks, self.ledger.row_columns))
             return _Content(answers, stored.footer.answers, set(stored.footer.earlier_max_tokens))
 
     def _writer(self, content: _Content) -> Writer:
         answers, has_answers, caps = content
         kept = self.kept.take(answers["row_index"].to_pylist())
-        footer = Footer(self.settings, digest_table(kept), has_answers, self.tasks, sorted(caps))
+        rows = self.ledger.row_columns
+        footer = Footer(
+            self.settings, digest_table(kept), has_answers, self.tasks, sorted(caps), rows
+        )
         return partial(write_part, answers=answers, kept=kept, footer=footer)
 
-
-def _joined(contents: list[_Content]) -> _Content:
-    schema = contents[0].answers.schema  # Parquet gives the fields of lists other names
-    answers = pa.concat_tables(content.answers.cast(schema) for content in contents)
-    has_answers = any(content.has_answers for content in contents)
-    caps = set().union(*(content.caps for content in contents))
-    return _Content(answers.sort_by("row_index"), has_answers, caps)
+    def _joined(self, contents: list[_Content]) -> _Content:
+        schema = contents[0].answers.schema  # Parquet gives the fields of lists other names
+        answers = pa.concat_tables(content.answers.cast(schema) for content in contents)
+        has_answers = any(content.has_answers for content in contents)
+        caps = set().union(*(content.caps for content in contents))
+        return _Content(self.ledger.row_columns.in_order(answers), has_answers, caps)

@@ -9,6 +9,7 @@ from typing import Any
 import pyarrow as pa
 
 from mmbatch.jobs.output.parts import Footer
+from mmbatch.jobs.report.survey import RowId
 from mmbatch.jobs.report.thumbnails import thumbnail
 from mmbatch.jobs.run.preflight import make_scanner, open_input
 from mmbatch.jobs.scan.scanner import Scanned
@@ -38,17 +39,19 @@ class Gallery:
         self._footer = footer
         self._thumbnails: dict[Item, str | None] = {}
 
-    def read(self, answered: Mapping[int, dict[str, Any]]) -> dict[int, Asked]:
-        """For output rows by their index. One that has changed since the run is left out."""
+    def read(self, answered: Mapping[RowId, dict[str, Any]]) -> dict[RowId, Asked]:
+        """For these output rows. One that has changed since the run is left out."""
         rows, columns = open_input(self._job, self._job.output)
         columns = replace(columns, kinds=self._kinds or columns.kinds)
-        indices = sorted(answered)
+        ids = sorted(answered)
         found = {}
         with closing(make_scanner(self._job, rows, columns, self._footer.settings)) as scanner:
-            batches = scanner.scan(_single_rows(rows, scanner.column_names, indices))
-            for index, (batch, (tasks,)) in zip(indices, batches, strict=False):
-                if self._is_unchanged(batch, tasks, answered[index]):
-                    found[index] = self._asked(tasks)
+            batches = _single_rows(rows, scanner.column_names, [index for index, _ in ids])
+            for row_id, batch in zip(ids, batches, strict=False):
+                row = answered[row_id]
+                tasks = next(scanner.scan_rows([batch], self._footer.rows.excerpt_in(row)))
+                if self._is_unchanged(batch, tasks, row):
+                    found[row_id] = self._asked(tasks)
         return found
 
     def _is_unchanged(
@@ -81,7 +84,7 @@ class Gallery:
             self._thumbnails[item] = None
             with suppress(RowError):
                 content = scanned.content(item.digest)
-                self._thumbnails[item] = thumbnail(item, content, self._job.image, self._job.limits)
+                self._thumbnails[item] = thumbnail(item, content, self._job)
         return self._thumbnails.get(item)
 
 

@@ -11,11 +11,12 @@ import jinja2
 from mmbatch.jobs.output.answer_columns import AnswerColumns
 from mmbatch.jobs.output.files import OutputFiles
 from mmbatch.jobs.output.names import OWN
+from mmbatch.jobs.output.row_columns import WHOLE_ROWS, clock
 from mmbatch.jobs.report.charts import Bar, bars_of, matrix_of
 from mmbatch.jobs.report.gallery import Asked, Gallery
 from mmbatch.jobs.report.stored import read_report
 from mmbatch.jobs.report.summary import backend_name, duration, scores_by_task, state_of
-from mmbatch.jobs.report.survey import Distribution, Survey
+from mmbatch.jobs.report.survey import Distribution, RowId, Survey, id_of
 from mmbatch.jobs.spec.job import Job
 from mmbatch.jobs.spec.load import load_job
 from mmbatch.jobs.spec.locations import Location, is_url, without_secrets
@@ -36,25 +37,33 @@ class Saving(NamedTuple):
 class Cards:
     """Makes the card of a row that the survey kept: what it asked, and what it was answered."""
 
-    def __init__(self, survey: Survey, asked: dict[int, Asked]) -> None:
+    def __init__(self, survey: Survey, asked: dict[RowId, Asked]) -> None:
         self._rows = survey.kept_rows
         self._asked = asked
         self._tasks = survey.footer.tasks if survey.footer else ()
+        self._columns = survey.footer.rows if survey.footer else WHOLE_ROWS
 
-    def of_row(self, index: int) -> dict[str, Any]:
-        asked = self._asked.get(index, Asked(prompts=[[]] * len(self._tasks)))
+    def of_row(self, row_id: RowId) -> dict[str, Any]:
+        row = self._rows[row_id]
+        asked = self._asked.get(row_id, Asked(prompts=[[]] * len(self._tasks)))
         answers = [
-            {"task": task.task, "prompt": prompt, **_answer(task, self._rows[index])}
+            {"task": task.task, "prompt": prompt, **_answer(task, row)}
             for task, prompt in zip(self._tasks, asked.prompts, strict=True)
         ]
-        return {"index": index, "thumbnails": asked.thumbnails, "answers": answers, "label": None}
+        return {
+            "name": self._columns.name_of(row),
+            "file": row.get("path"),
+            "thumbnails": asked.thumbnails,
+            "answers": answers,
+            "label": None,
+        }
 
     def of_mistakes(self, task: str, score: dict[str, Any]) -> list[dict[str, Any]]:
         """Each has that task's answer alone, and the label."""
         cards = []
         for mistake in _shown_mistakes(score):
-            if mistake["row_index"] in self._rows:
-                card = self.of_row(mistake["row_index"])
+            if id_of(mistake) in self._rows:
+                card = self.of_row(id_of(mistake))
                 card["answers"] = [answer for answer in card["answers"] if answer["task"] == task]
                 card["label"] = mistake["label"]
                 cards.append(card)
@@ -98,7 +107,7 @@ def _render(output: Location, source: str | None) -> str:
         answers=_charts(survey.answers),
         lengths=_charts(survey.lengths),
         causes=causes[:CAUSES_SHOWN],
-        cards=[cards.of_row(row["row_index"]) for row in survey.first_rows],
+        cards=[cards.of_row(id_of(row)) for row in survey.first_rows],
     )
 
 
@@ -112,12 +121,8 @@ def _shown_mistakes(score: dict[str, Any]) -> list[dict[str, Any]]:
     return list(score["mistakes"][:MISTAKES_SHOWN])
 
 
-def _mistaken_rows(scores: dict[str, dict[str, Any]]) -> set[int]:
-    indices = set()
-    for score in scores.values():
-        for mistake in _shown_mistakes(score):
-            indices.add(mistake["row_index"])
-    return indices
+def _mistaken_rows(scores: dict[str, dict[str, Any]]) -> set[RowId]:
+    return {id_of(mistake) for score in scores.values() for mistake in _shown_mistakes(score)}
 
 
 def _accuracy(task: str, score: dict[str, Any], cards: Cards) -> dict[str, Any]:
@@ -137,7 +142,7 @@ def _read_input(
     survey: Survey,
     output: Location,
     source: str | None,
-) -> tuple[dict[int, Asked], str | None]:
+) -> tuple[dict[RowId, Asked], str | None]:
     """The rows' prompts and thumbnails, and a note on those that could not be had."""
     rows = survey.kept_rows
     if not (survey.footer and rows):
@@ -171,6 +176,8 @@ def _answer(task: AnswerColumns, row: dict[str, Any]) -> dict[str, Any]:
         scores = row[f"{task.value}_scores"] or {}
     return {
         "text": value,
+        "segments": row[f"{task.value}_segments"] if task.timestamps else None,
+        "language": row[f"{task.value}_language"] if task.timestamps else None,
         "probability": scores.get(value),
         "is_cut": row[task.outcome("finish_reason")] == "length",
     }
@@ -213,6 +220,7 @@ def _template() -> jinja2.Template:
         "number": "{:,}".format,
         "percent": "{:.1%}".format,
         "duration": duration,
+        "clock": clock,
         "clipped": _clipped,
     }
     return environment.from_string(files(__package__).joinpath("page.html").read_text("utf-8"))

@@ -12,6 +12,7 @@ import pyarrow.compute as pc
 from mmbatch.jobs.output.answer_columns import AnswerColumns
 from mmbatch.jobs.output.files import OutputFiles
 from mmbatch.jobs.output.parts import Footer, StoredPart, batches_of_part, has_vanished, stored_part
+from mmbatch.jobs.output.row_columns import RowColumns
 from mmbatch.jobs.run.breaker import without_particulars
 from mmbatch.models.errors import JobError
 
@@ -21,6 +22,13 @@ MOST_CHARACTERS = 200  # of a value that is counted
 MOST_FIELDS = 12
 MOST_CAUSES = 1000
 ROWS_PER_CAUSE = 8
+
+RowId = tuple[int, int]
+"""A row's `row_index` and `part_index`."""
+
+
+def id_of(row: dict[str, Any]) -> RowId:
+    return row["row_index"], row.get("part_index", 0)
 
 
 @dataclass
@@ -47,13 +55,13 @@ class Cause:
 
     example: str
     count: int = 0
-    rows: list[int] = field(default_factory=list)
+    rows: list[tuple[RowId, str]] = field(default_factory=list)  # with their names
 
 
 class Survey:
     """What the page shows of an output. It reads every part as it is made, and keeps few rows."""
 
-    def __init__(self, folder: OutputFiles, wanted_rows: set[int]) -> None:
+    def __init__(self, folder: OutputFiles, wanted_rows: set[RowId]) -> None:
         """Keeps the `wanted_rows`, and the first rows that were answered."""
         self.footer: Footer | None = None
         self.row_count = self.failed_count = 0
@@ -62,8 +70,8 @@ class Survey:
         self.cut_off: Counter[str] = Counter()
         self.causes: dict[str, Cause] = {}
         self.first_rows: list[dict[str, Any]] = []
-        self.wanted_rows: dict[int, dict[str, Any]] = {}
-        self._wanted = pa.array(wanted_rows, pa.int64())
+        self.wanted_rows: dict[RowId, dict[str, Any]] = {}
+        self._wanted = wanted_rows
         for part in folder.parts():
             try:
                 with stored_part(folder, part) as stored:
@@ -73,28 +81,33 @@ class Survey:
                     raise
 
     @property
-    def kept_rows(self) -> dict[int, dict[str, Any]]:
-        """The wanted rows and the first ones, by their index."""
-        return self.wanted_rows | {row["row_index"]: row for row in self.first_rows}
+    def kept_rows(self) -> dict[RowId, dict[str, Any]]:
+        """The wanted rows and the first ones."""
+        return self.wanted_rows | {id_of(row): row for row in self.first_rows}
 
     def _add_part(self, part: StoredPart) -> None:
         self.footer = self.footer or part.footer
         tasks = part.footer.tasks
-        names = ["row_index", "error"]
+        rows = part.footer.rows
+        names = [*rows.names, "error"]
+        if rows.excerpts:
+            names.append("path")  # of a folder's file
         for task in tasks:
             names += task.names
         for batch in batches_of_part(part.file, names):
-            self._add(batch, tasks)
+            self._add(batch, tasks, rows)
             # The tasks differ until every shard has run after a change, and cards have one form.
-            if tasks == self.footer.tasks:
+            if (tasks, rows) == (self.footer.tasks, self.footer.rows):
                 self._keep_rows(batch)
 
-    def _add(self, batch: pa.RecordBatch, tasks: tuple[AnswerColumns, ...]) -> None:
+    def _add(
+        self, batch: pa.RecordBatch, tasks: tuple[AnswerColumns, ...], rows: RowColumns
+    ) -> None:
         failed = batch.filter(batch["error"].is_valid())
         self.row_count += len(batch)
         self.failed_count += len(failed)
-        for row in failed.select(["row_index", "error"]).to_pylist():
-            self._add_failure(row["row_index"], row["error"])
+        for row in failed.select([*rows.names, "error"]).to_pylist():
+            self._add_failure((id_of(row), rows.name_of(row)), row["error"])
         for task in tasks:
             self._add_answers(batch, task)
 
@@ -109,21 +122,23 @@ class Survey:
             self.cut_off[task.value] += pc.equal(reasons, "length").true_count
 
     def _keep_rows(self, batch: pa.RecordBatch) -> None:
-        for row in batch.filter(pc.is_in(batch["row_index"], self._wanted)).to_pylist():
-            self.wanted_rows[row["row_index"]] = row
+        indices = pa.array([row_index for row_index, _ in self._wanted], pa.int64())
+        for row in batch.filter(pc.is_in(batch["row_index"], indices)).to_pylist():
+            if id_of(row) in self._wanted:
+                self.wanted_rows[id_of(row)] = row
         # A part's rows ascend.
         first = batch.filter(batch["error"].is_null()).slice(0, FIRST_ROWS).to_pylist()
-        self.first_rows = sorted(self.first_rows + first, key=lambda row: row["row_index"])
+        self.first_rows = sorted(self.first_rows + first, key=id_of)
         del self.first_rows[FIRST_ROWS:]
 
-    def _add_failure(self, row_index: int, error: str) -> None:
+    def _add_failure(self, row: tuple[RowId, str], error: str) -> None:
         key = without_particulars(error)
         if key not in self.causes and len(self.causes) >= MOST_CAUSES:
             key = ""
             error = "other causes"
         cause = self.causes.setdefault(key, Cause(error))
         cause.count += 1
-        cause.rows = sorted([*cause.rows, row_index])[:ROWS_PER_CAUSE]
+        cause.rows = sorted([*cause.rows, row])[:ROWS_PER_CAUSE]
 
 
 def _leaves(name: str, values: pa.Array) -> Iterator[tuple[str, pa.Array]]:

@@ -2,24 +2,28 @@
 
 import base64
 import io
+from dataclasses import replace
 from itertools import pairwise
 
 import numpy as np
 from PIL import Image, ImageDraw
 
+from mmbatch.jobs.spec.job import Job
 from mmbatch.models.inputs.processed import Recording
 from mmbatch.pipeline.media.content import Content
 from mmbatch.pipeline.media.isolated import DECODER
 from mmbatch.pipeline.request import Item
-from mmbatch.pipeline.settings import Decoding, ImageSettings, Limits, VideoSettings
+from mmbatch.pipeline.settings import Decoding, VideoSettings
 
 SIDE = 200
 
 
-def thumbnail(item: Item, content: Content, settings: ImageSettings, limits: Limits) -> str:
+def thumbnail(item: Item, content: Content, job: Job) -> str:
     """As a data: URL."""
-    frame = item.view.frame if item.view else 0
-    decoding = Decoding(settings, VideoSettings(frames=4), limits, frame)
+    decoding = Decoding(job.image, job.video, job.limits, audio=job.audio)
+    if item.view:
+        decoding = item.view.applied_to(decoding)
+    decoding = replace(decoding, video=VideoSettings(frames=4))
     media = DECODER.decode(item.modality, content, decoding)
     if item.modality == "video":
         image = _contact_sheet([Image.fromarray(frame) for frame in media.frames])

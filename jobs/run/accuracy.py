@@ -13,6 +13,7 @@ from typing import Any
 import pyarrow as pa
 
 from mmbatch.jobs.output.ledger import Ledger
+from mmbatch.jobs.output.row_columns import RowColumns
 from mmbatch.jobs.scan.cells import cells_of
 from mmbatch.jobs.sources.features import features_of
 from mmbatch.jobs.spec.task import Task
@@ -64,7 +65,7 @@ def score_tasks(tasks: Mapping[str, Task], ledger: Ledger) -> dict[str, Any]:
     scores = {}
     for number, (name, task) in enumerate(tasks.items()):
         if task.label:
-            scores[name] = _score(task, ledger.labelled(number))
+            scores[name] = _score(task, ledger.labelled(number), ledger.row_columns)
     if "" in tasks:  # a job without `tasks`
         return scores[""]
     labelled = sum(score["labelled"] for score in scores.values())
@@ -77,12 +78,12 @@ def _figures(labelled: int, right: int) -> dict[str, Any]:
     return {"accuracy": accuracy, "labelled": labelled, "right": right}
 
 
-def _score(task: Task, rows: Iterable[tuple[int, str, str]]) -> dict[str, Any]:
-    """A task's part of the report, from each row's index, label and response."""
+def _score(task: Task, rows: Iterable[tuple[int, str, str]], columns: RowColumns) -> dict[str, Any]:
+    """A task's part of the report, from each row's key, label and response."""
     confusion = _ConfusionMatrix(task.choices or [])
     labelled = right = 0
     mistakes: list[dict[str, Any]] = []
-    for row_index, label_json, response in rows:
+    for row_key, label_json, response in rows:
         label = json.loads(label_json)
         if task.choices:
             is_right = confusion.add(label, response)
@@ -94,7 +95,7 @@ def _score(task: Task, rows: Iterable[tuple[int, str, str]]) -> dict[str, Any]:
         if is_right:
             right += 1
         elif len(mistakes) < MISTAKES_KEPT:
-            mistakes.append({"row_index": row_index, "label": _shown(label)[:500]})
+            mistakes.append({**columns.cells_of(row_key), "label": _shown(label)[:500]})
     figures = _figures(labelled, right)
     if task.choices:
         figures["confusion_matrix"] = confusion.counts()

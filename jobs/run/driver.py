@@ -17,6 +17,7 @@ from mmbatch.jobs.output.earlier_answers import fingerprint_to_go_on_with
 from mmbatch.jobs.output.folder import open_output
 from mmbatch.jobs.output.kept import KeptColumns
 from mmbatch.jobs.output.ledger import Ledger
+from mmbatch.jobs.output.row_columns import RowColumns
 from mmbatch.jobs.output.writer import Output
 from mmbatch.jobs.run.accuracy import LabelReader, score_tasks
 from mmbatch.jobs.run.bottleneck import bottleneck
@@ -52,8 +53,13 @@ HEAD_START_REQUESTS = 8192
 LONG_SCAN_SECONDS = 3.0  # about what further decode workers take to start
 
 
-def run_job(job: Job, mode: Mode = Mode.ANSWER, excluded: Outputs = None) -> dict[str, Any]:
-    """`excluded` is a folder that is no part of the input; by default, the output."""
+def run_job(
+    job: Job, mode: Mode = Mode.ANSWER, excluded: Outputs = None, *, keeps_model: bool = False
+) -> dict[str, Any]:
+    """`excluded` is a folder that is no part of the input; by default, the output.
+
+    `keeps_model` leaves an inline run's model in this process, for the next such run.
+    """
     if mode is not Mode.ENCODE and not job.output:
         raise JobError("The job has no `output`. Set it in the job file, or pass --output.")
     with scratch_errors_explained(), ExitStack() as resources:
@@ -62,7 +68,7 @@ def run_job(job: Job, mode: Mode = Mode.ANSWER, excluded: Outputs = None) -> dic
             resources.callback(supervisor.close)
         checked = check_job(job, excluded or job.output)
         resources.enter_context(collecting_rarely())
-        return _Driver(checked, supervisor, mode, resources).run()
+        return _Driver(checked, supervisor, mode, resources, keeps_model=keeps_model).run()
 
 
 class _Driver:
@@ -74,6 +80,8 @@ class _Driver:
         supervisor: SupervisorProcess | None,
         mode: Mode,
         resources: ExitStack,
+        *,
+        keeps_model: bool,
     ) -> None:
         """What it opens is closed with `resources`."""
         job = checked.job
@@ -93,7 +101,8 @@ class _Driver:
         answer_columns = checked.answer_columns
         if mode is Mode.EMBED:
             answer_columns = (AnswerColumns(form="embedding"),)
-        self._ledger = resources.enter_context(closing(Ledger(len(answer_columns))))
+        ledger = Ledger(len(answer_columns), RowColumns.of(job.each))
+        self._ledger = resources.enter_context(closing(ledger))
         self._queue = resources.enter_context(closing(RequestQueue()))
         self._breaker = CircuitBreaker(job.allow_failed, self._queue.sample_next)
         self._reporter = Reporter(self._stats, self._progress, folder, job, self._details)
@@ -105,7 +114,8 @@ class _Driver:
         self._decode_pool = DecodePool(self._cluster, job.decode_workers)
         dispatcher = Dispatcher(self._cluster, job.timeout_seconds)
         self._dispatcher = resources.enter_context(closing(dispatcher))
-        self._setup = make_setup(job, checked.checkpoint, mode, run_id)
+        setup = make_setup(job, checked.checkpoint, mode, run_id)
+        self._setup = replace(setup, keeps_model=keeps_model and job.scheduler == INLINE)
         fingerprint = self._setup.fingerprint
         if folder and not job.overwrite:
             former = checked.checkpoint.former_fingerprint

@@ -11,6 +11,7 @@ from mmbatch.jobs.cluster.threads import keep_threads_within_quota
 from mmbatch.jobs.output.earlier_answers import fingerprint_to_go_on_with, load_answers
 from mmbatch.jobs.output.folder import OutputFiles
 from mmbatch.jobs.output.ledger import Ledger
+from mmbatch.jobs.output.row_columns import RowColumns
 from mmbatch.jobs.run.feeding.delivery import Delivery
 from mmbatch.jobs.run.feeding.store_fit import fit_of, size_advice
 from mmbatch.jobs.run.ingest import Ingestion, collecting_rarely
@@ -25,7 +26,7 @@ from mmbatch.jobs.spec.job import Job
 from mmbatch.models.errors import JobError, RowError
 from mmbatch.pipeline.keys import Digest
 from mmbatch.pipeline.media.content import Content
-from mmbatch.pipeline.media.sniff import MODALITIES
+from mmbatch.pipeline.media.sniff import CELL_MODALITIES
 from mmbatch.pipeline.plain.forecast import PlainForecast
 from mmbatch.pipeline.protocol import Mode, Setup, refusal_to_load
 from mmbatch.pipeline.request import Answer, Request
@@ -54,7 +55,8 @@ class _DryRun:
         self._setup = make_setup(checked.job, checked.checkpoint, Mode.ANSWER)
         self._resources = resources
         self._forecast = resources.enter_context(closing(_start_forecast(self._setup)))
-        self._ledger = resources.enter_context(closing(Ledger(len(checked.answer_columns))))
+        ledger = Ledger(len(checked.answer_columns), RowColumns.of(checked.job.each))
+        self._ledger = resources.enter_context(closing(ledger))
         self._queue = resources.enter_context(closing(RequestQueue()))
         self._stats = resources.enter_context(closing(RunStats(checked.started)))
         self._progress = resources.enter_context(closing(ProgressDisplay(checked.job.progress)))
@@ -197,6 +199,8 @@ class _DryRun:
                     text = self._forecast.prompt_text(scanned.request, scanned.content)
                     if text is not None:
                         prompts[name] = text
+                if len(prompts) == len(self._job.all_tasks):
+                    break
         return prompts
 
     def _costly_items(self) -> list[str]:
@@ -219,7 +223,7 @@ class _DryRun:
         before_media: dict[str, None] = {}
         for task in self._job.all_tasks.values():
             for name in task.template_columns:
-                if self._checked.columns.kinds[name] in MODALITIES:
+                if self._checked.columns.kinds[name] in CELL_MODALITIES:
                     break
                 before_media[f"{{{name}}}"] = None
         what = " and ".join(before_media) or "the text that differs between prompts"

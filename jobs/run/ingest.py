@@ -38,14 +38,18 @@ class Ingestion:
                 self.kept.append(batch)
             if self.labels:
                 self.ledger.add_labels(self.labels.read(batch))
-        rows = [cut.first_row + offset for offset in scanned.notes.offsets]
+        notes = scanned.notes
+        rows = [cut.first_row + offset for offset in notes.offsets]
+        if notes.excerpts:
+            rows = list(map(self.ledger.row_columns.key_of, rows, notes.part_indices()))
+            self.ledger.add_excerpts(rows, notes.excerpts)
         hashes = split.hashes
         intake = self.ledger.add_rows(rows, hashes.requests, hashes.row_hashes, scanned.failures)
         self._enqueue(split, intake)
-        if scanned.notes == split.recorded:
+        if notes == split.recorded:
             self.scanning.record.confirm(cut.span)
         else:
-            self.scanning.record.add(cut.span, scanned.notes)
+            self.scanning.record.add(cut.span, notes)
 
         stats = self.stats
         stats.count_scanned(input_rows=cut.span.row_count, rows=len(rows), reused=intake.reused)

@@ -12,8 +12,17 @@ from typing import Any
 
 from mmbatch.jobs.output.answer_columns import AnswerColumns
 from mmbatch.jobs.output.parts import own_columns
+from mmbatch.jobs.output.row_columns import RowColumns
 from mmbatch.jobs.run.backend_choice import choose_backend, uses_generic_family
-from mmbatch.jobs.scan.columns import MESSAGES, Columns, resolve_columns, unused_media
+from mmbatch.jobs.run.each_check import check_library, make_excerpter
+from mmbatch.jobs.scan.columns import (
+    MESSAGES,
+    Columns,
+    resolve_columns,
+    unused_media,
+    with_named_pdfs,
+)
+from mmbatch.jobs.scan.excerpts import Excerpter
 from mmbatch.jobs.scan.locator import Locator
 from mmbatch.jobs.scan.scanner import Scanner
 from mmbatch.jobs.scan.settings import ScanSettings
@@ -27,7 +36,7 @@ from mmbatch.models.checkpoint import Checkpoint, find_checkpoint
 from mmbatch.models.errors import JobError, suggest
 from mmbatch.models.families import FamilyEntry
 from mmbatch.pipeline.answers.grammar import grammar_of
-from mmbatch.pipeline.media.sniff import MODALITIES
+from mmbatch.pipeline.media.sniff import CELL_MODALITIES, DOCUMENT
 from mmbatch.pipeline.protocol import BackendName, Mode, Remote, Server, Setup
 from mmbatch.pipeline.server.model import served_model
 from mmbatch.pipeline.server.schemas import validator_of
@@ -43,6 +52,7 @@ class CheckedJob:
     checkpoint: Checkpoint
     answer_columns: tuple[AnswerColumns, ...]  # for each task
     started: float
+    excerpter: Excerpter | None = None
 
     @property
     def row_count(self) -> int | None:
@@ -54,14 +64,16 @@ class CheckedJob:
     @property
     def possible_modalities(self) -> set[str]:
         kinds = set(self.columns.kinds.values())
-        modalities = set(self.columns.modalities)
+        if DOCUMENT in kinds:
+            kinds.add("image")
+        modalities = set(self.columns.modalities) - {DOCUMENT}
         return modalities if MESSAGES in kinds else modalities & kinds
 
     def scan_settings(self, answer_settings: dict[str, Any]) -> ScanSettings:
-        return _scan_settings(self.job, self.rows, self.columns, answer_settings)
+        return _scan_settings(self.job, self.rows, self.columns, self.excerpter, answer_settings)
 
     def scanner(self, answer_settings: dict[str, Any]) -> Scanner:
-        return make_scanner(self.job, self.rows, self.columns, answer_settings)
+        return Scanner(self.scan_settings(answer_settings), answer_settings)
 
 
 def check_job(job: Job, excluded: Outputs) -> CheckedJob:
@@ -70,20 +82,22 @@ def check_job(job: Job, excluded: Outputs) -> CheckedJob:
     server = job.used_server
     if server:
         check_served(job)
-    answer_columns = tuple(
-        _answer_columns(name, task, served=bool(server)) for name, task in job.all_tasks.items()
-    )
-    own_columns(answer_columns)
+    answer_columns = tuple(_answer_columns(name, task, job) for name, task in job.all_tasks.items())
+    own_columns(answer_columns, RowColumns.of(job.each))
+    check_library(job.each)
     rows, columns = open_input(job, excluded)
     checkpoint: Checkpoint
     if server:
         checkpoint = served_model(job.model, server)
     else:
         checkpoint = find_checkpoint(job.model, job.revision, job.adapter)
+    if job.each or "image" in checkpoint.family.modalities:
+        columns = with_named_pdfs(rows, columns, job.each)
     columns = _columns_for_model(columns, job, checkpoint.family)
     _check_settings_for_model(job, columns, checkpoint.family)
     _check_media_is_used(job, rows, columns)
-    return CheckedJob(job, rows, columns, checkpoint, answer_columns, started)
+    excerpter = make_excerpter(job, columns, transcribes=checkpoint.family.transcribes)
+    return CheckedJob(job, rows, columns, checkpoint, answer_columns, started, excerpter)
 
 
 def open_input(job: Job, excluded: Outputs) -> tuple[Rows, Columns]:
@@ -98,11 +112,17 @@ def open_input(job: Job, excluded: Outputs) -> tuple[Rows, Columns]:
 def make_scanner(
     job: Job, rows: Rows, columns: Columns, answer_settings: dict[str, Any]
 ) -> Scanner:
-    return Scanner(_scan_settings(job, rows, columns, answer_settings), answer_settings)
+    """For excerpts that are known, so it needs no model."""
+    excerpter = make_excerpter(job, columns, transcribes=False)
+    return Scanner(_scan_settings(job, rows, columns, excerpter, answer_settings), answer_settings)
 
 
 def _scan_settings(
-    job: Job, rows: Rows, columns: Columns, answer_settings: dict[str, Any]
+    job: Job,
+    rows: Rows,
+    columns: Columns,
+    excerpter: Excerpter | None,
+    answer_settings: dict[str, Any],
 ) -> ScanSettings:
     root = job.media_root or rows.folder
     locator = Locator(root, confined=job.confine_media, or_here=not job.media_root)
@@ -115,6 +135,7 @@ def _scan_settings(
         job.own_shard,
         job.recheck,
         pooled="pooled" in answer_settings,
+        excerpter=excerpter,
     )
 
 
@@ -159,10 +180,10 @@ def _remote(job: Job, checkpoint: Checkpoint) -> Remote | None:
     return remote
 
 
-def _answer_columns(name: str, task: Task, *, served: bool) -> AnswerColumns:
+def _answer_columns(name: str, task: Task, job: Job) -> AnswerColumns:
     try:
-        columns = AnswerColumns.of_task(name, task)
-        if task.schema_ and served:  # what can be enforced is for the server to say
+        columns = AnswerColumns.of_task(name, task, timestamps=job.audio.timestamps)
+        if task.schema_ and job.used_server:  # what can be enforced is for the server to say
             validator_of(task.schema_)
         elif task.schema_:
             grammar_of(task.schema_)
@@ -226,18 +247,27 @@ def _columns_for_model(columns: Columns, job: Job, family: FamilyEntry) -> Colum
     for name, kind in columns.kinds.items():
         if family.transcribes and kind == "video" and name not in job.media:
             kind = "audio"
-        if kind in MODALITIES:
-            family.require(kind, name)
+        if kind in CELL_MODALITIES:
+            family.require("image" if kind == DOCUMENT else kind, name)
         kinds[name] = kind
-    return replace(columns, kinds=kinds, modalities=family.modalities)
+    modalities = family.modalities
+    if "image" in modalities:
+        modalities += (DOCUMENT,)
+    return replace(columns, kinds=kinds, modalities=modalities)
 
 
 def _check_settings_for_model(job: Job, columns: Columns, family: FamilyEntry) -> None:
     if family.transcribes:
         for task in job.all_tasks.values():
             _check_transcription(task, columns, family)
-    elif job.audio.language or job.audio.task:
-        raise JobError(f"`audio` is for speech models. Tell {family.name} in the prompt.")
+            if task.stop and job.audio.timestamps:
+                raise JobError(
+                    "`stop` would cut the text, and not its segments. Remove one of them."
+                )
+    elif job.audio.for_speech_models:
+        raise JobError(
+            f"`audio` is for speech models, but for its `track`. Tell {family.name} in the prompt."
+        )
     if job.precision == "int8" and not family.modalities:
         raise JobError(
             f"int8 is for encoders, and {family.name} has none. Use precision int8-full or auto."

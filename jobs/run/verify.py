@@ -12,6 +12,7 @@ from typing import Any, NamedTuple
 import pyarrow.parquet as pq
 
 from mmbatch.jobs.cluster.threads import keep_threads_within_quota
+from mmbatch.jobs.output.row_columns import RowColumns
 from mmbatch.jobs.run.driver import run_job
 from mmbatch.jobs.run.preflight import check_job, make_setup
 from mmbatch.jobs.scan.scanner import Scanned
@@ -51,10 +52,12 @@ def _verify_task(job: Job, task: Task, rows: int) -> Verdict:
     with tempfile.TemporaryDirectory(prefix="mmbatch-") as folder:
         trial = _greedy_trial(job, task, rows, Path(folder))
         report = run_job(trial, excluded=job.output)
-        ours = pq.read_table(folder).sort_by("row_index").to_pylist()
+        columns = RowColumns.of(trial.each)
+        ours = columns.in_order(pq.read_table(folder)).to_pylist()
     answered = [row for row in ours if not row["error"]]
-    lines = [f"row {row['row_index']}: failed: {row['error']}" for row in ours if row["error"]]
-    theirs = _plain_answers(trial, job.output, {row["row_index"] for row in answered})
+    lines = [f"row {columns.name_of(row)}: failed: {row['error']}" for row in ours if row["error"]]
+    wanted = {number for number, row in enumerate(ours) if not row["error"]}
+    theirs = _plain_answers(trial, job.output, wanted)
     same_text = 0
     same_length = 0
     for row, plain in zip(answered, theirs, strict=True):
@@ -62,7 +65,7 @@ def _verify_task(job: Job, task: Task, rows: int) -> Verdict:
         same_length += plain.prompt_tokens == row["prompt_tokens"]
         if plain != (row["response"], row["prompt_tokens"]):
             lines += [
-                f"row {row['row_index']}: differs",
+                f"row {columns.name_of(row)}: differs",
                 f"  mmbatch:      {row['response']!r} ({row['prompt_tokens']} prompt tokens)",
                 f"  transformers: {plain.response!r} ({plain.prompt_tokens} prompt tokens)",
             ]
@@ -102,14 +105,18 @@ def _greedy_trial(job: Job, task: Task, rows: int, output: Path) -> Job:
         "presence_penalty": 0.0,
         "loops": "keep",
         "reasoning": "inline",
+        "audio": job.audio.model_copy(update={"timestamps": False}),
     }
+    excerpter = check_job(job, job.output).excerpter if job.each else None
+    if excerpter and not task.messages_column and excerpter.column not in task.template_columns:
+        changes["each"] = None
     if task.repetition_penalty is None:  # a line's own then holds
         del changes["repetition_penalty"]
     return job.model_copy(update=changes)
 
 
 def _plain_answers(job: Job, excluded: Location | None, wanted: set[int]) -> list[_PlainAnswer]:
-    """For the rows with these indices, in order."""
+    """For the output rows with these numbers, in order."""
     if not wanted:
         return []
     import transformers

@@ -87,6 +87,8 @@ def picture_in(cell: dict[str, Any]) -> Picture | None:
     channel_keys = [key for key in _CHANNEL_KEYS if key in cell]
     if not channel_keys or not cell.keys() >= {"data", "height", "width"}:
         return None
+    if cell["height"] is None and cell.get("shape") is not None:  # an array, in a column with both
+        return None
     is_spark = "nChannels" in cell
     pixels = as_array(cell["data"])
     if is_spark and isinstance(cell["data"], bytes):
@@ -226,7 +228,8 @@ def _noted_shape(field: pa.Field) -> list[Any] | None:
 
 def _tensor_in(cell: dict[str, Any]) -> Array | None:
     """Arrow, Ray and Daft keep tensors of varying shape as `{data, shape}`."""
-    if cell.keys() != {"data", "shape"}:
+    # A column that mixes kinds of struct gives each cell all their fields, the others' as nulls.
+    if {key for key, value in cell.items() if value is not None} != {"data", "shape"}:
         return None
     data, shape = as_array(cell["data"]), as_array(cell["shape"])
     if data is None or shape is None:

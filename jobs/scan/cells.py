@@ -34,7 +34,7 @@ MOST_DEPTH = 32
 # The fields of a struct that hold its item, in the order in which they are tried.
 _MEDIA_KEYS = (
     *("bytes", "base64", "b64_json", "path", "url", "data", "src", "uri"),
-    *("image_url", "video_url", "audio_url", "input_audio", "inline_data"),
+    *("image_url", "video_url", "audio_url", "input_audio", "inline_data", "file_data", "file_url"),
 )
 # These count only where no field beside them, such as a caption, would be lost.
 _WRAPPING_KEYS = ("image", "video", "audio", "source", "content", "file", "array")
@@ -47,6 +47,14 @@ class CellItem(NamedTuple):
     modality: str
     value: Any  # bytes, a path or a URL
     column: str
+
+
+class WithTimes(NamedTuple):
+    """A value of a struct that also has a `start` or an `end`, as they stand there."""
+
+    value: Any
+    start: Any
+    end: Any
 
 
 def cells_of(column: pa.Array) -> list[Any]:
@@ -73,7 +81,8 @@ def media_cells_of(column: pa.Array, field: pa.Field) -> list[Any]:
         return [_array_cell(column.slice(index, 1), field) for index in range(len(column))]
     cells = cells_of(column)
     for index, cell in enumerate(cells):
-        if isinstance(cell, dict) and isinstance(cell.get("bytes"), bytes) and cell["bytes"]:
+        has_bytes = isinstance(cell, dict) and isinstance(cell.get("bytes"), bytes)
+        if has_bytes and cell["bytes"] and not _has_times(cell):
             cell = cells[index] = cell["bytes"]
         if isinstance(cell, bytes) and BYTES_OF_TEXT.match(cell):
             cells[index] = cell.decode(errors="replace")
@@ -94,7 +103,7 @@ def text_cells_of(column: pa.Array, name: str) -> list[Any]:
         if form:
             cells[index] = RowError(
                 f"the cell holds {form}, in a column that was taken for text; "
-                f"set media.{name} to image, video, audio or text"
+                f"set media.{name} to image, video, audio, document or text"
             )
     return cells
 
@@ -102,17 +111,27 @@ def text_cells_of(column: pa.Array, name: str) -> list[Any]:
 def media_values(cell: Any) -> Iterator[Any]:
     """The bytes, path or URL of each item in a cell. A null holds none."""
     for value in values_in(cell):
-        if isinstance(value, np.ndarray):
-            yield from map(png_of, pictures_in(value))
-        elif isinstance(value, Picture):
-            yield png_of(value)
-        elif isinstance(value, Recording):
-            yield wav_of(value)
-        elif isinstance(value, dict):
-            fields = ", ".join(map(str, value))[:200]
-            raise RowError(f"a struct with the fields {fields} is no known form of media")
-        else:
-            yield value
+        yield from _as_files(value)
+
+
+def without_times(value: Any) -> Any:
+    return value.value if isinstance(value, WithTimes) else value
+
+
+def _as_files(value: Any) -> Iterator[Any]:
+    if isinstance(value, WithTimes):
+        yield from (value._replace(value=file) for file in _as_files(value.value))
+    elif isinstance(value, np.ndarray):
+        yield from map(png_of, pictures_in(value))
+    elif isinstance(value, Picture):
+        yield png_of(value)
+    elif isinstance(value, Recording):
+        yield wav_of(value)
+    elif isinstance(value, dict):
+        fields = ", ".join(map(str, value))[:200]
+        raise RowError(f"a struct with the fields {fields} is no known form of media")
+    else:
+        yield value
 
 
 def values_in(cell: Any, depth: int = 0) -> Iterator[Any]:
@@ -137,6 +156,9 @@ def values_in(cell: Any, depth: int = 0) -> Iterator[Any]:
     elif isinstance(cell, list):
         for element in cell:
             yield from values_in(element, depth + 1)
+    elif isinstance(cell, dict) and _has_times(cell):
+        for value in _values_in_struct(cell | {"start": None, "end": None}, depth + 1):
+            yield WithTimes(without_times(value), cell.get("start"), cell.get("end"))
     elif isinstance(cell, dict):
         yield from _values_in_struct(cell, depth + 1)
     elif cell is not None:
@@ -184,6 +206,10 @@ def _values_in_struct(cell: dict[str, Any], depth: int) -> Iterator[Any]:
         yield cell["bytes"]  # empty, which is an error and not a null
     elif unreadable_form(cell) or (filled and cell.keys().isdisjoint(_MEDIA_KEYS)):
         yield cell
+
+
+def _has_times(cell: dict[str, Any]) -> bool:
+    return cell.get("start") is not None or cell.get("end") is not None
 
 
 def _is_filled(value: Any) -> bool:

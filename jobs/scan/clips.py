@@ -1,8 +1,9 @@
-"""Clips that a row says more about: lists of frames, and a video part's own choice of frames."""
+"""Clips that a row says more about: lists of frames, a stretch, or its own choice of frames."""
 
 from typing import Any, NamedTuple
 
-from mmbatch.jobs.scan.cells import CellItem
+from mmbatch.jobs.scan.cells import CellItem, without_times
+from mmbatch.jobs.scan.stretches import stretch_in
 from mmbatch.pipeline.media.sniff import modality_of_name, modality_of_start
 from mmbatch.pipeline.request import View
 
@@ -20,11 +21,16 @@ def cell_items(
     modality: str, values: list[Any], column: str, view: View | None = None
 ) -> list[CellItem]:
     """One for each value, but several still images that are given as video make one clip."""
-    if modality == "video" and len(values) > 1 and all(map(_is_still, values)):
-        return [CellItem(modality, Clip(values, view), column)]
-    if view:
-        return [CellItem(modality, Clip([value], view), column) for value in values]
-    return [CellItem(modality, value, column) for value in values]
+    files = list(map(without_times, values))
+    if modality not in ("video", "audio"):
+        return [CellItem(modality, file, column) for file in files]
+    if modality == "video" and len(files) > 1 and all(map(_is_still, files)):
+        return [CellItem(modality, Clip(files, view), column)]
+    items = []
+    for value in values:
+        file, own_view = stretch_in(value, view)
+        items.append(CellItem(modality, Clip([file], own_view) if own_view else file, column))
+    return items
 
 
 def values_of(item: CellItem) -> list[Any]:

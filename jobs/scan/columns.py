@@ -6,7 +6,7 @@ import re
 from collections import Counter
 from collections.abc import Collection, Iterator, Mapping
 from contextlib import suppress
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import partial
 from itertools import islice
 from typing import Any
@@ -22,6 +22,7 @@ from mmbatch.jobs.scan.cells import (
     message_cells_of,
     text_cells_of,
     values_in,
+    without_times,
 )
 from mmbatch.jobs.scan.clips import values_of
 from mmbatch.jobs.scan.locator import is_address
@@ -30,10 +31,18 @@ from mmbatch.jobs.scan.openai_messages import MessageReader
 from mmbatch.jobs.scan.text_forms import media_bytes_in, unreadable_form
 from mmbatch.jobs.sources.features import declared_modality
 from mmbatch.jobs.sources.rows import BATCH_BYTES, BATCH_ROWS, Rows
+from mmbatch.jobs.spec.each import Each
+from mmbatch.jobs.spec.locations import is_url
 from mmbatch.jobs.spec.task import Task
 from mmbatch.models.errors import JobError, RowError
 from mmbatch.models.inputs.message import items_of
-from mmbatch.pipeline.media.sniff import MODALITIES, modality_of_bytes, modality_of_name
+from mmbatch.pipeline.media.sniff import (
+    CELL_MODALITIES,
+    DOCUMENT,
+    MODALITIES,
+    modality_of_bytes,
+    modality_of_name,
+)
 
 TEXT = "text"
 MESSAGES = "messages"
@@ -68,7 +77,7 @@ class Columns:
     schema: pa.Schema
     stated: Mapping[str, str]  # the job's `media`
     beside_messages: dict[str, str]  # by modality, the column that fills the messages' tags
-    modalities: tuple[str, ...] = MODALITIES  # that the model takes
+    modalities: tuple[str, ...] = CELL_MODALITIES  # that the model takes
 
     @property
     def names(self) -> list[str]:
@@ -109,15 +118,35 @@ def resolve_columns(
     return Columns(kinds, list(dict.fromkeys(keep)), rows.schema, media, beside)
 
 
+def with_named_pdfs(rows: Rows, columns: Columns, each: Each | None) -> Columns:
+    """Takes columns that name PDFs for documents.
+
+    Beside other media, or where no such file is, the name itself is more likely what is meant.
+    """
+    cuts_pages = each is not None and each.by == "page"
+    has_media = any(kind != TEXT for kind in columns.kinds.values())
+    kinds = dict(columns.kinds)
+    for name, kind in columns.kinds.items():
+        is_named = each is not None and cuts_pages and each.column == name
+        if kind != TEXT or name in columns.stated or (has_media and not is_named):
+            continue
+        texts = [value for value in _values(_first_cells(name, rows)) if isinstance(value, str)]
+        pdfs = [text.strip() for text in texts if modality_of_name(text) == DOCUMENT]
+        if 2 * len(pdfs) > len(texts) and (cuts_pages or any(_is_there(one, rows) for one in pdfs)):
+            kinds[name] = DOCUMENT
+    return replace(columns, kinds=kinds)
+
+
 def unused_media(rows: Rows, columns: Columns) -> dict[str, str]:
     """The input's media columns with their modalities, if the prompts use no media at all."""
     for name, kind in columns.kinds.items():
-        if kind in MODALITIES or (kind == MESSAGES and any(_values_in_messages(name, rows))):
+        has_parts = kind == MESSAGES and any(_values_in_messages(name, rows))
+        if kind in CELL_MODALITIES or has_parts:
             return {}
     unused = [name for name in rows.schema.names if name not in columns.names]
     found = {}
     for name in unused:
-        if columns.stated.get(name) in MODALITIES:
+        if columns.stated.get(name) in CELL_MODALITIES:
             found[name] = columns.stated[name]
         elif declared_modality(rows.schema, name) or _has_media_struct(name, rows):
             found[name] = declared_modality(rows.schema, name) or _named_modality(name) or "image"
@@ -208,7 +237,7 @@ def _without_media_bytes(rows: Rows, kinds: Mapping[str, str]) -> list[str]:
     for name, cells in _top_cells(unknown, rows).items():
         if any(map(_is_inline, _values(cells))):
             is_named = _is_named_like_media(name) and any(map(unreadable_form, cells))
-            if is_named or _sampled_modality(name, cells, rows):
+            if is_named or _sampled_modality(name, cells, rows) in MODALITIES:
                 left_out.add(name)
     return [name for name in rows.schema.names if name not in left_out]
 
@@ -221,8 +250,10 @@ def _holds_media_bytes(name: str, rows: Rows, kind: str | None) -> bool:
     if _has_media_struct(name, rows):
         return "bytes" in element.names
     if _is_binary(element):
-        return (kind or _sampled_modality(name, _first_cells(name, rows), rows)) in MODALITIES
-    return kind in MODALITIES and any(map(_is_inline, _values(_first_cells(name, rows))))
+        if kind:
+            return kind in CELL_MODALITIES
+        return _sampled_modality(name, _first_cells(name, rows), rows) in MODALITIES
+    return kind in CELL_MODALITIES and any(map(_is_inline, _values(_first_cells(name, rows))))
 
 
 def _sampled_modality(name: str, cells: list[Any], rows: Rows) -> str | None:
@@ -259,9 +290,10 @@ def _modality_of(value: Any, column: str, rows: Rows) -> str | None:
 
 def _modality_of_text(text: str, column: str, rows: Rows) -> str | None:
     by_extension = modality_of_name(text)
-    if by_extension:
+    is_data = text[:5].lower() == "data:"
+    if by_extension in MODALITIES or (by_extension and is_data):  # see `with_named_pdfs`
         return by_extension
-    if text[:5].lower() == "data:":  # of a type such as application/octet-stream
+    if is_data:  # of a type such as application/octet-stream
         with suppress(RowError):
             return modality_of_bytes(media_bytes_in(text.partition(",")[2]) or b"")
     # Without an extension, only the column's name can tell.
@@ -269,6 +301,13 @@ def _modality_of_text(text: str, column: str, rows: Rows) -> str | None:
     if by_name and (is_address(text) or os.path.isfile(os.path.join(rows.folder, text))):
         return by_name
     return None
+
+
+def _is_there(path: str, rows: Rows) -> bool:
+    """As far as can be told without a request."""
+    return (
+        is_address(path) or is_url(rows.folder) or os.path.isfile(os.path.join(rows.folder, path))
+    )
 
 
 def _named_modality(name: str) -> str | None:
@@ -342,7 +381,8 @@ def _values(cells: list[Any]) -> list[Any]:
     values: list[Any] = []
     for cell in cells:
         with suppress(RowError):
-            values += islice(filter(holds_anything, values_in(cell)), SAMPLE_CELLS - len(values))
+            found = filter(holds_anything, map(without_times, values_in(cell)))
+            values += islice(found, SAMPLE_CELLS - len(values))
     return values
 
 

@@ -9,7 +9,7 @@ from pathlib import Path
 from mmbatch.jobs.scan.cells import CellItem
 from mmbatch.jobs.scan.clips import values_of
 from mmbatch.jobs.scan.digests import MediaReader
-from mmbatch.jobs.scan.items import hash_items
+from mmbatch.jobs.scan.items import hash_cell
 from mmbatch.jobs.scan.places import Kind, Place, unpacked_places
 from mmbatch.jobs.scan.prompts import PromptFiller
 from mmbatch.jobs.scan.settings import ScanSettings
@@ -23,6 +23,7 @@ from mmbatch.pipeline.media.pictures.frame_lists import pack_frames
 from mmbatch.pipeline.request import Answer
 
 KEPT_BYTES = 96 << 20  # of Parquet batches: the parcels of one window may take rows from all of it
+LARGE_DOWNLOAD = 16 << 20  # it is decoded from the spool, and not from memory
 
 Places = Mapping[Digest, list[Place]]
 """Any of a content's places will do."""
@@ -101,9 +102,9 @@ class ContentReader:
         for cell_item in cell_items.values():
             if any(isinstance(value, bytes) for value in values_of(cell_item)):
                 with suppress(RowError):  # another task's cell
-                    hashed, content = hash_items(cell_item, digests)
+                    digest, content = hash_cell(cell_item, digests)
                     assert isinstance(content, bytes)
-                    cells[hashed[0].item.digest] = content
+                    cells[digest] = content
         return cells
 
 
@@ -114,7 +115,8 @@ def _at_hand(choices: list[Place]) -> Content | None:
             return Path(os.fsdecode(place.where[0]))
         with suppress(OSError):
             if place.kind == Kind.URL:
-                return Path(os.fsdecode(place.where[1]), place.digest.hex()).read_bytes()
+                file = Path(os.fsdecode(place.where[1]), place.digest.hex())
+                return file if file.stat().st_size > LARGE_DOWNLOAD else file.read_bytes()
             if place.kind == Kind.HELD:
                 with open(place.where[0], "rb") as stream:
                     stream.seek(place.where[1])

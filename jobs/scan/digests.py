@@ -7,7 +7,7 @@ from concurrent.futures import CancelledError
 from contextlib import suppress
 from functools import partial
 from pathlib import Path
-from typing import TYPE_CHECKING, TypeVar
+from typing import TYPE_CHECKING, Any, TypeVar
 
 from blake3 import blake3
 
@@ -17,7 +17,7 @@ from mmbatch.jobs.scan.spool import Spool
 from mmbatch.jobs.scan.stamps import Seen, stamp_now
 from mmbatch.jobs.spec.input_settings import FetchSettings
 from mmbatch.models.errors import RowError
-from mmbatch.pipeline.keys import Digest
+from mmbatch.pipeline.keys import Digest, digest_of
 from mmbatch.pipeline.media.content import (
     START_BYTES,
     Content,
@@ -25,6 +25,8 @@ from mmbatch.pipeline.media.content import (
     check_unchanged,
     hash_content,
 )
+from mmbatch.pipeline.media.excerpts.search import Search
+from mmbatch.pipeline.media.isolated import IsolatedDecoder
 from mmbatch.pipeline.settings import Limits
 
 if TYPE_CHECKING:
@@ -55,6 +57,7 @@ class MediaReader:
         self.limits = limits
         self._closed = threading.Event()
         self.files = FileHasher(limits, self._closed)
+        self.searcher = IsolatedDecoder()  # not the stage's, which a long search would hold up
         self._lock = threading.Lock()
         self._downloads: Downloads | None = None
         self._processes = 1
@@ -88,6 +91,7 @@ class MediaReader:
             self._closed.set()
             if self._downloads:
                 self._downloads.close()
+        self.searcher.close()
 
     def downloads(self) -> "Downloads":
         """An input without URLs pays for no threads and no imports."""
@@ -121,6 +125,7 @@ class ItemDigests:
         self._spool = spool
         self._checks: dict[bytes, Check] = {}  # under way
         self._outcomes: dict[bytes, Seen | Failure] = {}
+        self._found_in_cells: dict[tuple[Search, Digest], list[Any]] = {}
 
     def prefetch(self, urls: Iterable[str]) -> None:
         wanted = {}
@@ -172,6 +177,22 @@ class ItemDigests:
         self.seen[key] = seen._replace(derived=facts)
         fact: Fact = facts[fact_key]
         return fact
+
+    def find(self, search: Search, place: Content | str) -> list[Any]:
+        """A file or a URL is searched once, ever; a cell once in its split."""
+
+        def search_in(content: Content) -> list[Any]:
+            return self._reader.searcher.find(search, content, self._reader.limits)
+
+        if isinstance(place, bytes):
+            key = (search, digest_of(place))
+            if key not in self._found_in_cells:
+                self._found_in_cells[key] = search_in(place)
+            return self._found_in_cells[key]
+        digest, content = self.hash(place)
+        if isinstance(place, str) and self._spool and self._spool.file(digest).exists():
+            content = self._spool.file(digest)
+        return self.derive(repr(search), [place], lambda: search_in(loaded(content)))
 
     def check_size(self, size: int) -> None:
         check_size(size, self._reader.limits)

@@ -9,10 +9,10 @@ from contextlib import suppress
 
 from mmbatch.jobs.scan.splits import version_of_input
 from mmbatch.jobs.scan.stamps import Stamper
-from mmbatch.jobs.sources.parquet.row_file import RowFile
+from mmbatch.jobs.sources.rows import RowFile
 from mmbatch.models.cache_folder import cache_folder
 from mmbatch.pipeline.keys import hash_fields
-from mmbatch.pipeline.media.sniff import MODALITIES
+from mmbatch.pipeline.media.sniff import CELL_MODALITIES
 
 MEMO_VERSION = 1  # raise it when modalities are told apart in another way
 LARGE_BYTES = 1 << 20  # a smaller row group is simply read
@@ -26,11 +26,11 @@ def remembered_modality(file: RowFile, name: str, find: Callable[[], str | None]
     version = version_of_input(file.file, Stamper())
     if not version:
         return None
-    key = hash_fields(os.fsencode(file.address), name).hex()[:32]
+    key = hash_fields(os.fsencode(file.file.address), name).hex()[:32]
     memo = cache_folder() / f"modalities-{MEMO_VERSION}" / key
     with suppress(OSError, ValueError):
         modality, _, noted_version = memo.read_text().partition(" ")
-        if noted_version == version and modality in MODALITIES:
+        if noted_version == version and modality in CELL_MODALITIES:
             return modality
     found = find()
     if found:

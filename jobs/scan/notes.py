@@ -2,7 +2,8 @@
 
 import zlib
 from collections.abc import Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, field
+from itertools import groupby
 from typing import Any
 
 import msgpack
@@ -13,12 +14,13 @@ from mmbatch.pipeline.keys import HASH_BYTES
 
 @dataclass(frozen=True)
 class Notes:
-    offsets: list[int]  # of this shard's rows in the split
+    offsets: list[int]  # of this shard's rows in the split, once for each of a row's excerpts
     joined_hashes: bytes  # the row hash of each of their slots
     seeds: dict[int, str]  # the `seed` setting, by the position of each sampled slot
     failed: list[int]  # the positions of the slots that could not be read
     files: bytes  # from `packed_seen`; the driver has no need to unpack them
     urls: bytes
+    excerpts: list[list[Any]] = field(default_factory=list)  # with `each`, one for each offset
 
     @property
     def row_hashes(self) -> list[bytes]:
@@ -29,6 +31,24 @@ class Notes:
     def has_sources(self) -> bool:
         """Whether the rows name any file or URL."""
         return bool(self.files or self.urls)
+
+    def part_indices(self) -> list[int]:
+        """For each offset, the number of its excerpt within its row."""
+        indices: list[int] = []
+        for _, of_row in groupby(self.offsets):
+            indices += range(len(list(of_row)))
+        return indices
+
+    def positions_in(self, later: "Notes") -> dict[int, int]:
+        """Where each slot stands in later notes, in which a row may have more excerpts or fewer."""
+        slots_a_row = len(self.joined_hashes) // HASH_BYTES // max(len(self.offsets), 1)
+        rows = zip(later.offsets, later.part_indices(), strict=True)
+        numbers = {row: number for number, row in enumerate(rows)}
+        positions = {}
+        for number, row in enumerate(zip(self.offsets, self.part_indices(), strict=True)):
+            for task in range(slots_a_row if row in numbers else 0):
+                positions[number * slots_a_row + task] = numbers[row] * slots_a_row + task
+        return positions
 
     def has_hashes_of(self, other: "Notes") -> bool:
         return self.joined_hashes == other.joined_hashes and self.seeds == other.seeds

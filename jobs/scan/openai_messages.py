@@ -8,10 +8,11 @@ from pydantic import ValidationError
 from mmbatch.jobs.scan.cells import CellItem, media_values
 from mmbatch.jobs.scan.clips import cell_items
 from mmbatch.jobs.scan.locator import decode_base64
+from mmbatch.jobs.scan.stretches import with_stretch
 from mmbatch.jobs.sources.text_files import NOT_TEXT
 from mmbatch.models.errors import RowError
 from mmbatch.models.inputs.message import Message
-from mmbatch.pipeline.media.sniff import MODALITIES
+from mmbatch.pipeline.media.sniff import CELL_MODALITIES, DOCUMENT, MODALITIES
 from mmbatch.pipeline.request import View
 from mmbatch.pipeline.settings import VideoSettings
 
@@ -21,7 +22,11 @@ _VIDEO_KEYS = {
     **dict.fromkeys(["frames", "nframes", "num_frames"], "frames"),
     "max_frames": "max_frames",
 }
-_STRETCH_KEYS = ("start", "end", "video_start", "video_end", "audio_start", "audio_end")
+_STRETCH_KEYS = {
+    **dict.fromkeys(["start", "video_start", "audio_start"], "start"),
+    **dict.fromkeys(["end", "video_end", "audio_end"], "end"),
+}
+_FILE_KEYS = {"file_data", "file_url", "filename"}
 # They say how the media is given or called, and nothing about how to show it.
 _DESCRIBING_KEYS = {"format", "mime_type", "media_type", "uuid", "id", "index", "cache_control"}
 _CARRYING_KEYS = {"type", "url", "path", "data", "bytes", "base64", "array", "sampling_rate"}
@@ -86,44 +91,53 @@ class MessageReader:
             if not isinstance(text, str) or NOT_TEXT.search(text):
                 raise RowError("a text part has no valid text")
             return [text]
-        if modality not in MODALITIES:
+        if modality == "file":
+            modality = DOCUMENT
+        if modality not in CELL_MODALITIES:
             raise RowError(f"parts of type {part_type[:40]!r} are not supported")
         cell, keys = _split_part(part, modality)
+        if "file_id" in keys:
+            raise RowError("a part names a `file_id` at a provider; give its `file_data` or a URL")
         values = list(media_values(_unwrapped(cell))) or [None]
         return cell_items(modality, values, self._column, self._view_of(keys, modality))
 
     def _view_of(self, keys: dict[str, Any], modality: str) -> View | None:
         video = {}
+        times = {}
         for key, value in keys.items():
             if modality == "video" and key in _VIDEO_KEYS:
                 video[_VIDEO_KEYS[key]] = value
-            elif key in _STRETCH_KEYS:
+            elif modality in ("video", "audio") and key in _STRETCH_KEYS:
                 if value != 0:
-                    raise RowError(f"a part sets `{key}`, but only whole files are read")
+                    times[_STRETCH_KEYS[key]] = value
             elif (key, value) != ("detail", "auto"):
                 self.ignored_keys.add(key)
+        view = with_stretch(None, times.get("start"), times.get("end"))
         if not video:
-            return None
+            return view
         try:
             settings = VideoSettings.model_validate(video)
         except ValidationError as error:
             first = error.errors()[0]
             place = f"`{first['loc'][0]}` of a video part" if first["loc"] else "a video part"
             raise RowError(f"{place} is wrong: {first['msg']}") from None
-        return View(fps=settings.fps, frames=settings.frames, max_frames=settings.max_frames)
+        return (view or View())._replace(
+            fps=settings.fps, frames=settings.frames, max_frames=settings.max_frames
+        )
 
 
 def _split_part(part: dict[str, Any], modality: str) -> tuple[Any, dict[str, Any]]:
     """Its media, for which each tool has its own key, and the keys that say how to show that."""
     keys = {key: value for key, value in part.items() if value is not None}
     cell = None
-    for key in (part["type"], f"{modality}_url", modality, "url", "path", "base64", "data"):
+    own_keys = (part["type"], f"{modality}_url", modality)
+    for key in (*own_keys, "url", "path", "base64", "data", "file_data", "file_url"):
         if key in keys:
             cell = keys.pop(key)
             break
     if isinstance(cell, dict):
         keys |= {key: value for key, value in cell.items() if value is not None}
-    for key in _DESCRIBING_KEYS | _CARRYING_KEYS:
+    for key in _DESCRIBING_KEYS | _CARRYING_KEYS | _FILE_KEYS:
         keys.pop(key, None)
     return cell, keys
 

@@ -15,7 +15,7 @@ from mmbatch.jobs.scan.spool import Spool
 from mmbatch.jobs.scan.tasks import ScannedSplit, ScanTask
 from mmbatch.models.inputs.message import items_of
 from mmbatch.pipeline.keys import Digest
-from mmbatch.pipeline.request import Answer, packed_body
+from mmbatch.pipeline.request import Answer, HashedItem, packed_body
 from mmbatch.pipeline.stages.item_order import marks_of
 from mmbatch.pipeline.stages.ordering import Unhashed, sort_key
 
@@ -36,6 +36,8 @@ class Placer:
         self._held = bytearray()
         self._held_at: dict[Digest, int] = {}
         self._streamed_bytes = 0
+        self._last_streamed: tuple[int, Digest] | None = None
+        self._offset = 0  # of the row at hand
         self._keys: list[bytes] = []  # of the files and URLs of the slot at hand
 
     def add(self, slot: Slot, task: int, offset: int, position: int) -> None:
@@ -43,6 +45,7 @@ class Placer:
             self._failures[position] = slot.failure
             return
         self._keys = []
+        self._offset = offset
         places = []
         for digest, (value, content) in slot.origins.items():
             if isinstance(value, Clip) and len(value.values) == 1:
@@ -62,6 +65,7 @@ class Placer:
             marks=marks_of(slot.origins),
             is_streamed=any(place.kind != Kind.FILE for place in places),
             cells=tuple(map(hash, media)),
+            excerpts=marks_of(_excerpt_digests(media)),
         )
 
     def scanned(self, notes: Notes) -> ScannedSplit:
@@ -85,7 +89,7 @@ class Placer:
             return Place(digest, sum(frame.size for frame in frames), Kind.FRAMES, frames)
         split = self._task.split
         if isinstance(split, FileSplit):
-            self._streamed_bytes += len(content)
+            self._count_streamed(digest, len(content))
             return Place(digest, len(content), Kind.CELL, (split.file_number, split.start + offset))
         if digest not in self._held_at:
             self._held_at[digest] = len(self._held)
@@ -100,5 +104,19 @@ class Placer:
         seen = self._digests.seen[key]
         if isinstance(source, Path):
             return Place(seen.digest, seen.size, Kind.FILE, (key, seen.stamp))
-        self._streamed_bytes += seen.size
+        self._count_streamed(seen.digest, seen.size)
         return Place(seen.digest, seen.size, Kind.URL, (source, os.fsencode(self._spool.folder)))
+
+    def _count_streamed(self, digest: Digest, size: int) -> None:
+        """Once for all the excerpts of a row."""
+        if self._last_streamed != (self._offset, digest):
+            self._last_streamed = (self._offset, digest)
+            self._streamed_bytes += size
+
+
+def _excerpt_digests(media: list[HashedItem]) -> list[Digest]:
+    digests = []
+    for item, _ in media:
+        if item.view and item.view.is_excerpt:
+            digests += [item.digest, item.identity]
+    return digests

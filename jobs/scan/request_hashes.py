@@ -8,7 +8,7 @@ from typing import Any, NamedTuple
 from mmbatch.jobs.spec.answer_settings import settings_by_task
 from mmbatch.models.inputs.message import Message
 from mmbatch.pipeline.keys import canonical, hash_fields
-from mmbatch.pipeline.request import Answer, HashedItem, RequestHash
+from mmbatch.pipeline.request import Answer, HashedItem, RequestHash, View
 from mmbatch.pipeline.scratch import execute_for_rows, scratch_database
 
 
@@ -100,9 +100,22 @@ def _fields_of(messages: list[Message[HashedItem]]) -> list[str | bytes]:
                 fields += ("text", part)
                 continue
             modality, digest, view = part.item
-            if view and view.page:  # a file's digest stands for all its pages
+            if view and view.page and not view.is_lone_page:  # the digest stands for all pages
                 continue
             fields += (modality, digest)
-            if view and view.video_keys():
-                fields += ("video", canonical(view.video_keys()))
+            if view:
+                fields += _view_fields(view)
+    return fields
+
+
+def _view_fields(view: View) -> list[str]:
+    fields = []
+    if view.video_keys():
+        fields += ["video", canonical(view.video_keys())]
+    if view.dpi:
+        fields += ["dpi", str(view.dpi)]
+    if view.is_lone_page:
+        fields += ["page", str(view.page)]
+    if view.stretch:
+        fields += ["stretch", canonical(view.stretch)]
     return fields

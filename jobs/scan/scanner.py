@@ -11,6 +11,7 @@ from mmbatch.jobs.scan.prompts import PromptFiller
 from mmbatch.jobs.scan.request_hashes import RequestHasher
 from mmbatch.jobs.scan.settings import ScanSettings
 from mmbatch.jobs.scan.slots import Slot, SlotMaker
+from mmbatch.jobs.spec.each import Excerpt
 from mmbatch.pipeline.keys import Digest
 from mmbatch.pipeline.media.content import Content
 from mmbatch.pipeline.request import Answer, Request
@@ -37,21 +38,18 @@ class Scanner:
         self._media = MediaReader(settings.fetch, settings.limits)
         self._hasher = RequestHasher(settings.tasks, answer_settings)
 
-    def scan(
-        self, batches: Iterable[pa.RecordBatch]
-    ) -> Iterator[tuple[pa.RecordBatch, Iterator[list[Scanned]]]]:
-        """Each batch with its rows, which are to be used before the next is asked for."""
+    def scan_rows(
+        self, batches: Iterable[pa.RecordBatch], only: Excerpt | None = None
+    ) -> Iterator[list[Scanned]]:
+        """The output rows of these input rows. `only` is the one excerpt that is wanted."""
         for batch in batches:
             filled = self._filler.fill(batch)
             digests = self._media.for_split()
             digests.prefetch(filled.urls)
-            slots = map(SlotMaker(self._settings, digests).slots_of, filled.rows)
-            yield batch, map(self._requests_of, slots)
-
-    def scan_rows(self, batches: Iterable[pa.RecordBatch]) -> Iterator[list[Scanned]]:
-        """Like `scan`, for callers that need no batches."""
-        for _, rows in self.scan(batches):
-            yield from rows
+            maker = SlotMaker(self._settings, digests)
+            for row in filled.rows:
+                for output_row in maker.rows_of(row, only):
+                    yield self._requests_of(output_row.slots)
 
     def close(self) -> None:
         self._hasher.close()

@@ -5,6 +5,7 @@ from functools import cached_property
 from importlib.metadata import version
 
 from mmbatch.jobs.scan.columns import TEXT, Columns
+from mmbatch.jobs.scan.excerpts import Excerpter
 from mmbatch.jobs.scan.locator import Locator
 from mmbatch.jobs.spec.input_settings import FetchSettings
 from mmbatch.jobs.spec.shard import Shard
@@ -23,6 +24,7 @@ class ScanSettings:
     shard: Shard
     recheck: str = "changed"
     pooled: bool = False  # a row makes one request, of its media alone
+    excerpter: Excerpter | None = None  # with `each`
 
     @property
     def slots_a_row(self) -> int:
@@ -51,6 +53,6 @@ class ScanSettings:
                 self.fetch.bytes,
                 self.limits.bytes,
             ],
-            [self.shard, self.pooled, version("mmbatch")],
+            [self.shard, self.pooled, self.excerpter, version("mmbatch")],
         ]
         return hash_fields(canonical(described)).hex()

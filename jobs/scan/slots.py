@@ -1,15 +1,17 @@
-"""Turns a row into one slot for each task. Media is hashed here, and never decoded."""
+"""Turns a row into one slot for each task; with `each`, for each task of each excerpt."""
 
 from typing import Any, NamedTuple
 
+from mmbatch.jobs.scan.cells import CellItem
 from mmbatch.jobs.scan.digests import ItemDigests, LazyContent
 from mmbatch.jobs.scan.items import hash_items
 from mmbatch.jobs.scan.prompts import Filled, FilledRow, media_alone
 from mmbatch.jobs.scan.request_hashes import options_as_text, row_hash_of, row_hash_of_failure
 from mmbatch.jobs.scan.settings import ScanSettings
 from mmbatch.jobs.sources.openai_batch import own_answer_keys
+from mmbatch.jobs.spec.each import Excerpt
 from mmbatch.models.errors import RowError
-from mmbatch.models.inputs.message import Message
+from mmbatch.models.inputs.message import Message, items_of
 from mmbatch.pipeline.keys import Digest
 from mmbatch.pipeline.request import Answer, HashedItem
 
@@ -33,16 +35,47 @@ class Slot(NamedTuple):
     failure: Answer | None = None
 
 
+class OutputRow(NamedTuple):
+    excerpt: Excerpt | None  # None without `each`
+    slots: list[Slot]
+
+
 class SlotMaker:
     def __init__(self, settings: ScanSettings, digests: ItemDigests) -> None:
         self._tasks = list(settings.tasks.values())
         self._pooled = settings.pooled
+        self._excerpter = settings.excerpter
         self._digests = digests
 
-    def slots_of(self, row: FilledRow) -> list[Slot]:
+    def rows_of(self, row: FilledRow, only: Excerpt | None = None) -> list[OutputRow]:
+        """At least one. `only` is an excerpt that is known, which spares the search for all."""
         tasks = [media_alone(row.tasks)] if self._pooled else row.tasks
         hashed: _HashedCells = {}
-        return [self._slot(task, filled, row.options, hashed) for task, filled in enumerate(tasks)]
+        excerpter = self._excerpter
+        if not excerpter:
+            return [OutputRow(None, self._slots(tasks, row.options, hashed))]
+        cells: list[CellItem] = []
+        failures = []
+        for filled in tasks:
+            if isinstance(filled, Answer):
+                failures.append(filled)
+            else:
+                cells += items_of(filled)
+        try:
+            cell = excerpter.cell_in(cells)
+            failures = []  # they are not why the file can't be cut
+            items, content = hash_items(cell, self._digests)
+            rows = []
+            for excerpt in [only] if only else excerpter.excerpts(cell, items, self._digests):
+                hashed[id(cell)] = [excerpter.item_of(excerpt, items)], content
+                rows.append(OutputRow(excerpt, self._slots(tasks, row.options, hashed)))
+            return rows
+        except RowError as error:
+            failures.append(Answer.failed("scan", str(error), excerpter.column))
+            return [OutputRow(Excerpt(), [_failed(failures[0])] * len(tasks))]
+
+    def _slots(self, tasks: list[Filled], options: str | None, hashed: _HashedCells) -> list[Slot]:
+        return [self._slot(task, filled, options, hashed) for task, filled in enumerate(tasks)]
 
     def _slot(self, number: int, filled: Filled, options: str | None, hashed: _HashedCells) -> Slot:
         if isinstance(filled, Answer):

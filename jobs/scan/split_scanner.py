@@ -6,6 +6,7 @@ from pathlib import Path
 
 from mmbatch.jobs.scan.clips import values_of
 from mmbatch.jobs.scan.digests import ItemDigests, MediaReader, source_key
+from mmbatch.jobs.scan.note_taking import NoteTaker
 from mmbatch.jobs.scan.notes import Notes, is_url_key, packed_seen, unpacked_seen
 from mmbatch.jobs.scan.placing import Placer
 from mmbatch.jobs.scan.prompts import FilledRow, PromptFiller
@@ -118,25 +119,16 @@ class SplitScanner:
         digests: ItemDigests,
         placer: Placer,
     ) -> Notes:
-        slots_a_row = self._settings.slots_a_row
-        offsets = earlier.offsets if earlier else list(rows)
-        row_hashes = earlier.row_hashes if earlier else [b""] * (len(rows) * slots_a_row)
-        seeds = dict(earlier.seeds) if earlier else {}
-        failed = set(earlier.failed) if earlier else set()
+        noted = NoteTaker(earlier, self._settings.slots_a_row)
         maker = SlotMaker(self._settings, digests)
-        for number, offset in enumerate(offsets):
+        for offset in dict.fromkeys(earlier.offsets) if earlier else rows:
             if offset not in rows:
+                noted.copy_row(offset)
                 continue
-            for task, slot in enumerate(maker.slots_of(rows[offset])):
-                position = number * slots_a_row + task
-                row_hashes[position] = slot.row_hash
-                seeds.pop(position, None)
-                if slot.seed is not None:
-                    seeds[position] = slot.seed
-                failed.discard(position)
-                if slot.failure:
-                    failed.add(position)
-                placer.add(slot, task, offset, position)
+            for output_row in maker.rows_of(rows[offset]):
+                first = noted.add(offset, output_row)
+                for task, slot in enumerate(output_row.slots):
+                    placer.add(slot, task, offset, first + task)
 
         seen = dict(digests.seen)
         for key, before in earlier.seen().items() if earlier else ():
@@ -145,9 +137,7 @@ class SplitScanner:
                 seen[key] = seen[key]._replace(stamp=None)
         files = {key: value for key, value in seen.items() if not is_url_key(key)}
         urls = {key: value for key, value in seen.items() if is_url_key(key)}
-        seeds = dict(sorted(seeds.items()))
-        joined = b"".join(row_hashes)
-        return Notes(offsets, joined, seeds, sorted(failed), packed_seen(files), packed_seen(urls))
+        return noted.notes(packed_seen(files), packed_seen(urls))
 
 
 def still_hold(notes: Notes, settings: ScanSettings) -> bool:

@@ -12,7 +12,7 @@ from blake3 import blake3
 
 from mmbatch.jobs.scan.stamps import Stamper, same_file, stamp_now
 from mmbatch.jobs.sources.listing import InputFile
-from mmbatch.jobs.sources.parquet.row_file import RowFile
+from mmbatch.jobs.sources.rows import RowFile
 from mmbatch.models.errors import JobError
 
 LARGE_GROUP_BYTES = 256 << 20
@@ -50,7 +50,7 @@ class BatchSplit:
 
 @dataclass(frozen=True)
 class FileSplit:
-    """Rows of a Parquet file, which are read where they lie."""
+    """Rows of a Parquet or tar file, which are read where they lie."""
 
     file: RowFile
     file_number: int  # in the input
@@ -112,7 +112,7 @@ class SplitReader:
 
     def _batch_with(self, split: FileSplit, row: int) -> tuple[int, pa.RecordBatch]:
         """A batch that holds this row of the file, after the number of its first row."""
-        file_key = (split.file.address, split.stamp)
+        file_key = (split.file.file.address, split.stamp)
         for (key, first), batch in reversed(self._recent.items()):
             if first <= row < first + len(batch) and key == file_key:
                 return first, batch
@@ -128,7 +128,7 @@ class SplitReader:
         raise _changed(split)
 
     def _cursor_before(self, split: FileSplit, row: int) -> _Cursor:
-        file_key = (split.file.address, split.stamp)
+        file_key = (split.file.file.address, split.stamp)
         cursor = self._cursor
         if not cursor or cursor.file_key != file_key:
             cursor = None

@@ -62,4 +62,8 @@ def _split_at_tags(text: str, empty: CellItem) -> Iterator[str | CellItem]:
 def _with_view_of(empty: CellItem, item: CellItem) -> CellItem:
     if not isinstance(empty.value, Clip):
         return item
-    return item._replace(value=Clip(values_of(item), empty.value.view))
+    view = empty.value.view
+    own = item.value.view if isinstance(item.value, Clip) else None
+    if view and own and view.start is None:
+        view = view._replace(start=own.start, end=own.end)
+    return item._replace(value=Clip(values_of(item), view))

@@ -54,6 +54,11 @@ class ScannedSplit:
 
     def add(self, later: "ScannedSplit") -> None:
         """Takes in a further scan of some of the rows."""
+        if later.notes.offsets != self.notes.offsets:
+            moved = self.notes.positions_in(later.notes)
+            self.requests = {moved[at]: one for at, one in self.requests.items() if at in moved}
+            self.failures = {moved[at]: one for at, one in self.failures.items() if at in moved}
+            self.unchecked = {moved[at] for at in self.unchecked if at in moved}
         for position in later.requests.keys() | later.failures.keys():
             self.requests.pop(position, None)
             self.failures.pop(position, None)

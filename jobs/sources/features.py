@@ -7,6 +7,7 @@ import pyarrow as pa
 
 KEY = b"huggingface"
 MEDIA_STRUCT = pa.struct({"bytes": pa.binary(), "path": pa.string()})
+FEATURE_TYPES = {"image": "Image", "video": "Video", "audio": "Audio", "document": "Pdf"}
 
 
 def features_of(schema: pa.Schema) -> dict[str, Any]:
@@ -23,7 +24,7 @@ def with_features(schema: pa.Schema, features: dict[str, Any]) -> pa.Schema:
 
 
 def media_feature(modality: str) -> dict[str, str]:
-    return {"_type": modality.title()}
+    return {"_type": FEATURE_TYPES[modality]}
 
 
 def declared_modality(schema: pa.Schema, name: str) -> str | None:
@@ -32,7 +33,7 @@ def declared_modality(schema: pa.Schema, name: str) -> str | None:
         # A list has its elements' modality. `datasets` has two ways to write one.
         while isinstance(feature, list) or "feature" in feature:
             feature = feature[0] if isinstance(feature, list) else feature["feature"]
-        return {"Image": "image", "Video": "video", "Audio": "audio"}[feature["_type"]]
+        return {name: modality for modality, name in FEATURE_TYPES.items()}[feature["_type"]]
     except (TypeError, LookupError):
         return None
 
@@ -42,7 +43,7 @@ def kept_schema(schema: pa.Schema, names: list[str], kinds: dict[str, str]) -> p
     features: dict[str, Any] = {}
     for name in names:
         modality = kinds.get(name, "text")
-        if modality != "text" and schema.field(name).type == MEDIA_STRUCT:
+        if modality in FEATURE_TYPES and schema.field(name).type == MEDIA_STRUCT:
             features[name] = media_feature(modality)
     for name, feature in features_of(schema).items():
         if name in names and _says_more(feature):

@@ -1,9 +1,9 @@
-"""Reads an object that a Python caller gives: an Arrow table, a pandas frame or a dataset."""
+"""Reads an object that a Python caller gives: a table, a frame, a dataset or a list of dicts."""
 
 import io
 import os
 import sys
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -22,26 +22,65 @@ def open_object(source: Any, settings: DatasetSettings) -> Rows:
     pandas = sys.modules.get("pandas")
     if datasets and isinstance(source, datasets.Dataset | datasets.DatasetDict):
         return open_dataset(source, settings, Path.cwd())
-    if pandas and isinstance(source, pandas.DataFrame):
-        return _open_table(_frame_as_table(source))
-    if isinstance(source, pa.Table):
-        return _open_table(source)
+    polars = sys.modules.get("polars")
+    try:
+        if pandas and isinstance(source, pandas.DataFrame):
+            return _open_table(_pandas_as_table(source))
+        if polars and isinstance(source, polars.DataFrame):
+            return _open_table(_polars_as_table(source, polars))
+        if is_list_of_rows(source):
+            return _open_table(_rows_as_table(source))
+    except (pa.ArrowException, ValueError, TypeError, OverflowError) as error:
+        raise JobError(f"The input frame has no Arrow form: {cause_of(error)}") from error
+    if isinstance(source, pa.Table | pa.RecordBatch):
+        return _open_table(pa.table(source))
     raise JobError(
-        "`input` must be a path, a pyarrow.Table, a datasets.Dataset or a pandas frame, "
-        f"not {type(source).__name__}."
+        "`input` must be a path, a pyarrow.Table, a datasets.Dataset, a pandas or polars frame, "
+        f"or a list of dicts, not {type(source).__name__}."
     )
 
 
-def _frame_as_table(frame: Any) -> pa.Table:
+def is_list_of_rows(source: Any) -> bool:
+    return isinstance(source, list | tuple) and all(isinstance(row, Mapping) for row in source)
+
+
+def _pandas_as_table(frame: Any) -> pa.Table:
     has_named_index = any(name is not None for name in frame.index.names)
     frame = frame.copy(deep=False)
-    try:
-        for position, dtype in enumerate(frame.dtypes):
-            if dtype == np.object_ and any(map(_has_no_arrow_form, frame.iloc[:, position])):
-                frame.isetitem(position, frame.iloc[:, position].map(_with_arrow_form))
-        return pa.Table.from_pandas(frame, preserve_index=has_named_index)
-    except (pa.ArrowException, ValueError, TypeError) as error:
-        raise JobError(f"The input frame has no Arrow form: {cause_of(error)}") from error
+    for position, dtype in enumerate(frame.dtypes):
+        if dtype == np.object_ and any(map(_has_no_arrow_form, frame.iloc[:, position])):
+            cells = np.empty(len(frame), object)
+            for row, cell in enumerate(_with_one_form(list(frame.iloc[:, position]))):
+                cells[row] = cell
+            frame.isetitem(position, cells)
+    return pa.Table.from_pandas(frame, preserve_index=has_named_index)
+
+
+def _polars_as_table(frame: Any, polars: Any) -> pa.Table:
+    columns = {}
+    for column in frame.iter_columns():
+        is_object = column.dtype == polars.Object
+        columns[column.name] = _column_of(column.to_list()) if is_object else column.to_arrow()
+    return pa.table(columns)
+
+
+def _rows_as_table(rows: Sequence[Mapping[str, Any]]) -> pa.Table:
+    names = dict.fromkeys(name for row in rows for name in row)
+    return pa.table({str(name): _column_of([row.get(name) for row in rows]) for name in names})
+
+
+def _column_of(cells: list[Any]) -> pa.Array:
+    is_plain = not any(map(_has_no_arrow_form, cells))
+    return pa.array(cells if is_plain else _with_one_form(cells), from_pandas=True)
+
+
+def _with_one_form(cells: list[Any]) -> list[Any]:
+    """Among images, arrays or stretches, which become structs, so do paths and bytes."""
+    cells = list(map(_with_arrow_form, cells))
+    if not any(isinstance(cell, dict) for cell in cells):
+        return cells
+    keys: dict[type, str] = {str: "path", bytes: "bytes"}
+    return [{keys[type(cell)]: cell} if type(cell) in keys else cell for cell in cells]
 
 
 def _has_no_arrow_form(cell: Any) -> bool:

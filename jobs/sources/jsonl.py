@@ -52,7 +52,7 @@ class JsonFiles:
         mixed_columns = self._mixed_columns.intersection(names)
         for row, size in self._parse_files():
             for name in mixed_columns:
-                row[name] = _as_text(row.get(name))
+                row[name] = as_text(row.get(name))
             yield row, size
 
     def _parse_files(self) -> Iterator[tuple[dict[str, Any], int]]:
@@ -99,7 +99,7 @@ def _parse_line(line: str, place: str) -> dict[str, Any]:
     return row
 
 
-def _as_text(value: Any) -> str | None:
+def as_text(value: Any) -> str | None:
     if value is None or isinstance(value, str):
         return value
     return json.dumps(value, ensure_ascii=False)

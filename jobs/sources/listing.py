@@ -57,12 +57,26 @@ class InputFile:
         return os.fsencode(self.name).decode(errors="replace")
 
     @property
+    def address(self) -> str:
+        if self.filesystem:
+            return str(self.filesystem.unstrip_protocol(self.path))
+        return os.path.abspath(self.path)
+
+    @property
     def suffix(self) -> str:
         """In lower case, and without that of its compression."""
         name = PurePosixPath(self.name.name.lower())
         if name.suffix in COMPRESSIONS:
             name = name.with_suffix("")
         return name.suffix
+
+    def other(self, name: PurePosixPath) -> "InputFile":
+        """The file of that name, from the same input folder."""
+        folder = PurePosixPath(self.path).parents[len(self.name.parts) - 1]
+        return InputFile(str(folder / name), name, self.filesystem)
+
+    def exists(self) -> bool:
+        return bool((self.filesystem or os.path).isfile(self.path))
 
     def start(self, size: int) -> bytes:
         """Nothing if it can't be read, or is a pipe or the like."""

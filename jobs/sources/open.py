@@ -9,15 +9,26 @@ import os
 from collections import defaultdict
 from collections.abc import Sequence
 from enum import Enum, auto
+from functools import cache
+from itertools import filterfalse
 from typing import Any
 
-from mmbatch.jobs.sources.archives import about_archives, is_archive
 from mmbatch.jobs.sources.csv.files import CsvFiles
-from mmbatch.jobs.sources.folder import FOLDER_COLUMNS, MediaFile, find_media, glob_for, open_folder
 from mmbatch.jobs.sources.huggingface import is_saved_dataset, open_named_dataset
 from mmbatch.jobs.sources.in_memory import open_object
 from mmbatch.jobs.sources.jsonl import JsonFiles
 from mmbatch.jobs.sources.listing import InputFile, list_input
+from mmbatch.jobs.sources.media.archives import about_archives, is_archive, is_tar
+from mmbatch.jobs.sources.media.folder import (
+    FOLDER_COLUMNS,
+    MediaFile,
+    as_wanted,
+    find_media,
+    glob_for,
+    open_folder,
+)
+from mmbatch.jobs.sources.media.metadata import METADATA_NAMES
+from mmbatch.jobs.sources.media.webdataset import open_shards
 from mmbatch.jobs.sources.parquet.files import ParquetFiles
 from mmbatch.jobs.sources.parquet.reading import is_parquet
 from mmbatch.jobs.sources.parquet.table_formats import open_logged_table, open_parquet_files
@@ -25,7 +36,7 @@ from mmbatch.jobs.sources.rows import Rows, TableFiles, repeated_name, with_plai
 from mmbatch.jobs.spec.input_settings import CsvSettings, DatasetSettings
 from mmbatch.jobs.spec.locations import PART_NAME, Location, Outputs, is_url, without_secrets
 from mmbatch.models.errors import JobError
-from mmbatch.pipeline.media.sniff import MODALITIES, modality_of_name
+from mmbatch.pipeline.media.sniff import CELL_MODALITIES, DOCUMENT, MODALITIES, modality_of_name
 
 logger = logging.getLogger("mmbatch")
 
@@ -80,27 +91,44 @@ def _open_path(source: str, output: Outputs, wanted: Sequence[str], csv: CsvSett
         by_format[_format_of(file)].append(file)
     archives = by_format[Format.ARCHIVE]
 
-    if _prefers_media(wanted, by_format[Format.PARQUET]):
-        # Cameras give photos names such as _DSC0001.JPG.
-        all_files, _ = list_input(source, output, hidden=".")
-        media = find_media(all_files)
-        is_empty_folder = not all_files and os.path.isdir(source)
-        if media or is_empty_folder:
-            _warn_of(archives)
-            return open_folder(media, len(all_files), folder, wanted)
+    parquet_files = [file for file in by_format[Format.PARQUET] if not _is_of_another_output(file)]
 
-    tables = _open_tables(source, by_format, wanted, csv)
+    @cache
+    def all_files() -> list[InputFile]:
+        return list_input(source, output, hidden=".")[0]  # cameras write _DSC0001.JPG
+
+    media = cache(lambda: find_media(all_files()))
+
+    def media_rows() -> Rows | None:
+        is_wanted = any(modality in wanted for _, modality in as_wanted(media(), wanted))
+        if any(map(is_tar, archives)) and not is_wanted:
+            _warn_of(list(filterfalse(is_tar, archives)))
+            return open_shards(list(filter(is_tar, archives)), folder, wanted)
+        is_empty_folder = not all_files() and os.path.isdir(source)
+        if not (media() or (is_empty_folder and not set(wanted).isdisjoint(FOLDER_COLUMNS))):
+            return None
+        _warn_of(archives)
+        return open_folder(media(), all_files(), folder, wanted, csv)
+
+    # Among photos or clips, a CSV or JSON file is the input only if the job needs more columns.
+    tables = None
+    needs_no_table = set(wanted) <= {"path", *MODALITIES} and not parquet_files
+    if not (needs_no_table and any(modality != DOCUMENT for _, modality in media())):
+        tables = _open_tables(source, by_format, wanted, csv)
     if tables:
+        if _may_only_describe(tables, parquet_files, files, wanted):
+            rows = media_rows()
+            if rows and set(wanted) <= set(rows.schema.names):
+                return rows
         _check_for_media_beside(tables, files, archives, folder, wanted)
         _warn_of(archives)
         if isinstance(tables, ParquetFiles):
             return Rows(tables.schema, tables.read, folder, tables.row_count, tables.row_files)
         return Rows(tables.schema, tables.read, folder)
 
-    media = find_media(files)
-    if media:
-        _warn_of(archives)
-        return open_folder(media, len(files), folder, wanted)
+    rows = media_rows()
+    if rows:
+        return rows
     if archives:
         raise JobError(
             f"The input {without_secrets(source)} has no rows: {about_archives(archives)}"
@@ -165,7 +193,9 @@ def _check_for_media_beside(
     wanted: Sequence[str],
 ) -> None:
     """A job that names `image`, which the tables lack, may mean the photos that lie among them."""
-    missing = [name for name in MODALITIES if name in wanted and name not in tables.schema.names]
+    missing = [
+        name for name in CELL_MODALITIES if name in wanted and name not in tables.schema.names
+    ]
     if not missing:
         return
     media = []
@@ -192,13 +222,24 @@ def _warn_of(archives: list[InputFile]) -> None:
         logger.warning("Some of the input is left out: %s", about_archives(archives))
 
 
-def _prefers_media(wanted: Sequence[str], parquet_files: list[InputFile]) -> bool:
-    """Whether media files, if there are any, are the rows even where tables lie among them."""
-    if not set(wanted) <= set(FOLDER_COLUMNS):
+def _may_only_describe(
+    tables: TableFiles,
+    parquet_files: list[InputFile],
+    files: list[InputFile],
+    wanted: Sequence[str],
+) -> bool:
+    """Whether the job may mean media among the tables, since they lack some of its columns."""
+    if set(wanted) <= set(tables.schema.names):
         return False
-    return all(map(_is_part_of_another_output, parquet_files))
+    # img2dataset leaves 00000.parquet beside 00000.tar, or beside the folder 00000.
+    shards = {file.name.parent for file in files}
+    shards.update(file.name.with_suffix("") for file in files if file.suffix == ".tar")
+    return all(
+        file.name.name in METADATA_NAMES or file.name.with_suffix("") in shards
+        for file in parquet_files
+    )
 
 
-def _is_part_of_another_output(file: InputFile) -> bool:
+def _is_of_another_output(file: InputFile) -> bool:
     is_in_subfolder = len(file.name.parts) != 1
     return is_in_subfolder and PART_NAME.fullmatch(file.name.name) is not None

@@ -4,15 +4,13 @@ import sys
 from collections import Counter
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from dataclasses import dataclass, replace
-from typing import TYPE_CHECKING, Any, Protocol
+from typing import Any, NamedTuple, Protocol
 
 import pyarrow as pa
 
+from mmbatch.jobs.sources.listing import InputFile
 from mmbatch.jobs.sources.nested import empty, expanded
 from mmbatch.jobs.spec.locations import Location
-
-if TYPE_CHECKING:
-    from mmbatch.jobs.sources.parquet.row_file import RowFile
 
 BATCH_ROWS = 256
 BATCH_BYTES = 16 << 20
@@ -25,13 +23,31 @@ Record = tuple[Mapping[str, Any], int]
 """A row's cells by name, and about how many bytes they take."""
 
 
+class RowGroup(NamedTuple):
+    start: int  # its first row in the file
+    stop: int
+    size: int  # of the columns asked for, without compression
+
+
+class RowFile(Protocol):
+    """One file of the input, which any process that reaches it can read from any row group."""
+
+    @property
+    def file(self) -> InputFile: ...
+
+    def row_groups(self, names: list[str]) -> list[RowGroup]: ...
+
+    def read(self, names: list[str], first_group: int = 0) -> Iterator[pa.RecordBatch]:
+        """These columns, from that row group to the file's end."""
+
+
 @dataclass(frozen=True)
 class Rows:
     schema: pa.Schema
     read: Callable[[list[str]], Iterator[pa.RecordBatch]]  # these columns, from the first row
     folder: Location  # where relative media paths start
     count: int | None = None  # if it is known without reading them
-    files: Callable[[list[str]], Iterator["RowFile"]] | None = None  # if workers can read them
+    files: Callable[[list[str]], Iterator[RowFile]] | None = None  # if workers can read them
 
     def batches(self, columns: list[str], limit: int | None = None) -> Iterator[pa.RecordBatch]:
         rows_left = sys.maxsize if limit is None else limit

@@ -43,7 +43,7 @@ def open_text(file: InputFile, encoding: str) -> Iterator[TextIO]:
 def find_encoding(file: InputFile, stated: str | None) -> str:
     """`stated` comes from the job or the format. Only a file that is marked otherwise beats it."""
     if stated:
-        return _detect(_first_bytes(file), MARKED) or stated
+        return marked_encoding(_first_bytes(file)) or stated
     sample = _sample(file)
     encoding = _detect(sample, ("ascii", "utf-8", *MARKED, *CODE_PAGES))
     if encoding is None:
@@ -61,6 +61,10 @@ def find_encoding(file: InputFile, stated: str | None) -> str:
             sample.decode(encoding, "replace").strip()[:60],
         )
     return encoding
+
+
+def marked_encoding(content: bytes) -> str | None:
+    return _detect(content[:SAMPLE_BYTES], MARKED)
 
 
 def _detect(sample: bytes, candidates: tuple[str, ...]) -> str | None:

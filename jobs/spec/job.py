@@ -17,6 +17,7 @@ from pydantic import (
 )
 
 from mmbatch.jobs.spec.answer_settings import SHARED_KEYS
+from mmbatch.jobs.spec.each import Each
 from mmbatch.jobs.spec.input_settings import CsvSettings, DatasetSettings, FetchSettings, Recheck
 from mmbatch.jobs.spec.locations import Location, is_url, without_secrets
 from mmbatch.jobs.spec.shard import WHOLE, Shard
@@ -50,7 +51,10 @@ class Job(Task):
     backend: Literal["auto", "engine", "transformers", "server"] = "auto"
     server: ServerSettings | None = None
     tasks: dict[str, Task] = Field(default_factory=dict)
-    media: dict[str, Literal["image", "video", "audio", "text"]] = Field(default_factory=dict)
+    each: Each | None = None
+    media: dict[str, Literal["image", "video", "audio", "document", "text"]] = Field(
+        default_factory=dict
+    )
     media_root: Location | None = None
     confine_media: bool = False
     fetch: FetchSettings = FetchSettings()
@@ -95,6 +99,11 @@ class Job(Task):
     @classmethod
     def _shard_in_one_form(cls, shard: str | None) -> str | None:
         return None if shard is None else str(Shard.parse(shard))
+
+    @field_validator("each", mode="before")
+    @classmethod
+    def _way_as_each(cls, each: Any) -> Any:
+        return {"by": each} if isinstance(each, str | int | float) else each
 
     @field_validator("keep", mode="before")
     @classmethod
@@ -151,6 +160,7 @@ class Job(Task):
             "The prompt": [name for task in tasks for name in task.template_columns],
             "`messages`": [task.messages_column for task in tasks if task.messages_column],
             "`label`": [task.label for task in tasks if task.label],
+            "`each`": [self.each.column] if self.each and self.each.column else [],
             "`media`": list(self.media),
             "`keep`": self.keep or [],
         }

@@ -9,6 +9,7 @@ from typing import Any
 from pydantic import BaseModel, ValidationError
 from pydantic_core import ErrorDetails
 
+from mmbatch.jobs.spec.each import Each
 from mmbatch.jobs.spec.hub_names import is_hub_name
 from mmbatch.jobs.spec.job import SERVER_BACKENDS, Job
 from mmbatch.jobs.spec.locations import LONGEST_PATH, is_url
@@ -30,7 +31,10 @@ TEXT_KEYS = (
     "scheduler",
     "shard",
     "csv.delimiter",
+    "audio.prompt",
+    "each.column",
 )
+SHORT_FORMS = {"server": "url", "each": "by"}  # the key that a plain value stands for
 
 
 def load_job(
@@ -114,8 +118,8 @@ def _as_dict(keys: Mapping[str, Any] | BaseModel) -> dict[str, Any]:
 def merged_keys(base: Mapping[str, Any], overrides: Mapping[str, Any]) -> dict[str, Any]:
     merged = dict(base)
     for key, value in overrides.items():
-        if key == "server" and value and base.get(key):
-            merged[key] = _server_keys(base[key]) | _server_keys(value)
+        if key in SHORT_FORMS and value and base.get(key):
+            merged[key] = _long_form(key, base[key]) | _long_form(key, value)
             continue
         is_nested = isinstance(value, Mapping) and isinstance(base.get(key), Mapping | BaseModel)
         is_whole_schema = is_nested and key == "schema" and "type" in value
@@ -126,9 +130,9 @@ def merged_keys(base: Mapping[str, Any], overrides: Mapping[str, Any]) -> dict[s
     return merged
 
 
-def _server_keys(server: Any) -> dict[str, Any]:
+def _long_form(key: str, value: Any) -> dict[str, Any]:
     """So that `--server URL` keeps a job file's other keys, and `--set server.KEY` its URL."""
-    return _as_dict(server) if isinstance(server, Mapping | BaseModel) else {"url": server}
+    return _as_dict(value) if isinstance(value, Mapping | BaseModel) else {SHORT_FORMS[key]: value}
 
 
 def _with_full_paths(keys: Mapping[str, Any], base: Path, *, served: bool) -> dict[str, Any]:
@@ -180,6 +184,8 @@ def _explain(error: ErrorDetails) -> str:
     key = ".".join(place)
     if error["type"] == "missing" and key == "server.url":
         return "The job has no `server.url`. Set it in the job file, or pass --server."
+    if error["type"] == "missing" and key == "each.by":
+        return "`each` has no `by`. Give page, scene, speech, or a length such as 10s."
     if error["type"] == "missing":
         return f"The job has no `{key}`. Set it in the job file, or pass --{key}."
     if error["type"] == "extra_forbidden":
@@ -201,6 +207,8 @@ def _keys_under(parents: list[str]) -> list[str]:
         model = Task
     elif parents == ["server"]:
         model = ServerSettings
+    elif parents == ["each"]:
+        model = Each
     else:
         for name in parents:
             model = model.model_fields[name].annotation

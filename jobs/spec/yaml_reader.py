@@ -13,7 +13,10 @@ _BOOL = "tag:yaml.org,2002:bool"
 _NULL = "tag:yaml.org,2002:null"
 _TIMESTAMP = "tag:yaml.org,2002:timestamp"
 _MERGE_KEY = "<<"
-WORD_KEYS = ("choices", "stop", "label", "messages", "keep", "revision", "split", "config")
+WORD_KEYS = (
+    *("choices", "stop", "label", "messages", "keep", "revision", "split", "config"),
+    *("column", "pages", "track"),
+)
 """Their values are text as it was typed, also where it looks like 007, 1.10 or true."""
 
 

@@ -53,7 +53,7 @@ class Family(ABC):
         self,
         folder: Path,
         processor: dict[str, Any],
-        audio: dict[str, str] | None = None,
+        audio: dict[str, Any] | None = None,
         *,
         adapter: Path | None = None,
     ) -> None:
@@ -144,6 +144,11 @@ class Family(ABC):
     def video_defaults(self) -> tuple[float, int]:
         """Frames a second, and the most frames."""
         return 2.0, 64
+
+    @property
+    def first_timestamp_token(self) -> int | None:
+        """From here on, tokens are times and not text."""
+        return None
 
     def context_seconds(self) -> float:
         """The longest recording that could fit in a prompt."""

@@ -12,6 +12,8 @@ from mmbatch.models.inputs.spool import Spool
 AUDIO_RATE = 16_000
 Samples = NDArray[np.float32]
 """Decoded audio: one channel at `AUDIO_RATE`."""
+WINDOW_TIMES = "times"
+"""Among a recording's arrays, for timestamps: each window's start and end, in seconds."""
 Recording = Samples | Spool
 """A slice of either is `Samples`."""
 
@@ -46,6 +48,13 @@ class Processed:
         """Of a recording whose arrays have a row for each window."""
         arrays = {name: array[start:stop] for name, array in self.arrays.items()}
         return replace(self, arrays=arrays, windows=min(stop, self.windows) - start)
+
+    def starting_at(self, seconds: float) -> Self:
+        """For a stretch, whose times are to be those of its whole file."""
+        if WINDOW_TIMES not in self.arrays:
+            return self
+        times = self.arrays[WINDOW_TIMES] + seconds
+        return replace(self, arrays=self.arrays | {WINDOW_TIMES: times})
 
     def keep_on_host(self) -> None:
         """Its receiver runs on this host, so spools need not be copied to it."""

@@ -4,6 +4,7 @@ import json
 from collections.abc import Callable, Iterable
 from dataclasses import replace
 from functools import lru_cache, partial
+from typing import Any
 
 import llguidance
 
@@ -18,7 +19,8 @@ from mmbatch.pipeline.answers.thoughts import ThoughtGuide
 from mmbatch.pipeline.answers.vocabulary import MARK_TOKENS, Vocabulary
 from mmbatch.pipeline.engine.choice_tree import ChoiceTree
 from mmbatch.pipeline.engine.sequence import Guide, Rules, Sequence
-from mmbatch.pipeline.request import Answer, packed_details
+from mmbatch.pipeline.engine.timestamps import Timed
+from mmbatch.pipeline.request import Answer, packed_details, segment_record
 from mmbatch.pipeline.settings import AnswerSettings, Sampling
 
 GuideFactory = Callable[[], Guide]
@@ -78,6 +80,8 @@ class Answerer:
                 return self._chosen(sequence, self.rules.choices)
             if self.settings.schema_:
                 return _generated(sequence, self._json(sequence))
+            if sequence.timed:
+                return self._timed(sequence, sequence.timed)
             return self._free_text(sequence)
         except RowError as error:
             return Answer.failed("generate", str(error))
@@ -94,7 +98,8 @@ class Answerer:
     def _watching_for_loops(self, new_guide: GuideFactory | None) -> GuideFactory | None:
         if self.settings.loops == "keep":
             return new_guide
-        return partial(LoopGuide, self.vocabulary.ends_in_loop, new_guide)
+        words = self.vocabulary
+        return partial(LoopGuide, words.ends_in_loop, new_guide, words.first_timestamp_token)
 
     def _guide_factory(self) -> GuideFactory | None:
         settings = self.settings
@@ -121,6 +126,16 @@ class Answerer:
             return _generated(sequence, self._before_stop(split.answer), reasoning=split.reasoning)
         holds_reasoning = True if split.reasoning else None
         return _generated(sequence, self._before_stop(text), holds_reasoning=holds_reasoning)
+
+    def _timed(self, sequence: Sequence, timed: Timed) -> Answer:
+        segments = []
+        response = ""
+        for start, end, tokens in timed.segments:
+            text = self.vocabulary.to_text(tokens)
+            response += text
+            if text.strip():
+                segments.append(segment_record(start, end, text))
+        return _generated(sequence, response.strip(), segments=segments, language=timed.language)
 
     def _before_stop(self, text: str) -> str:
         stop_starts = [text.index(stop) for stop in self.settings.stop if stop in text]
@@ -162,7 +177,9 @@ class Answerer:
         )
 
 
-def _generated(sequence: Sequence, response: str, **details: str | bool | None) -> Answer:
+def _generated(
+    sequence: Sequence, response: str, **details: list[Any] | str | bool | None
+) -> Answer:
     return Answer(
         response=response,
         finish_reason=str(sequence.finish_reason),

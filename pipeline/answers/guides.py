@@ -38,8 +38,13 @@ class LoopGuide:
     """
 
     def __init__(
-        self, ends_in_loop: Callable[[list[int]], bool], new_guide: Callable[[], Guide] | None
+        self,
+        ends_in_loop: Callable[[list[int]], bool],
+        new_guide: Callable[[], Guide] | None,
+        first_timestamp_token: int | None = None,
     ) -> None:
+        """Timestamps are passed over, since they go on rising in a loop."""
+        self._first_timestamp = first_timestamp_token
         self._ends_in_loop = ends_in_loop
         self._guide = new_guide() if new_guide else None
         self._runs: set[tuple[int, ...]] = set()
@@ -51,13 +56,18 @@ class LoopGuide:
     def follow(self, sequence: Sequence) -> None:
         if self._guide:
             self._guide.follow(sequence)
-        run = tuple(sequence.output[-ECHO_TOKENS:])
+        output = sequence.output
+        if self._first_timestamp and output:
+            if output[-1] >= self._first_timestamp and sequence.finish_reason != "length":
+                return
+            output = [token for token in output if token < self._first_timestamp]
+        run = tuple(output[-ECHO_TOKENS:])
         self._echoes = self._echoes + 1 if run in self._runs else 0
         self._runs.add(run)
         if not self._echoes or sequence.finish_reason not in (None, "length"):
             return
         is_due = self._echoes % ECHOES_PER_CHECK == 0 or sequence.finish_reason == "length"
-        if is_due and self._ends_in_loop(sequence.output):
+        if is_due and self._ends_in_loop(output):
             sequence.finish_reason = "repetition"
 
 

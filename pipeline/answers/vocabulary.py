@@ -23,6 +23,10 @@ class Vocabulary:
     def end_tokens(self) -> frozenset[int]:
         return self._family.end_tokens
 
+    @property
+    def first_timestamp_token(self) -> int | None:
+        return self._family.first_timestamp_token
+
     def encode(self, text: str) -> list[int]:
         tokenizer = self._family.tokenizer
         return list(tokenizer.encode(text, add_special_tokens=False, split_special_tokens=True))

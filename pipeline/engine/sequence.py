@@ -9,6 +9,7 @@ import numpy as np
 from mmbatch.models.inputs.layout import Ints, Prompt
 from mmbatch.pipeline.engine.cache.block_keys import BlockChain
 from mmbatch.pipeline.engine.choice_tree import Branch, ChoiceTree, LogProbabilities
+from mmbatch.pipeline.engine.timestamps import Timed
 from mmbatch.pipeline.settings import Sampling
 
 NO_TOKEN = -1
@@ -65,6 +66,7 @@ class Sequence:
     frequency_penalty: float = 0.0
     presence_penalty: float = 0.0
     is_joined: bool = False  # from windows, each of which has had its own retries
+    timed: Timed | None = None  # if those had timestamps
     guide: Guide | None = None
     logprobs: list[float] | None = None
     branch: Branch | None = None  # with one, `output` holds its tokens, and none is sampled

@@ -1,6 +1,6 @@
 """Whisper's decode steps as CUDA graphs, so that a step is one launch in place of hundreds."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import numpy as np
@@ -45,8 +45,10 @@ class SpeechGraphs:
         self._taken = np.arange(0)  # the slot of each window that is left
         self._position = 0
 
-    def begin(self, windows: Tensor, start_tokens: list[list[int]]) -> tuple[Tensor, list[float]]:
-        first_step = self._decoder.begin(windows, start_tokens)
+    def begin(
+        self, windows: Tensor, start_tokens: list[list[int]], glossary: Sequence[int] = ()
+    ) -> tuple[Tensor, list[float]]:
+        first_step = self._decoder.begin(windows, start_tokens, glossary)
         begun = self._decoder.hand_over()
         rows = self._padded_rows(len(windows))
         if self._slots is None or self._slots.count < rows:

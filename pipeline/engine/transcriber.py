@@ -11,15 +11,17 @@ from torch import Tensor
 
 from mmbatch.models.families.base import EMBEDDINGS, Embeddings
 from mmbatch.models.families.whisper.family import STEADY, is_stored_by_window
-from mmbatch.models.families.whisper.language import language_votes, settled_language
+from mmbatch.models.families.whisper.language import language_code, language_votes, settled_language
 from mmbatch.models.hardware import to_device
 from mmbatch.models.inputs.layout import ItemKey, Prompt
+from mmbatch.models.inputs.processed import WINDOW_TIMES
 from mmbatch.models.nn.whisper.decoder import SpeechDecoder, lacks_language
 from mmbatch.pipeline.engine.active_embeddings import ActiveEmbeddings
 from mmbatch.pipeline.engine.attempts import Attempts
 from mmbatch.pipeline.engine.sampler import Sampler
 from mmbatch.pipeline.engine.sequence import Rules, Sequence
 from mmbatch.pipeline.engine.speech_graphs import SpeechGraphs, suits_graphs
+from mmbatch.pipeline.engine.timestamps import Timed, Timestamps
 from mmbatch.pipeline.settings import EngineSettings
 
 NO_SPEECH = 0.6  # a steady window is silent if the model gives "no speech" more than this
@@ -59,7 +61,9 @@ class _Recording:
     attempts: list[Attempts]  # for each window
     steady: list[bool]
     encodings: Encodings
+    glossary: list[int]
     start_tokens: list[int]
+    times: list[list[float]] | None  # for timestamps, each window's start and end
 
     def encoded(self, number: int) -> Tensor:
         encoded = self.encodings.read(number)
@@ -108,6 +112,7 @@ class Transcriber:
         self._decoder = decoder
         self._open_stored = open_stored
         self._sampler = sampler
+        self._timestamps = Timestamps(decoder.generation)
         default_size = 32 if decoder.placement.device.type == "cpu" else 64
         full_size = settings.max_sequences or default_size
         self._batch_size = max(1, full_size >> halvings)
@@ -119,6 +124,7 @@ class Transcriber:
         self._waiting: deque[_Window] = deque()
         self._batch: list[_Window] = []
         self._running: list[Sequence] = []
+        self._lengths: dict[Sequence, float] = {}  # of the batch's windows, for timestamps
         self.prefill_tokens = 0
         self.embeddings = ActiveEmbeddings()
 
@@ -155,7 +161,12 @@ class Transcriber:
         if is_stored_by_window(tensors):
             encodings = self._open_stored(key)
         attempts = [Attempts(rules, window.seed) for window in windows]
-        recording = _Recording(whole, windows, attempts, steady, encodings, list(prompt.token_ids))
+        start = prompt.token_ids.index(self._decoder.generation.decoder_start_token_id)
+        glossary, start_tokens = prompt.token_ids[:start], prompt.token_ids[start:]
+        times = tensors[WINDOW_TIMES].tolist() if WINDOW_TIMES in tensors else None
+        recording = _Recording(
+            whole, windows, attempts, steady, encodings, glossary, start_tokens, times
+        )
         self._recordings.append(recording)
         self._waiting.extend(_Window(recording, number) for number in range(len(windows)))
 
@@ -179,11 +190,20 @@ class Transcriber:
             recording = self._recordings.popleft()
             recording.encodings.close()
             ended.append(recording.joined())
+            ended[-1].timed = self._timed(recording)
         return ended
 
     def close(self) -> None:
         while self._recordings:
             self._recordings.popleft().encodings.close()
+
+    def _timed(self, recording: _Recording) -> Timed | None:
+        if recording.times is None:
+            return None
+        segments = []
+        for window, (start, end) in zip(recording.windows, recording.times, strict=True):
+            segments += self._timestamps.segments(window.output, start, end)
+        return Timed(segments, language_code(recording.start_tokens, self._decoder.generation))
 
     def _retry_loops(self) -> None:
         """Only the window that looped is transcribed again, in the next batch."""
@@ -208,7 +228,8 @@ class Transcriber:
     def _begin_batch(self) -> None:
         batch = list(islice(self._waiting, self._batch_size))
         for recording, _ in batch:
-            if len(recording.windows) > 1 and lacks_language(recording.start_tokens):
+            needs_language = len(recording.windows) > 1 or recording.times is not None
+            if needs_language and lacks_language(recording.start_tokens):
                 recording.start_tokens[1] = self._language_of(recording)
         encoded = self._stacked([recording.encoded(number) for recording, number in batch])
         for _ in batch:  # only now, since a late miss leaves the others waiting
@@ -216,8 +237,14 @@ class Transcriber:
         self._batch = batch
         self._running = [recording.windows[number] for recording, number in batch]
         start_tokens = [recording.start_tokens for recording, _ in batch]
-        logits, no_speech = self._steps.begin(encoded, start_tokens)
-        self.prefill_tokens += sum(map(len, start_tokens))
+        self._lengths = {}
+        for recording, number in batch:
+            if recording.times:
+                start, end = recording.times[number]
+                self._lengths[recording.windows[number]] = end - start
+        glossary = batch[0].recording.glossary  # the job's, so the same for all
+        logits, no_speech = self._steps.begin(encoded, start_tokens, glossary)
+        self.prefill_tokens += sum(map(len, start_tokens)) + len(glossary) * len(batch)
         self._sample(logits)
         for (recording, number), probability in zip(batch, no_speech, strict=True):
             # The probability alone would drop short words, to which small models give up to 0.8.
@@ -247,6 +274,10 @@ class Transcriber:
         self._sample(self._steps.advance(kept, last_tokens))
 
     def _sample(self, logits: Tensor) -> None:
+        if self._lengths:
+            outputs = [window.output for window in self._running]
+            lengths = [self._lengths[window] for window in self._running]
+            logits = self._timestamps.constrain(logits, outputs, lengths)
         tokens = self._sampler(logits, self._running)
         for sequence, token in zip(self._running, tokens, strict=True):
             sequence.append(token, self._sampler.end_tokens)

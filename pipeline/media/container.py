@@ -19,6 +19,7 @@ FORMATS = (
 ESTIMATED_LENGTH = ("mp3", "aac", "ac3", "amr", "mpeg", "mpegts", "asf", "ogg")
 # Their stated length is the last clock less the first, which is any number if they were joined.
 BROADCAST_FORMATS = ("mpeg", "mpegts")
+LONGEST_GAP = 10  # seconds; players take a longer one in a broadcast for a jump of its clock
 MISSING_SECONDS = 0.25
 
 

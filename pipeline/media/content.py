@@ -4,11 +4,12 @@ import errno
 import io
 import os
 import stat
+import time
 from collections.abc import Iterator
 from contextlib import contextmanager
-from functools import partial
+from functools import lru_cache, partial
 from pathlib import Path
-from typing import BinaryIO, Literal, Protocol
+from typing import BinaryIO, Literal, NamedTuple, Protocol
 
 from blake3 import blake3
 
@@ -19,6 +20,7 @@ from mmbatch.pipeline.settings import Limits
 Content = bytes | Path
 START_BYTES = 4  # enough to tell a TIFF
 CHANGED = "the file changed or vanished during the run"
+SETTLED_SECONDS = 2.0  # the coarsest grain of files' times
 
 
 class Openable(Protocol):
@@ -67,8 +69,37 @@ def reading(file: Path, limits: Limits) -> Iterator[tuple[os.stat_result, Iterat
 
 def check_unchanged(content: Content, digest: Digest, limits: Limits) -> None:
     """A file replaced since the scan must not be stored under the old file's key."""
-    if not content or hash_content(content, limits) != digest:
+    state = state_of(content) if isinstance(content, Path) else None
+    found = None
+    if state and time.time_ns() > state.changed_ns + SETTLED_SECONDS * 1e9:
+        found = _hash_in_state(state, limits)
+    elif content:
+        found = hash_content(content, limits)
+    if found != digest:
         raise RowError(CHANGED)
+
+
+class FileState(NamedTuple):
+    """Any write changes it, once the grain of the file's times has passed."""
+
+    path: Path
+    inode: int
+    size: int
+    changed_ns: int
+
+
+def state_of(file: Path) -> FileState | None:
+    try:
+        status = file.stat()
+    except OSError:
+        return None
+    return FileState(file, status.st_ino, status.st_size, status.st_ctime_ns)
+
+
+@lru_cache(16)
+def _hash_in_state(state: FileState, limits: Limits) -> Digest:
+    """So that a long file is not hashed again for each of its excerpts."""
+    return hash_content(state.path, limits)
 
 
 def as_bytes(content: Content) -> bytes:

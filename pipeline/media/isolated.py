@@ -10,6 +10,7 @@ import sys
 import threading
 import time
 from collections.abc import Iterator
+from concurrent.futures import CancelledError
 from contextlib import suppress
 from pathlib import Path
 from typing import Any, BinaryIO
@@ -17,7 +18,8 @@ from typing import Any, BinaryIO
 from mmbatch.models.errors import RowError, cause_of
 from mmbatch.models.inputs.spool import gathered
 from mmbatch.pipeline.media.content import Content
-from mmbatch.pipeline.settings import Decoding
+from mmbatch.pipeline.media.excerpts.search import Search, findings
+from mmbatch.pipeline.settings import Decoding, ImageSettings, Limits, VideoSettings
 
 _QUOTED_BYTES = re.compile("\\bb['\"].*['\"]")  # decoders quote what they could not read
 logger = logging.getLogger("mmbatch")
@@ -33,8 +35,11 @@ class IsolatedDecoder:
     def __init__(self) -> None:
         self._child: subprocess.Popen[bytes] | None = None
         self._lock = threading.Lock()
+        self._is_closed = False
 
     def start(self) -> subprocess.Popen[bytes]:
+        if self._is_closed:
+            raise CancelledError
         if self._child is None or self._child.poll() is not None:
             self._child = subprocess.Popen(
                 [sys.executable, "-P", "-m", __name__, str(os.getpid())],
@@ -45,12 +50,27 @@ class IsolatedDecoder:
         return self._child
 
     def decode(self, modality: str, content: Content, decoding: Decoding) -> Any:
+        return self._ask(modality, content, decoding)
+
+    def find(self, search: Search, content: Content, limits: Limits) -> list[Any]:
+        """`limits.decode_seconds` holds for each step of a long search, and not for all of it."""
+        return list(self._ask(search, content, Decoding(ImageSettings(), VideoSettings(), limits)))
+
+    def close(self) -> None:
+        """A thread that waits for the child raises CancelledError."""
+        self._is_closed = True
+        if self._child:
+            self._child.kill()
+            with self._lock:
+                self._end(self._child)
+
+    def _ask(self, wanted: str | Search, content: Content, decoding: Decoding) -> Any:
         limits = decoding.limits
         with self._lock:
             for _ in range(2):  # the first death may not be this file's doing
                 child = self.start()
                 try:
-                    return _exchange(child, modality, content, decoding)
+                    return _exchange(child, wanted, content, decoding)
                 except _Refused as refusal:
                     raise RowError(str(refusal)) from None
                 except _ChildLost:
@@ -81,22 +101,24 @@ class _ChildLost(Exception):
 
 
 def _exchange(
-    child: subprocess.Popen[bytes], modality: str, content: Content, decoding: Decoding
+    child: subprocess.Popen[bytes], wanted: str | Search, content: Content, decoding: Decoding
 ) -> Any:
-    replies = _replies(child, modality, content, decoding)
-    if modality == "audio":
+    replies = _replies(child, wanted, content, decoding)
+    if isinstance(wanted, Search):
+        return [found for some in replies for found in some]
+    if wanted == "audio":
         return gathered(replies)
     (media,) = replies
     return media
 
 
 def _replies(
-    child: subprocess.Popen[bytes], modality: str, content: Content, decoding: Decoding
+    child: subprocess.Popen[bytes], wanted: str | Search, content: Content, decoding: Decoding
 ) -> Iterator[Any]:
-    """Sends the arguments of `decode`, and yields the media, or its pieces."""
+    """Yields the media of the modality that is `wanted`, its pieces, or what a search finds."""
     assert child.stdin and child.stdout
     try:
-        pickle.dump((modality, content, decoding), child.stdin, protocol=5)
+        pickle.dump((wanted, content, decoding), child.stdin, protocol=5)
         child.stdin.flush()
         while True:
             kind, value = pickle.load(child.stdout)
@@ -140,19 +162,24 @@ def _serve() -> None:
     replies = _Replies(os.fdopen(os.dup(1), "wb"))
     os.dup2(2, 1)  # what a codec prints must not get into the replies
     logger.addHandler(replies)
-    from mmbatch.pipeline.media.audio import stream_audio
     from mmbatch.pipeline.media.decode import decode
+    from mmbatch.pipeline.media.sound.stretches import stream_wanted
 
-    def answer(modality: str, content: Content, decoding: Decoding) -> None:
+    def answer(wanted: str | Search, content: Content, decoding: Decoding) -> None:
         # With no handler the alarm ends the process, even inside a codec that never returns.
         signal.setitimer(signal.ITIMER_REAL, decoding.limits.decode_seconds)
         ending: tuple[str, str | None] = ("end", None)
         try:
-            if modality == "audio":
-                for samples in stream_audio(content, decoding.limits, decoding.context_seconds):
+            if isinstance(wanted, Search):
+                for found in findings(wanted, content, decoding.limits):
+                    signal.setitimer(signal.ITIMER_REAL, decoding.limits.decode_seconds)
+                    if found:
+                        replies.send("media", found)
+            elif wanted == "audio":
+                for samples in stream_wanted(content, decoding):
                     replies.send("media", samples)
             else:
-                replies.send("media", decode(modality, content, decoding))
+                replies.send("media", decode(wanted, content, decoding))
         except Exception as error:  # decoders raise all kinds of errors on bad bytes
             ending = ("error", _QUOTED_BYTES.sub("...", cause_of(error)))
         signal.setitimer(signal.ITIMER_REAL, 0)

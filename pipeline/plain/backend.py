@@ -41,7 +41,8 @@ class PlainBackend(DeviceBackend):
         self._family = family
         self._mode = setup.mode
         answerers = _answerers(family, setup)
-        self._runner = Runner(family.plain_model(self._placement), family.text_token)
+        model = self._loader.load("model", partial(family.plain_model, self._placement))
+        self._runner = Runner(model, family.text_token)
         self._row_inputs: dict[ItemKey, bytes] = {}  # between `encode` and `generate`
         self._takes: dict[str, bool] = {}  # embeddings, by modality
         keys = plain_keys(setup, self._placement)

@@ -1,16 +1,17 @@
 """A request on its way to the server."""
 
+from collections import Counter
 from dataclasses import dataclass, field
 from typing import Any
 
 from mmbatch.pipeline.answers.line_settings import LineSettings
 from mmbatch.pipeline.keys import hash_fields
-from mmbatch.pipeline.request import Answer, Item, Request
+from mmbatch.pipeline.request import Answer, Item, Request, packed_details, segment_record
 from mmbatch.pipeline.server.answers import ReplyReader, cut_at_loop
 from mmbatch.pipeline.server.bodies import answer_keys, messages_of
 from mmbatch.pipeline.server.client import Client
 from mmbatch.pipeline.server.media import Upload
-from mmbatch.pipeline.server.replies import ChatReply
+from mmbatch.pipeline.server.replies import ChatReply, Transcript
 from mmbatch.pipeline.settings import RETRY_RISES, AudioSettings
 
 SHARED_TEXT = 1024  # characters; a shorter prefix is cheap to compute at every URL
@@ -26,7 +27,7 @@ class Call:
     failures: int = 0  # that may have been this row's doing
     strikes: int = 0  # failures just after the server had answered a probe
     prefill_tokens: int = 0
-    _transcripts: list[str] = field(default_factory=list)  # so that a retry goes on from there
+    _transcripts: list[Transcript] = field(default_factory=list)  # a retry goes on from there
 
     async def answer(self, client: Client) -> Answer:
         if self.speech:
@@ -56,10 +57,27 @@ class Call:
     async def _transcribe(self, client: Client, speech: AudioSettings) -> Answer:
         (windows,) = self.uploads.values()
         for window in windows[len(self._transcripts) :]:
-            text = await client.transcribe(window, speech, self.reader.settings.temperature)
-            self._transcripts.append(text.strip())
-        text = " ".join(filter(None, self._transcripts))
-        return Answer(self.reader.up_to_stop(text), "stop", 0, 0)
+            transcript = await client.transcribe(window, speech, self.reader.settings.temperature)
+            self._transcripts.append(transcript)
+        text = " ".join(filter(None, [one.text.strip() for one in self._transcripts]))
+        answer = Answer(self.reader.up_to_stop(text), "stop", 0, 0)
+        return _with_times(answer, windows, self._transcripts) if speech.timestamps else answer
+
+
+def _with_times(answer: Answer, windows: list[Upload], transcripts: list[Transcript]) -> Answer:
+    """Its language is the one in which most of the text is."""
+    segments = []
+    languages: Counter[str | None] = Counter()
+    for window, transcript in zip(windows, transcripts, strict=True):
+        if transcript.text.strip() and not transcript.segments:
+            return Answer.failed("generate", "the server gives no timestamps in `verbose_json`")
+        languages[transcript.language] += len(transcript.text)
+        start = window.seconds or 0.0
+        for one in transcript.segments or []:
+            if one.text.strip():
+                segments.append(segment_record(start + one.start, start + one.end, one.text))
+    language = max(languages, key=languages.__getitem__, default=None)
+    return answer._replace(details=packed_details(segments=segments, language=language))
 
 
 def prefix_of(request: Request) -> bytes:
@@ -73,7 +91,7 @@ def prefix_of(request: Request) -> bytes:
     for message in request.messages:
         for part in message.parts:
             if not isinstance(part, str):
-                return hash_fields(*fields, part.item.digest)
+                return hash_fields(*fields, part.item.identity)
             if has_media or message.role == "system":
                 fields.append(part)
                 continue

@@ -95,10 +95,16 @@ class Client:
             self._gives_logprobs = False
         return reply
 
-    async def transcribe(self, upload: Upload, audio: AudioSettings, temperature: float) -> str:
+    async def transcribe(
+        self, upload: Upload, audio: AudioSettings, temperature: float
+    ) -> Transcript:
         body: Body = {"model": self._server.model, "temperature": temperature}
         if audio.language:
             body["language"] = audio.language
+        if audio.prompt:
+            body["prompt"] = audio.prompt
+        if audio.timestamps:
+            body["response_format"] = "verbose_json"
         route = "translations" if audio.task == "translate" else "transcriptions"
         sending = self._client.post(
             f"/audio/{route}",
@@ -107,7 +113,7 @@ class Client:
             files=[("file", ("audio.wav", upload.data, upload.mime_type))],
             options={"headers": self._headers | {"Content-Type": "multipart/form-data"}},
         )
-        return self._parsed(Transcript, await self._awaited(sending)).text
+        return self._parsed(Transcript, await self._awaited(sending))
 
     async def probe(self) -> None:
         """The smallest request, which tells a row's fault from the server's."""

@@ -34,7 +34,7 @@ SAME_FRAME = 4.0  # the mean difference in levels that two converters from YUV m
 class Upload(NamedTuple):
     mime_type: str
     data: bytes
-    seconds: float | None = None  # of a frame, in its clip
+    seconds: float | None = None  # where a frame or a window lies in its file
 
 
 def image_upload(content: Content, decoding: Decoding) -> Upload:
@@ -55,7 +55,7 @@ def image_upload(content: Content, decoding: Decoding) -> Upload:
 def video_upload(content: Content, decoding: Decoding) -> Upload:
     """The server chooses the frames of a plain MP4, unless the job or the row does."""
     video = decoding.video
-    chooses_frames = video.frames or video.fps or video.max_frames
+    chooses_frames = video.frames or video.fps or video.max_frames or decoding.stretch
     if not chooses_frames and _is_plain_mp4(content, decoding):
         return Upload("video/mp4", as_bytes(content))
     return Upload("video/mp4", _mp4(_kept_frames(content, decoding)))
@@ -74,9 +74,13 @@ def audio_uploads(content: Content, decoding: Decoding, *, in_windows: bool) -> 
     recording: Recording = DECODER.decode("audio", content, decoding)
     if len(recording) > LONGEST_RECORDING * AUDIO_RATE:
         raise RowError(f"it lasts over {LONGEST_RECORDING // 3600} hours, the most for a server")
-    if in_windows:
-        return list(map(wav_upload, stream_speech_windows(recording, WINDOW_SECONDS * AUDIO_RATE)))
-    return [wav_upload(recording[:])]
+    if not in_windows:
+        return [wav_upload(recording[:])]
+    windows = stream_speech_windows(
+        recording, WINDOW_SECONDS * AUDIO_RATE, for_timestamps=decoding.audio.timestamps
+    )
+    start = decoding.stretch.start if decoding.stretch else 0.0
+    return [wav_upload(one.samples)._replace(seconds=start + one.times[0]) for one in windows]
 
 
 def wav_upload(samples: Samples) -> Upload:

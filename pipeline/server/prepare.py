@@ -11,10 +11,9 @@ from mmbatch.models.inputs.processed import Processed
 from mmbatch.pipeline.media.content import Content, check_unchanged
 from mmbatch.pipeline.media.isolated import DECODER
 from mmbatch.pipeline.protocol import SHIPMENT_BYTES, Parcel, Prepared, Setup
-from mmbatch.pipeline.request import Answer, Item, Request, View
+from mmbatch.pipeline.request import Answer, Item, Request
 from mmbatch.pipeline.server import media
 from mmbatch.pipeline.server.media import Upload
-from mmbatch.pipeline.settings import Decoding
 
 NO_LAYOUT = ItemLayout((), ())  # only the server knows an item's tokens
 
@@ -72,10 +71,7 @@ class ServerPreparer:
         return Processed(item.modality, NO_LAYOUT, {"uploads": packed})
 
     def _uploads(self, item: Item, content: Content) -> list[Upload]:
-        setup = self._setup
-        view = item.view or View()
-        video = setup.video.with_own(view.video_keys())
-        decoding = Decoding(setup.image, video, setup.limits, view.frame)
+        decoding = self._setup.decoding_for_any_model(item)
         if item.modality == "image":
             return [media.image_upload(content, decoding)]
         if item.modality == "audio":

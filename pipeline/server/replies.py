@@ -2,7 +2,7 @@
 
 from typing import Annotated
 
-from pydantic import AfterValidator, AliasChoices, BaseModel, Field
+from pydantic import AfterValidator, AliasChoices, BaseModel, Field, FiniteFloat
 
 
 def _storable(text: str) -> str:
@@ -67,5 +67,13 @@ class ChatReply(BaseModel):
     usage: Usage | None = None
 
 
+class _Segment(BaseModel):
+    start: FiniteFloat
+    end: FiniteFloat
+    text: Text
+
+
 class Transcript(BaseModel):
     text: Text
+    segments: list[_Segment] | None = None
+    language: Text | None = None

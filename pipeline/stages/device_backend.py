@@ -24,6 +24,7 @@ from mmbatch.pipeline.request import Item
 from mmbatch.pipeline.stages.embedding_cache import EmbeddingCache
 from mmbatch.pipeline.stages.encode import EncodeStage
 from mmbatch.pipeline.stages.generate import GenerateStage
+from mmbatch.pipeline.stages.loading import Loader
 from mmbatch.pipeline.stages.pool import PoolStage
 from mmbatch.pipeline.store.periods import StoreRun
 from mmbatch.pipeline.store.store import Store
@@ -41,6 +42,7 @@ class DeviceBackend:
         self._pins: list[bytes] = []  # of parcels that have reached the last stage
         self._obstacle = setup.obstacle
         self._use_device()
+        self._loader = Loader(setup, self._placement)
 
     def hardware(self) -> Hardware:
         device = self._placement.device.type

@@ -33,7 +33,8 @@ class ItemOrder:
         self._database = scratch_database(
             """
             CREATE TABLE spots (mark BLOB PRIMARY KEY, spot BLOB) WITHOUT ROWID;
-            CREATE TABLE copies (mark BLOB, places BLOB, PRIMARY KEY (mark, places)) WITHOUT ROWID
+            CREATE TABLE copies (mark BLOB, places BLOB, PRIMARY KEY (mark, places)) WITHOUT ROWID;
+            CREATE TABLE counted (mark BLOB PRIMARY KEY) WITHOUT ROWID
             """,
             page_bytes=2048,
         )
@@ -61,6 +62,7 @@ class ItemOrder:
         if known:
             repeating += [one for one in requests if not known.isdisjoint(_each_mark(one.marks))]
         self.add_copies(repeating)
+        self._count_excerpts(b"".join([request.excerpts for request in requests]))
         return [spots.get(request.marks[:MARK_BYTES], WHOLE_INPUT) for request in requests]
 
     def note_taken(self, rank: bytes) -> None:
@@ -82,6 +84,18 @@ class ItemOrder:
 
     def close(self) -> None:
         self._database.close()
+
+    def _count_excerpts(self, pairs: bytes) -> None:
+        """In place of their contents."""
+        marks = _each_mark(pairs)
+        self.count += self._count_new(b"e", marks[1::2]) - self._count_new(b"c", marks[::2])
+
+    def _count_new(self, kind: bytes, marks: list[bytes]) -> int:
+        """A lone image's only page has its content's mark, so `kind` tells them apart."""
+        changes = self._database.total_changes
+        rows = [(kind + mark,) for mark in set(marks)]
+        execute_for_rows(self._database, "INSERT OR IGNORE INTO counted {rows}", rows)
+        return self._database.total_changes - changes
 
     def _add(self, spots: dict[bytes, bytes]) -> set[bytes]:
         """Returns the marks that it had. Those that still wait get their spots back, in `spots`."""

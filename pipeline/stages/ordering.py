@@ -1,5 +1,6 @@
 """Orders the requests so that those which share media or a prefix are neighbours."""
 
+import struct
 import threading
 from collections import Counter, deque
 from collections.abc import Iterable, Sequence
@@ -30,6 +31,7 @@ class Unhashed(NamedTuple):
     marks: bytes  # of their digests, from `item_order.marks_of`
     is_streamed: bool  # whether they are best read in the input's order
     cells: tuple[int, ...]  # tells which of its items the row's other tasks have too
+    excerpts: bytes = b""  # for each item that is one, its content's mark and its own
 
 
 class Whereabouts(NamedTuple):
@@ -75,7 +77,7 @@ class RequestQueue:
 
     @property
     def content_count(self) -> int:
-        """The distinct contents of all requests so far."""
+        """The distinct contents of all requests so far. One that is cut counts by its excerpts."""
         return self._order.count
 
     @property
@@ -110,13 +112,15 @@ class RequestQueue:
         with self._lock:
             parcel: list[Request] = []
             items: set[Item] = set()
+            contents: set[Digest] = set()
             size = 0
             most_requests = max(enough_requests, PARCEL_REQUESTS)
             while len(parcel) < most_requests and (self._next or self._read_ahead()):
                 first = self._next[0]
                 is_new = not items.issuperset(first.items)
-                if is_new:
+                if is_new and not contents.issuperset(item.digest for item in first.items):
                     size += first.size
+                    contents.update(item.digest for item in first.items)
                 if parcel and is_new and (len(items) >= most_items or size > PARCEL_BYTES):
                     break
                 if len(parcel) >= enough_requests and (is_new or not items):
@@ -218,6 +222,9 @@ def sort_key(messages: list[Message[HashedItem]]) -> tuple[bytes, bytes]:
                 key += blake3(text).digest(4)
             elif key is before:
                 key = after
+                view = part.item.view
+                if view and view.is_excerpt:  # a file's excerpts come in their order
+                    key += struct.pack(">Id", view.page, view.start or 0.0)
             else:
                 key += part.item.digest[:8]
     return bytes(before), bytes(after)

@@ -131,7 +131,10 @@ class PrepareStage:
         try:
             media = self._decode(item, work.parcel.contents[item])
             stage = "process"
-            work.processed[item] = self._process(item.modality, media)
+            processed = self._process(item.modality, media)
+            if item.view and item.view.start:
+                processed = processed.starting_at(item.view.start)
+            work.processed[item] = processed
             work.processed_bytes += work.processed[item].size
         except Exception as error:  # a processor may raise anything
             work.failures[item] = _ItemFailure(stage, item_cause(item, error))

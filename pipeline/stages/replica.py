@@ -3,8 +3,8 @@
 from contextlib import closing
 from functools import partial
 
-from mmbatch.models.families.base import Family
-from mmbatch.models.hardware import is_out_of_memory, return_freed_memory, trim_heap
+from mmbatch.models.families.base import Encoder, Family
+from mmbatch.models.hardware import Placement, is_out_of_memory, return_freed_memory, trim_heap
 from mmbatch.models.kernels.selection import forget_kernels_in_use, kernels_in_use
 from mmbatch.models.nn.packed import PackedDecoder
 from mmbatch.pipeline.answers.answerer import Answerers
@@ -16,6 +16,7 @@ from mmbatch.pipeline.protocol import Encoded, Generated, Handoffs, Mode, Prepar
 from mmbatch.pipeline.stages.device_backend import DeviceBackend
 from mmbatch.pipeline.stages.encode import EncodeStage
 from mmbatch.pipeline.stages.generate import EngineFactory, GenerateStage
+from mmbatch.pipeline.stages.loading import Loader
 from mmbatch.pipeline.stages.stored_windows import StoredWindows
 
 
@@ -24,7 +25,7 @@ class Replica(DeviceBackend):
         """`number` counts the replicas of this host."""
         super().__init__(setup, gpu)
         forget_kernels_in_use()
-        family = setup.family()
+        family = self._loader.load("family", setup.family)
         keys = setup.item_keys(self._placement.arithmetic)
         with self._opening_store(setup, keys) as files:
             if setup.mode is Mode.ANSWER:
@@ -34,9 +35,8 @@ class Replica(DeviceBackend):
                 self._last_stage = self._generate_stage(family, setup, events)
             elif setup.mode is Mode.EMBED:
                 self._last_stage = self._pool_stage(family)
-            self._encode_stage = EncodeStage(
-                partial(family.load_encoder, self._placement), self._cache, keys
-            )
+            load_encoder = partial(_load_encoder, self._loader, family, self._placement)
+            self._encode_stage = EncodeStage(load_encoder, self._cache, keys)
 
     def encode(self, prepared: Prepared) -> Encoded:
         """The KV cache has most of a GPU, so a very large item may need some of it."""
@@ -63,7 +63,7 @@ class Replica(DeviceBackend):
     ) -> GenerateStage:
         answerers = Answerers(family, setup.answering)
         _ = family.tokenizer  # now, while the decode worker starts too, and not at the first answer
-        decoder = family.load_decoder(self._placement)
+        decoder = self._loader.load("decoder", partial(family.load_decoder, self._placement))
         return_freed_memory()
         sampler = make_sampler(family, setup)
         make_engine: EngineFactory
@@ -73,6 +73,10 @@ class Replica(DeviceBackend):
             open_stored = partial(StoredWindows, self._store)
             make_engine = partial(Transcriber, decoder, setup.engine, sampler, open_stored)
         return GenerateStage(make_engine, self._cache.embeddings, answerers, setup.commit_seconds)
+
+
+def _load_encoder(loader: Loader, family: Family, placement: Placement, modality: str) -> Encoder:
+    return loader.load(f"{modality} encoder", partial(family.load_encoder, placement, modality))
 
 
 def make_sampler(family: Family, setup: Setup) -> Sampler:

@@ -91,7 +91,8 @@ class Jobs:
 
 
 def read_output(folder):
-    return pq.read_table(folder).sort_by("row_index").to_pylist()
+    rows = pq.read_table(folder).to_pylist()
+    return sorted(rows, key=lambda row: (row["row_index"], row.get("part_index", 0)))
 
 
 def questions(photos=3, each=3):

@@ -367,10 +367,16 @@ def phi4(folder, context=2048):
     return folder
 
 
-def whisper(folder):
+def timed_whisper(folder):
+    return whisper(folder, timestamps=True)
+
+
+def whisper(folder, timestamps=False):
     marks = ["endoftext", "startoftranscript", "en", "de", "fr", "translate", "transcribe"]
-    marks += ["nospeech", "notimestamps"]
+    marks += ["startofprev"] * timestamps + ["nospeech", "notimestamps"]
     tokenizer = make_tokenizer([f"<|{mark}|>" for mark in marks], eos_token="<|endoftext|>")
+    if timestamps:
+        tokenizer.add_tokens([f"<|{step / 50:.2f}|>" for step in range(151)])
     ids = {mark: tokenizer.convert_tokens_to_ids(f"<|{mark}|>") for mark in marks}
     extractor = transformers.WhisperFeatureExtractor(chunk_length=3)
     transformers.WhisperProcessor(extractor, tokenizer).save_pretrained(folder)

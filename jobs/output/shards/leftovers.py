@@ -19,6 +19,7 @@ from mmbatch.jobs.output.answer_columns import AnswerColumns
 from mmbatch.jobs.output.files import FOOTER_KEY, footer_of
 from mmbatch.jobs.output.locked_files import LockedFiles
 from mmbatch.jobs.output.names import ASIDE, COPY, NOBODY, random_name
+from mmbatch.jobs.output.row_columns import RowColumns
 from mmbatch.jobs.spec.shard import WHOLE
 from mmbatch.pipeline.scratch import scratch_database, select_columns
 
@@ -102,7 +103,7 @@ def _read_all(
         with suppress(FileNotFoundError, pa.ArrowInvalid):
             file = pq.ParquetFile(io.BytesIO(folder.read(name)))
             footer = footer_of(file)
-            columns = ["row_index"]
+            columns = RowColumns(footer.get("excerpts")).names
             for task in _tasks_of(footer):
                 columns += task.names
             leaves = [at for at, path in enumerate(file.reader.column_paths) if path[0] in columns]

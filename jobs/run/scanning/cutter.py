@@ -14,8 +14,7 @@ from mmbatch.jobs.run.scanning.sizes import MOST_BYTES, SplitSizes
 from mmbatch.jobs.scan.settings import ScanSettings
 from mmbatch.jobs.scan.splits import BatchSplit, FileSplit, Split, stamp_of_input, version_of_input
 from mmbatch.jobs.scan.stamps import Stamper
-from mmbatch.jobs.sources.parquet.row_file import RowFile, RowGroup
-from mmbatch.jobs.sources.rows import Rows
+from mmbatch.jobs.sources.rows import RowFile, RowGroup, Rows
 
 LIGHT_ROW_BYTES = 1024  # such rows hold text, paths or URLs
 
@@ -30,7 +29,7 @@ class Cut:
 
 
 class Cutter:
-    """Parquet that may hold media is left to the workers. The driver reads any other source."""
+    """Parquet and tar files that may hold media go to the workers. The driver reads others."""
 
     def __init__(
         self,
@@ -62,10 +61,10 @@ class Cutter:
         for number, file in enumerate(self._rows.files(self._names)):
             if self._next_row >= self._end:
                 return
-            yield from self._cut_parquet(file, number)
+            yield from self._cut_file(file, number)
 
-    def _cut_parquet(self, file: RowFile, number: int) -> Iterator[Cut]:
-        origin = blake3(os.fsencode(file.address)).hexdigest(16)  # an address may hold secrets
+    def _cut_file(self, file: RowFile, number: int) -> Iterator[Cut]:
+        origin = blake3(os.fsencode(file.file.address)).hexdigest(16)  # an address may hold secrets
         groups = [group for group in file.row_groups(self._scan_names) if group.stop > group.start]
         if not (self._has_bytes or any(map(_is_heavy, groups))):
             yield from self._cut_batches(origin, file.read(self._names))

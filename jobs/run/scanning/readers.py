@@ -6,6 +6,7 @@ from pathlib import Path
 from typing import NamedTuple
 
 from mmbatch.jobs.cluster.run_state import kept_for_run
+from mmbatch.jobs.run.scanning.long_contents import LongContents
 from mmbatch.jobs.scan.contents import ContentReader, Files, places_of
 from mmbatch.jobs.scan.digests import MediaReader
 from mmbatch.jobs.scan.settings import ScanSettings
@@ -25,6 +26,7 @@ class Readers:
         self._spools = SpoolFolders() if has_spools else None
         self._scanner = SplitScanner(settings, self._media)
         self.contents = ContentReader(settings, self._media)
+        self.long_contents = LongContents()
 
     @property
     def spools(self) -> SpoolFolders:
@@ -42,6 +44,7 @@ class Readers:
 
     def close(self) -> None:
         self.stop()
+        self.long_contents.close()
         if self._spools:
             self._spools.close()
 
@@ -89,14 +92,17 @@ def prepare(
     if directions:
         at_hand = parcel.layouts.keys() | contents.keys() | causes.keys()
         wanted = [item for item in distinct_items(parcel.requests) if item not in at_hand]
+        readers = directions.run.readers()
+        contents |= readers.long_contents.take_for(wanted)
+        wanted = [item for item in wanted if item not in contents]
         places = places_of((item.digest for item in wanted), directions.places)
-        found = directions.run.readers().contents.read(places, directions.files)
+        found = readers.contents.read(places, directions.files)
         for item in wanted:
             content = found.get(item.digest)
             if content is None or isinstance(content, RowError):
                 out_of_reach.append(item)
             else:
-                contents[item] = content
+                contents[item] = readers.long_contents.as_file(item, content)
 
     unread = causes.keys() | out_of_reach
     requests = []
@@ -119,8 +125,10 @@ def prepare(
 
 
 def _size_of(items: list[Item], contents: dict[Item, Content]) -> int:
+    """A file that is cut counts once, with its first excerpt."""
     size = 0
-    for content in {item.digest: contents[item] for item in items}.values():
+    firsts = [item for item in items if not (item.view and (item.view.start or item.view.page))]
+    for content in {item.digest: contents[item] for item in firsts}.values():
         if not isinstance(content, Path):
             size += len(content)
         elif content.exists():

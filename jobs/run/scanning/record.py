@@ -19,7 +19,7 @@ import msgpack
 from mmbatch.jobs.output.folder import OutputFiles, OutputFolder
 from mmbatch.jobs.scan.notes import Notes
 
-RECORD_VERSION = 1
+RECORD_VERSION = 2
 FILE_BYTES = 16 << 20
 SMALL_FILES = 8  # more are merged
 

@@ -15,7 +15,7 @@ GROWTH = 4
 class SplitSizes:
     def __init__(self, settings: ScanSettings) -> None:
         has_clips = not {"video", "audio"}.isdisjoint(settings.columns.kinds.values())
-        self._first_rows = FIRST_ROWS_OF_CLIPS if has_clips else FIRST_ROWS
+        self._first_rows = FIRST_ROWS_OF_CLIPS if has_clips or settings.excerpter else FIRST_ROWS
         self._most_rows = MOST_ROWS * min(settings.shard.total, MOST_SHARES)
         self.rows = self._first_rows
         self.most_bytes = MOST_BYTES
@@ -32,4 +32,5 @@ class SplitSizes:
         by_time = max(self._first_rows, int(rows * SECONDS / max(scanned.seconds, 1e-6)))
         by_bytes = rows * self.most_bytes // max(scanned.streamed_bytes, 1)
         grown = max(self.rows, GROWTH * rows)
-        self.rows = max(1, min(by_time, by_bytes, grown, self._most_rows))
+        most_rows = self._most_rows * rows // max(len(scanned.notes.offsets), rows)  # with `each`
+        self.rows = max(1, min(by_time, by_bytes, grown, most_rows))

@@ -11,7 +11,7 @@ import pyarrow as pa
 from mmbatch.jobs.sources.listing import InputFile
 from mmbatch.jobs.sources.nested import Place, change_fields, change_leaves, empty, expanded
 from mmbatch.jobs.sources.parquet.reading import LEAVE_IT_OUT, open_parquet
-from mmbatch.jobs.sources.parquet.row_file import RowFile
+from mmbatch.jobs.sources.parquet.row_file import ParquetRowFile
 from mmbatch.jobs.sources.parquet.timestamps import FarTimestamps
 from mmbatch.jobs.sources.rows import repeated_name
 from mmbatch.models.errors import JobError
@@ -48,13 +48,13 @@ class ParquetFiles:
         for file in self.row_files(names):
             yield from file.read(names)
 
-    def row_files(self, names: list[str]) -> Iterator[RowFile]:
+    def row_files(self, names: list[str]) -> Iterator[ParquetRowFile]:
         """The files in order, for reading these columns."""
         for name in names:
             if name in self._disagreements:
                 raise JobError(self._disagreements[name])
         for file in self._files:
-            yield RowFile(file, self.schema, _partitions(file), self._far_timestamps)
+            yield ParquetRowFile(file, self.schema, _partitions(file), self._far_timestamps)
 
     def _unify(self, schemas: list[pa.Schema]) -> pa.Schema:
         # For each column, one field of each type, by the first file that has it.

@@ -1,35 +1,22 @@
-"""One Parquet file of the input, which any process that reaches it can read from any row."""
+"""One Parquet file of the input, as a `RowFile`."""
 
-import os
 from collections.abc import Iterator
 from dataclasses import dataclass
-from typing import NamedTuple
 
 import pyarrow as pa
 
 from mmbatch.jobs.sources.listing import InputFile
 from mmbatch.jobs.sources.parquet.reading import conform, open_parquet
 from mmbatch.jobs.sources.parquet.timestamps import FarTimestamps
-
-
-class RowGroup(NamedTuple):
-    start: int  # its first row in the file
-    stop: int
-    size: int  # of the columns asked for, without compression
+from mmbatch.jobs.sources.rows import RowGroup
 
 
 @dataclass(frozen=True)
-class RowFile:
+class ParquetRowFile:
     file: InputFile
     schema: pa.Schema  # of the whole input
     partitions: dict[str, pa.Scalar]
     far_timestamps: FarTimestamps
-
-    @property
-    def address(self) -> str:
-        if self.file.filesystem:
-            return str(self.file.filesystem.unstrip_protocol(self.file.path))
-        return os.path.abspath(self.file.path)
 
     def row_groups(self, names: list[str]) -> list[RowGroup]:
         with open_parquet(self.file) as parquet:
@@ -45,7 +32,6 @@ class RowFile:
         return groups
 
     def read(self, names: list[str], first_group: int = 0) -> Iterator[pa.RecordBatch]:
-        """These columns, from that row group to the file's end."""
         schema = pa.schema([self.schema.field(name) for name in names])
         for batch in self.far_timestamps.read(self.file, names, first_group):
             yield conform(batch, schema, self.partitions, self.file)

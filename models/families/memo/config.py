@@ -1,6 +1,7 @@
 """A stand-in for one of transformers' configurations, with the values that it resolved."""
 
 import json
+import logging
 from collections.abc import Callable
 from functools import partial
 from typing import Any
@@ -47,6 +48,16 @@ def remembered_config(record: Record, original: Callable[[], Any]) -> Remembered
 
 def config_record(config: Any) -> Record:
     """Of a model's configuration, or of its generation settings."""
+    logger = logging.getLogger("transformers")
+    level = logger.level
+    logger.setLevel(logging.ERROR)  # it would warn the user of each deprecated name that is read
+    try:
+        return _record_of(config)
+    finally:
+        logger.setLevel(level)
+
+
+def _record_of(config: Any) -> Record:
     if getattr(config, "rope_parameters", None):
         config.standardize_rope_params()
     values = {}
@@ -58,7 +69,7 @@ def config_record(config: Any) -> Record:
         try:
             value = getattr(config, name)
             if name in getattr(config, "sub_configs", ()) and value is not None:
-                sections[name] = config_record(value)
+                sections[name] = _record_of(value)
             elif json.loads(json.dumps(value)) == value:
                 values[name] = value
             else:

@@ -23,5 +23,13 @@ def settled_language(votes: list[Tensor], generation: Any) -> int:
     return _language_tokens(generation)[int(torch.cat(votes).sum(0).argmax())]
 
 
+def language_code(start_tokens: list[int], generation: Any) -> str | None:
+    """Of start tokens for timestamps, such as "en". None while the language is open."""
+    if len(start_tokens) == 1:  # an English-only model names none
+        return "en"
+    codes = {number: token.strip("<|>") for token, number in generation.lang_to_id.items()}
+    return codes.get(start_tokens[1])
+
+
 def _language_tokens(generation: Any) -> list[int]:
     return sorted(generation.lang_to_id.values())

@@ -17,11 +17,15 @@ class WhisperReference(Reference):
     It also settles their language in the same way.
     """
 
-    def __init__(self, model: Any, family: Family, prompt_tokens: int) -> None:
+    def __init__(self, model: Any, family: Family, glossary: list[int], start_tokens: int) -> None:
         super().__init__(model, family.processor, {})
-        self._prompt_tokens = prompt_tokens
-        if prompt_tokens > 2:  # an English-only model's prompt names no language or task
+        self._prompt_tokens = len(glossary) + start_tokens
+        self.settings = {}
+        if start_tokens > 2:  # an English-only model's prompt names no language or task
             self.settings = {"task": "transcribe", **family.audio_settings}
+            self.settings.pop("prompt", None)
+        if glossary:
+            self.settings["prompt_ids"] = torch.tensor(glossary, device=model.device)
 
     def answer(self, chat: TransformersMessages, max_tokens: int) -> tuple[str, int]:
         room = self.model.config.max_target_positions - self._prompt_tokens

@@ -1,5 +1,6 @@
 """Whisper's decoder, for a batch of windows in step."""
 
+from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
@@ -13,10 +14,12 @@ from mmbatch.models.nn.weights import Weights
 from mmbatch.models.nn.whisper.encoder import EPSILON
 from mmbatch.models.nn.whisper.memory import GrowingMemory, Memory
 
+PREFILL_TOKENS = 16  # at once; cross-attention holds each as wide as the model, for every head
+
 
 def lacks_language(start_tokens: list[int]) -> bool:
     """Until it is known, the language's place holds the first token again."""
-    return start_tokens[1] == start_tokens[0]
+    return start_tokens[1:2] == start_tokens[:1]
 
 
 class _Layer:
@@ -80,10 +83,13 @@ class SpeechDecoder:
         first_tokens = [[self.generation.decoder_start_token_id]] * len(windows)
         return self._next_logits(self._on_device(first_tokens)).float()
 
-    def begin(self, windows: Tensor, start_tokens: list[list[int]]) -> tuple[Tensor, list[float]]:
+    def begin(
+        self, windows: Tensor, start_tokens: list[list[int]], glossary: Sequence[int] = ()
+    ) -> tuple[Tensor, list[float]]:
         """The first logits, and for each window the model's belief that it holds no speech.
 
-        A window whose start tokens leave the language open gets the likeliest.
+        A window whose start tokens leave the language open gets the likeliest. The `glossary`
+        comes before them, and has no say in the language or that belief.
         Later steps may overwrite `windows`.
         """
         opening = self.opening_logits(windows)
@@ -94,7 +100,16 @@ class SpeechDecoder:
             likeliest = languages[opening[:, languages].argmax(-1)]
             is_open = token_ids[:, 1] == token_ids[:, 0]
             token_ids[:, 1] = torch.where(is_open, likeliest, token_ids[:, 1])
-        logits = self.suppress(self._next_logits(token_ids[:, 1:]))
+        if glossary:
+            self._memory = GrowingMemory(self._memory.windows)
+            before = self._on_device([list(glossary)] * len(token_ids))
+            for some in torch.cat([before, token_ids], 1).split(PREFILL_TOKENS, 1):
+                logits = self._next_logits(some)
+        elif token_ids.shape[1] > 1:
+            logits = self._next_logits(token_ids[:, 1:])
+        else:
+            logits = opening
+        logits = self.suppress(logits)
         return logits.index_fill_(1, self._suppressed_first, -torch.inf), no_speech.tolist()
 
     def advance(self, kept: list[int], tokens: list[int]) -> Tensor:

@@ -163,6 +163,11 @@ def stacked(frames: Iterator[Frame], count: int, most_pixels: int) -> Pixels | N
     return stack
 
 
+def glimpse(frame: Frame, size: Size) -> Pixels:
+    """RGB, squeezed into `size`, and neither cropped nor turned."""
+    return _in_srgb(frame.stored, size)[..., :3]
+
+
 def _crop_box(frame: Frame) -> tuple[int, int, int, int]:
     left, right, top, bottom = frame.view.margins
     width, height = frame.stored.width, frame.stored.height

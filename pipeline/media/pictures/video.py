@@ -2,82 +2,67 @@
 
 import math
 from bisect import bisect_left, bisect_right
-from collections.abc import Generator, Iterator
+from collections.abc import Generator, Iterator, Sequence
 from contextlib import closing
-from dataclasses import dataclass, field
 from fractions import Fraction
 from itertools import dropwhile
-from typing import Any
+from typing import Any, NamedTuple
 
 from av.container import InputContainer
-from av.stream import Disposition
 
 from mmbatch.models.errors import RowError
 from mmbatch.models.inputs.processed import Video
-from mmbatch.pipeline.media.container import (
-    BROADCAST_FORMATS,
-    check_seconds,
-    demuxed,
-    open_container,
-    packet_time,
-    packets_of,
-)
+from mmbatch.pipeline.media.container import demuxed, open_container, packet_time
 from mmbatch.pipeline.media.content import Content
-from mmbatch.pipeline.media.joins import Segment, segments_of
+from mmbatch.pipeline.media.last_file import LastFile
 from mmbatch.pipeline.media.pictures.frames import Frame, Track, stacked
-from mmbatch.pipeline.settings import Limits, VideoSettings
+from mmbatch.pipeline.media.pictures.video_index import Index, IndexedClip, index_clip, video_stream
+from mmbatch.pipeline.settings import Limits, Stretch, VideoSettings
 
 KEPT_PIXELS = 300_000_000  # over all kept frames; every model shrinks them far below this
-LIVE_FORMATS = (*BROADCAST_FORMATS, "flv", "matroska,webm")  # their clock may start again
-LONGEST_GAP = 10  # seconds; players take a longer one in a broadcast for a jump of its clock
+ROUNDING = Fraction(1, 1000)  # a stretch's end this near to a frame's time means that time
+_last: LastFile[IndexedClip] = LastFile()
 
 
-@dataclass(frozen=True)
-class _Index:
-    """From the packets alone. Frame counts and rates in a header are often absent or wrong."""
+class _Shown(NamedTuple):
+    """What is wanted of a clip."""
 
-    times: list[int]  # of all frames, in ticks, ascending
-    keyframes: list[int]  # likewise
-    tick: Fraction  # in seconds
+    numbers: range  # of the frames that are on the screen in it
+    start: Fraction  # in ticks
     duration: Fraction  # in seconds
-    # Of joined recordings: the number of each one's first packet, and the ticks added to its clock.
-    shifts: dict[int, int] = field(default_factory=dict)
 
 
-@dataclass
-class _Recording:
-    """Packets on one clock."""
-
-    first_packet: int
-    lengths: dict[int, int] = field(default_factory=dict)  # of the frames, by their times
-    keyframes: list[int] = field(default_factory=list)
-
-    def end(self) -> Fraction:
-        last = max(self.lengths)
-        mean_length = Fraction(last - min(self.lengths), max(len(self.lengths) - 1, 1))
-        return Fraction(last + (self.lengths[last] or mean_length or 1))
-
-
-def decode_video(content: Content, settings: VideoSettings, limits: Limits) -> Video:
-    indexes = []
-    seconds = 0.0
-    files = list(segments_of(content))
-    for file in files:
-        with open_container(file, limits) as container:
-            indexes.append(_read_index(container, limits))
-        seconds += indexes[-1].duration
-        check_seconds(seconds, limits)
-    whole = _end_to_end(indexes)
-    wanted = _wanted_times(whole, settings)
-    numbers = [bisect_left(whole.times, time) for time in wanted]
+def decode_video(
+    content: Content, settings: VideoSettings, limits: Limits, stretch: Stretch | None = None
+) -> Video:
+    """A stretch is taken as a clip of its own, whose times count from its start."""
+    if stretch:
+        clip = _last.get(content, limits, lambda: index_clip(content, limits))
+        shown = _shown_in(clip.whole, stretch)
+    else:
+        clip = index_clip(content, limits)
+        shown = _Shown(range(len(clip.whole.times)), Fraction(0), clip.whole.duration)
+    whole = clip.whole
+    numbers = _wanted_numbers(whole, shown, settings)
+    seconds = [max(float((whole.times[one] - shown.start) * whole.tick), 0.0) for one in numbers]
     for may_skip in (True, False):  # some containers can't seek to a keyframe exactly
-        with closing(_numbered_frames(files, indexes, numbers, limits, may_skip=may_skip)) as found:
-            frames = stacked(found, len(wanted), most_pixels(len(wanted), settings))
+        with closing(_numbered_frames(clip, numbers, limits, may_skip=may_skip)) as found:
+            frames = stacked(found, len(numbers), most_pixels(len(numbers), settings))
         if frames is not None:
-            return Video(
-                frames, [float(time * whole.tick) for time in wanted], float(whole.duration)
-            )
+            return Video(frames, seconds, float(shown.duration))
     raise RowError("the clip is damaged: some of its frames can't be decoded")
+
+
+def every_frame(clip: IndexedClip, limits: Limits) -> Iterator[tuple[float, Frame]]:
+    """Each after its time in the whole clip, in seconds."""
+    first = 0
+    for file, index in zip(clip.files, clip.indexes, strict=True):
+        start = clip.whole.times[first] * clip.whole.tick
+        first += len(index.times)
+        with open_container(file, limits) as container:
+            track = Track(container, video_stream(container), limits)
+            for frame in _Reader(container, track, index.shifts).frames():
+                yield float(start + (frame.time - index.times[0]) * index.tick), frame
 
 
 def most_pixels(frame_count: int, settings: VideoSettings) -> int:
@@ -85,48 +70,39 @@ def most_pixels(frame_count: int, settings: VideoSettings) -> int:
     return min(KEPT_PIXELS, frame_count * (settings.max_pixels or KEPT_PIXELS))
 
 
-def _end_to_end(indexes: list[_Index]) -> _Index:
-    """The frames of joined files on one clock, from zero."""
-    tick = Fraction(1, math.lcm(*(index.tick.denominator for index in indexes)))
-    times: list[int] = []
-    duration = Fraction(0)
-    for index in indexes:
-        start, scale = math.ceil(duration / tick), int(index.tick / tick)
-        times += [start + (time - index.times[0]) * scale for time in index.times]
-        duration = start * tick + index.duration
-    return _Index(times, [], tick, duration)
+def _shown_in(index: Index, stretch: Stretch) -> _Shown:
+    start = Fraction(round(stretch.start * 10**6), 10**6)
+    end = Fraction(round(stretch.end_within(float(index.duration)) * 10**6), 10**6)
+    first = bisect_right(index.times, (start + ROUNDING) / index.tick) - 1
+    stop = max(bisect_left(index.times, (end - ROUNDING) / index.tick), first + 1)
+    first_tick = max(start / index.tick, Fraction(index.times[first]))
+    return _Shown(range(first, stop), first_tick, max(end - start, ROUNDING))
 
 
 def _numbered_frames(
-    files: list[Segment],
-    indexes: list[_Index],
-    numbers: list[int],
-    limits: Limits,
-    *,
-    may_skip: bool,
+    clip: IndexedClip, numbers: Sequence[int], limits: Limits, *, may_skip: bool
 ) -> Generator[Frame, None, None]:
     """`numbers` count through all the files. A frame that can't be reached is left out."""
     first = 0
-    for file, index in zip(files, indexes, strict=True):
+    for file, index in zip(clip.files, clip.indexes, strict=True):
         own = numbers[bisect_left(numbers, first) : bisect_left(numbers, first + len(index.times))]
         wanted = [index.times[number - first] for number in own]
         first += len(index.times)
         if wanted:
             with open_container(file, limits) as container:
-                track = Track(container, _video_stream(container), limits)
+                track = Track(container, video_stream(container), limits)
                 reader = _Reader(container, track, index.shifts)
                 yield from _frames_at(reader, wanted, index.keyframes if may_skip else [])
 
 
-def _wanted_times(index: _Index, settings: VideoSettings) -> list[int]:
-    """The times of the frames to keep, ascending. A clip with too few gives all it has."""
-    if settings.frames and len(index.times) <= _capped(settings.frames, settings):
-        return index.times
+def _wanted_numbers(index: Index, shown: _Shown, settings: VideoSettings) -> Sequence[int]:
+    """Those of the frames to keep, ascending. A clip with too few gives all it has."""
+    if settings.frames and len(shown.numbers) <= _capped(settings.frames, settings):
+        return shown.numbers
     wanted = set()
-    for seconds in _moments(index.duration, settings):
-        moment = index.times[0] + seconds / index.tick
-        on_screen = bisect_right(index.times, moment) - 1
-        wanted.add(index.times[on_screen])
+    for seconds in _moments(shown.duration, settings):
+        on_screen = bisect_right(index.times, shown.start + seconds / index.tick) - 1
+        wanted.add(min(on_screen, shown.numbers[-1]))
     return sorted(wanted)
 
 
@@ -144,79 +120,6 @@ def _moments(duration: Fraction, settings: VideoSettings) -> list[Fraction]:
             return [number * step for number in range(count)]
     count = _capped(count, settings)
     return [duration * (2 * number + 1) / (2 * count) for number in range(count)]
-
-
-def _video_stream(container: InputContainer) -> Any:
-    """The first that is best: readable, moving, and marked as the default."""
-
-    def merits(stream: Any) -> tuple[bool, bool, bool]:
-        is_still = stream.frames == 1 or stream.disposition & Disposition.timed_thumbnails
-        is_default = bool(stream.disposition & Disposition.default)
-        return stream.codec_context is not None, not is_still, is_default
-
-    cover_art = Disposition.attached_pic
-    streams = [stream for stream in container.streams.video if not stream.disposition & cover_art]
-    if not streams:
-        raise RowError("the file has no video track")
-    stream = max(streams, key=merits)
-    if stream.codec_context is None:
-        raise RowError("the video track is in an unknown codec")
-    return stream
-
-
-def _read_index(container: InputContainer, limits: Limits) -> _Index:
-    """Joined recordings are laid end to end."""
-    stream = _video_stream(container)
-    if stream.width * stream.height > limits.pixels:
-        raise RowError(f"a frame has more than limits.pixels ({limits.pixels})")
-    recordings = [one for one in _recordings(container, stream) if one.lengths]
-    if not recordings:
-        raise RowError("the clip has no frames")
-    times: list[int] = []
-    keyframes: list[int] = []
-    shifts = {}
-    end = Fraction(min(recordings[0].lengths))
-    for recording in recordings:
-        shift = math.ceil(end) - min(recording.lengths)
-        if times:
-            shifts[recording.first_packet] = shift
-        times += sorted(time + shift for time in recording.lengths)
-        keyframes += [time + shift for time in recording.keyframes]
-        end = recording.end() + shift
-    duration = (end - times[0]) * stream.time_base
-    return _Index(times, sorted(keyframes), stream.time_base, duration, shifts)
-
-
-def _recordings(container: InputContainer, stream: Any) -> list[_Recording]:
-    recordings = [_Recording(0)]
-    may_be_joined = container.format.name in LIVE_FORMATS
-    is_broadcast = container.format.name in BROADCAST_FORMATS
-    previous = None
-    for number, packet in enumerate(packets_of(container, stream)):
-        time = packet_time(packet)
-        if time is None:
-            continue
-        if may_be_joined and previous and _clock_breaks(previous, packet, broadcast=is_broadcast):
-            recordings.append(_Recording(number))
-        previous = packet
-        if packet.is_keyframe:
-            recordings[-1].keyframes.append(time)
-        if not packet.is_discard:  # trimmed away by an edit list
-            recordings[-1].lengths[time] = packet.duration or 0
-    return recordings
-
-
-def _clock_breaks(previous: Any, packet: Any, *, broadcast: bool) -> bool:
-    """Frames may be shown in another order than they are stored, but not across a keyframe."""
-    step = (packet_time(packet) or 0) - (packet_time(previous) or 0)
-    if not broadcast:
-        return bool(packet.is_keyframe) and step < 0
-    if packet.is_keyframe and step <= 0:
-        return True
-    if packet.dts is not None and previous.dts is not None and packet.dts < previous.dts:
-        return True
-    gap = abs(step) - (previous.duration or 0)
-    return bool(gap * packet.time_base > LONGEST_GAP)
 
 
 class _Reader:
@@ -266,7 +169,7 @@ class _Reader:
         yield from self._track.drain()
 
 
-def _frames_at(reader: _Reader, wanted: list[int], keyframes: list[int]) -> Iterator[Frame]:
+def _frames_at(reader: _Reader, wanted: list[int], keyframes: Sequence[int]) -> Iterator[Frame]:
     """Skips whenever a keyframe lies between here and the next frame. Stops if it misses one."""
     decoded = reader.frames()
     frame = None

@@ -84,9 +84,9 @@ def test_a_video_part_chooses_its_frames(jobs):
 
 def test_other_keys_of_a_part_are_never_passed_over_in_silence(caplog):
     part = linked("video", movie(0))
-    keys = [{"max_pixels": 9}, {"max_pixels": 9}, {"video_start": 2}, {"fps": -1}, {"start": 0}]
+    keys = [{"max_pixels": 9}, {"max_pixels": 9}, {"video_start": "x"}, {"fps": -1}, {"start": 0}]
     errors = scan({"messages": [said([part | one]) for one in keys]}, prompt=None).errors
     assert [error is None for error in errors] == [True, True, False, False, True]
-    assert "`video_start`" in errors[2]
+    assert "the stretch's start is 'x'" in errors[2]
     assert "`fps`" in errors[3]
     assert caplog.text.count("'max_pixels' in the media parts") == 1

@@ -15,7 +15,7 @@ from mmbatch.jobs.run.preflight import check_job, open_input
 from mmbatch.jobs.scan import modality_memo
 from mmbatch.jobs.scan.columns import resolve_columns, unused_media
 from mmbatch.jobs.sources.open import open_rows
-from mmbatch.jobs.sources.parquet.row_file import RowFile
+from mmbatch.jobs.sources.rows import RowFile
 from mmbatch.jobs.spec.job import Job
 from mmbatch.jobs.spec.task import Task
 from tests.support.media import photo
@@ -79,7 +79,7 @@ def test_one_file_is_enough_in_a_column_named_like_media():
 UNREADABLE = {
     "base64": base64.b64encode(NOISE).decode(),
     "base64 in lines": base64.encodebytes(NOISE).decode(),
-    "PDF": "data:application/pdf;base64,JVBERi0=",
+    "zip": "data:application/zip;base64,UEsDBA==",
     "hex": "\\x" + NOISE.hex(),
     "printed bytes": repr(NOISE),
     "cut-off bytes": repr(NOISE)[:-9],

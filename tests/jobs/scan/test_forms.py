@@ -14,7 +14,7 @@ import pytest
 from PIL import Image, ImageCms
 
 from mmbatch import JobError
-from mmbatch.pipeline.media.audio import decode_audio
+from mmbatch.pipeline.media.sound.audio import decode_audio
 from mmbatch.pipeline.settings import Limits
 from tests.support.media import melody, movie, photo, picture, saved, wav
 from tests.support.scanning import scan

@@ -84,7 +84,7 @@ def test_a_bad_conversation_fails_alone(jobs):
         "role": [{"role": "robot", "content": "a"}],
         "no content": [{"role": "user"}],
         "nothing to answer": [user(text("a")), {"role": "system", "content": "b"}],
-        "'file' are not supported": [user({"type": "file"})],
+        "'refusal' are not supported": [user({"type": "refusal"})],
         "no URL": [user({"type": "image"})],
         "takes no audio": [user(linked("audio", b"a"))],
         "tool calls": [{"role": "tool", "content": "a"}],

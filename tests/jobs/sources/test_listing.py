@@ -86,7 +86,7 @@ def test_unless_the_user_names_it(tmp_path):
 @pytest.mark.parametrize("photos", [["0/a.jpg", "1/b.jpg"], ["0/a.JPG", "1/b.png", "c.webp"]])
 def test_photos_beside_parquet_are_chosen_by_the_glob_that_is_offered(tmp_path, photos):
     touch(tmp_path, *photos, "0/a.txt", "0/a.json", "0_stats.json")
-    pq.write_table(pa.table({"key": ["a"]}), tmp_path / "0.parquet")
+    pq.write_table(pa.table({"key": ["a"]}), tmp_path / "all.parquet")
     with pytest.raises(JobError, match="no column 'image', only key") as refusal:
         paths_read(tmp_path)
     assert paths_read(re.search("--input '(.*?)'", str(refusal.value))[1]) == photos
@@ -97,7 +97,8 @@ def test_photos_beside_parquet_are_chosen_by_the_glob_that_is_offered(tmp_path, 
 def test_an_archive_is_named_as_the_cause(tmp_path, name):
     (tmp_path / name).write_bytes(photo(0))  # whatever it starts with
     for source in (tmp_path / name, tmp_path, tmp_path / "a*"):
-        with pytest.raises(JobError, match=f"{name} is an archive.*Unpack"):
+        cause = "is cut short or damaged" if name[2] in "tT" else "is an archive.*Unpack"
+        with pytest.raises(JobError, match=f"{name} {cause}"):
             paths_read(source)
 
 
@@ -106,13 +107,14 @@ def test_archives_by_content_and_beside_other_files(tmp_path, caplog):
     with tarfile.open(tmp_path / "one", "w") as tar, zipfile.ZipFile(tmp_path / "two", "w") as zip:
         tar.add(tmp_path / "a.png", "a.png")
         zip.write(tmp_path / "a.png", "a.png")
-    for name in ("one", "two"):
-        with pytest.raises(JobError, match="is an archive"):
-            paths_read(tmp_path / name)
-        (tmp_path / name).rename(tmp_path / f"{name}.tar")
+    assert open_rows(str(tmp_path / "one")).schema.names == ["key", "image"]
+    with pytest.raises(JobError, match="is an archive"):
+        paths_read(tmp_path / "two")
+    (tmp_path / "one").rename(tmp_path / "one.tar")
+    (tmp_path / "two").unlink()
     assert paths_read(tmp_path) == ["a.png"]
-    assert "one.tar and 1 more are archives" in caplog.text
+    assert "one.tar can be read as WebDataset shards only by themselves" in caplog.text
     (tmp_path / "a.png").unlink()
     pq.write_table(pa.table({"key": ["a"]}), tmp_path / "0.parquet")
-    with pytest.raises(JobError, match=r"no column 'image'.*are archives"):
+    with pytest.raises(JobError, match=r"no column 'image'.*such as '\*\.tar'"):
         paths_read(tmp_path)

@@ -2,8 +2,8 @@ import numpy as np
 import pytest
 
 from mmbatch.models.errors import RowError
-from mmbatch.pipeline.media.audio import decode_audio
 from mmbatch.pipeline.media.sniff import modality_of_bytes
+from mmbatch.pipeline.media.sound.audio import decode_audio
 from mmbatch.pipeline.settings import Limits
 from tests.support.media import compressed, melody, wav
 

@@ -4,7 +4,7 @@ import numpy as np
 import pytest
 
 from mmbatch.models.errors import RowError
-from mmbatch.pipeline.media.audio import decode_audio, stream_audio
+from mmbatch.pipeline.media.sound.audio import decode_audio, stream_audio
 from mmbatch.pipeline.settings import Limits
 from tests.support.media import clip, melody, picture, wav
 from tests.support.sound import RATE, ape_tag, encoded, id3_tag, noise_bytes

@@ -107,3 +107,26 @@ def test_a_speech_model_hears_all_of_a_long_recording(serve, ask):
     ]
     assert sum(lengths) == 40 * 16_000
     assert max(lengths) <= 30 * 16_000
+
+
+def test_a_server_s_timestamps_are_moved_to_the_recording_s_time(serve, ask):
+    reply = {"text": " Hi", "language": "en", "segments": [{"start": 0.5, "end": 1, "text": " Hi"}]}
+    server = serve(lambda asked: (200, reply))
+    server.models = ["whisper"]
+    rows = [{"audio": wav(np.r_[np.zeros(50 * 16_000), melody(0, 2)])}]
+    keys = {"model": "whisper", "audio": {"timestamps": True, "prompt": "Hi"}}
+    (_, row) = ask(server, rows, each="40s", **keys).rows
+    assert row["response_segments"] == [{"start": 50.3, "end": 50.8, "text": "Hi"}]
+    assert row["response_language"] == "en"
+    body = server.asked[-1].body
+    assert (body["prompt"], body["response_format"]) == (b"Hi", b"verbose_json")
+    del reply["segments"]
+    assert "gives no timestamps" in ask(server, rows, **keys).rows[0]["error"]
+
+
+def test_a_stretch_of_a_plain_mp4_goes_without_the_rest(sent):
+    frames = [picture(seed) for seed in range(8)]
+    film = clip(frames, [number / 2 for number in range(8)], "mp4", "libx264")
+    (file,) = sent({"video": {"bytes": film, "start": 1, "end": 2}})
+    with av.open(io.BytesIO(file)) as container:
+        assert container.duration == av.time_base

@@ -6,7 +6,6 @@ import math
 from collections import deque
 from collections.abc import Iterator
 from itertools import groupby
-from operator import attrgetter
 from typing import Any
 
 import av
@@ -16,8 +15,9 @@ from mmbatch.models.errors import RowError
 from mmbatch.models.inputs.processed import AUDIO_RATE, Samples
 from mmbatch.pipeline.media.container import check_seconds, open_container, packets_of
 from mmbatch.pipeline.media.content import Content
-from mmbatch.pipeline.media.downmix import Channels, downmixed
 from mmbatch.pipeline.media.joins import ID3V1_SIZE, Segment, segments_of
+from mmbatch.pipeline.media.sound.downmix import Channels, downmixed
+from mmbatch.pipeline.media.sound.gaps import SMALLEST_HOLE, Gap, with_gaps
 from mmbatch.pipeline.settings import Limits
 
 AUDIBLE_LEVELS = (2e-3, 1e-4)  # -54 dB, above an unused input's hiss; failing that, -80 dB
@@ -26,7 +26,6 @@ NEARLY_SILENT = 1 / 10  # as a share of another track's seconds of sound
 BARE_FORMATS = ("mp3", "aac", "ac3")  # frames in a row, with no clock that shows a hole
 OPEN_ENDED_FORMATS = (*BARE_FORMATS, "amr", "mpeg", "mpegts")  # they state no exact length
 LARGEST_BARE_FRAME = 4096
-SMALLEST_HOLE = 0.1  # in seconds; clocks are rounded
 SHORTEST_PACKET = 0.01
 logger = logging.getLogger("mmbatch")
 
@@ -36,21 +35,32 @@ def decode_audio(content: Content, limits: Limits) -> Samples:
 
 
 def stream_audio(
-    content: Content, limits: Limits, context_seconds: float = math.inf
+    content: Content,
+    limits: Limits,
+    context_seconds: float = math.inf,
+    track: int | str | None = None,
+    *,
+    keeps_time: bool = False,
 ) -> Iterator[Samples]:
-    """In pieces of about half a second. `context_seconds` is the most that the model can take."""
+    """In pieces of about half a second. `context_seconds` is the most that the model can take.
+
+    `keeps_time` puts silence where the track has a gap, which is otherwise closed.
+    """
     sample_count = 0
     has_track = False
     damage = _Damage()
     for segment in segments_of(content):
-        track = _chosen_track(segment, limits, context_seconds)
         if track is None:
+            stream = _chosen_track(segment, limits, context_seconds)
+        else:
+            stream = _named_track(segment, limits, track)
+        if stream is None:
             continue
         has_track = True
-        for samples in _track_samples(segment, track, limits, damage):
+        for samples in _track_samples(segment, stream, limits, damage, keeps_time=keeps_time):
             sample_count += len(samples)
             check_seconds(sample_count / AUDIO_RATE, limits)
-            _check_fits(sample_count / AUDIO_RATE, context_seconds)
+            check_fits(sample_count / AUDIO_RATE, context_seconds)
             yield samples
     if not has_track:
         raise RowError("the file has no sound track")
@@ -77,12 +87,25 @@ class _Damage:
             logger.warning("the sound track has gaps of %.0f seconds in all.", self.skipped)
 
 
-def _check_fits(seconds: float, context_seconds: float) -> None:
+def check_fits(seconds: float, context_seconds: float) -> None:
     if seconds > context_seconds:
         raise RowError(
             f"it lasts {seconds:.0f} s or more, and the model's context length holds "
             f"{context_seconds:.0f} s; split it, or transcribe it with Whisper"
         )
+
+
+def _named_track(segment: Segment, limits: Limits, track: int | str) -> int | None:
+    with open_container(segment, limits) as container:
+        described = []
+        for number, stream in enumerate(container.streams.audio):
+            tag = (stream.language or "und").lower()
+            if track in (number, tag):
+                return int(stream.index)
+            described.append(f"{number} ({tag:.12})")
+    if not described:
+        return None
+    raise RowError(f"audio.track is {track}, but the sound tracks are {', '.join(described)}")
 
 
 def _chosen_track(segment: Segment, limits: Limits, context_seconds: float) -> int | None:
@@ -91,7 +114,7 @@ def _chosen_track(segment: Segment, limits: Limits, context_seconds: float) -> i
         if not container.streams.audio:
             return None
         if len(container.streams) == 1 and container.format.name not in OPEN_ENDED_FORMATS:
-            _check_fits((container.duration or 0) / av.time_base, context_seconds)
+            check_fits((container.duration or 0) / av.time_base, context_seconds)
         default = container.streams.best("audio") or container.streams.audio[0]
         tracks = [default.index]
         for stream in container.streams.audio:
@@ -127,13 +150,24 @@ def _audible_seconds(segment: Segment, track: int, limits: Limits, enough: float
 
 
 def _track_samples(
-    segment: Segment, track: int, limits: Limits, damage: _Damage
+    segment: Segment, track: int, limits: Limits, damage: _Damage, *, keeps_time: bool = False
 ) -> Iterator[Samples]:
     """A stream may change its rate or channels midway."""
-    format_of = attrgetter("format.name", "layout.name", "sample_rate")
     with open_container(segment, limits) as container:
-        for _, alike in groupby(_decoded(container, track, damage), format_of):
-            yield from downmixed(_resampled(alike))
+        frames = _decoded(container, track, damage)
+        if keeps_time:
+            frames = with_gaps(container, frames)
+        for kind, alike in groupby(frames, _kind_of):
+            if isinstance(kind, Gap):
+                yield from kind.silence()
+            else:
+                yield from downmixed(_resampled(alike))
+
+
+def _kind_of(frame: Any) -> Gap | tuple[str, str, int]:
+    if isinstance(frame, Gap):
+        return frame
+    return frame.format.name, frame.layout.name, frame.sample_rate
 
 
 def _resampled(frames: Iterator[Any]) -> Iterator[Channels]:

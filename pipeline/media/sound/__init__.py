@@ -1,0 +1,1 @@
+"""Decodes recordings and sound tracks."""
