@@ -2,7 +2,7 @@
 
 import typer
 
-from mmbatch.jobs.cli import demo, encode, plan, report, run, store, verify
+from mmbatch.jobs.cli import demo, encode, export, plan, report, run, store, verify
 from mmbatch.jobs.cli.job_flags import with_job_flags
 
 app = typer.Typer(
@@ -16,5 +16,6 @@ app.command()(with_job_flags(plan.plan))
 app.command()(with_job_flags(encode.encode))
 app.command()(with_job_flags(verify.verify))
 app.command()(report.report)
+app.command()(export.export)
 app.command()(demo.demo)
 app.add_typer(store.app, name="store")
