@@ -1,0 +1,1 @@
+"""What Python callers get: `map`, `read`, and a report that prints as its summary."""
