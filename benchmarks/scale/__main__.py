@@ -13,6 +13,7 @@ from benchmarks.scale.growth import driver_memory, first_commit, row_group
 from benchmarks.scale.hosts import four_hosts
 from benchmarks.scale.idle_night import idle_night
 from benchmarks.scale.kills import kills
+from benchmarks.scale.long_files import long_files
 from benchmarks.scale.processes import RELEASE
 from benchmarks.scale.scratch import scratch
 from benchmarks.scale.small_store import small_store
@@ -26,6 +27,7 @@ PARTS = {
     "scratch": scratch,
     "idle-night": idle_night,
     "small-store": small_store,
+    "long-files": long_files,
     "crashes": crashes,
     "kills": kills,
     "hosts": four_hosts,
