@@ -4,4 +4,4 @@ output: transcripts/
 model: openai/whisper-small
 prompt: "{audio}"
 audio:
-  language: en  # without it, each 30 s window's language is detected
+  language: en  # without it, each recording's language is detected

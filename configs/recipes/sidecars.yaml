@@ -1,0 +1,9 @@
+# A caption beside each photo, as tools for training read it.
+#   mmbatch export captions/ --to photos/ --format sidecars
+input: photos/
+output: captions/
+model: HuggingFaceTB/SmolVLM2-256M-Video-Instruct
+prompt: "{image}Describe this image in one sentence."
+max_tokens: 96
+processor:
+  do_image_splitting: false  # one tile a photo, not up to 17
