@@ -14,7 +14,7 @@ from mmbatch.jobs.export.per_file import ENDINGS, PerFile
 from mmbatch.jobs.export.tables import write_csv, write_jsonl, write_parquet
 from mmbatch.jobs.export.writing import Counts, new_file, refuse_to_replace
 from mmbatch.jobs.output.answer_columns import AnswerColumns
-from mmbatch.jobs.report.summary import state_of
+from mmbatch.jobs.report.summary import cut_off_note, state_of
 from mmbatch.jobs.spec.locations import is_url, without_secrets
 from mmbatch.models.errors import JobError, suggest
 
@@ -97,8 +97,8 @@ def _count(rows: OrderedRows, task: AnswerColumns) -> Counts:
 
 def _add_notes(counts: Counts, form: str, rows: OrderedRows) -> None:
     if counts.failed:
-        counts.notes.append(f"{counts.failed:,} rows failed in the run. {FAILED_ROWS[form]}")
+        counts.notes.append(f"The run has failed rows. {FAILED_ROWS[form]}")
     if counts.cut_off:
-        counts.notes.append(f"{counts.cut_off:,} rows were cut off by `max_tokens`.")
+        counts.notes.append(cut_off_note(counts.cut_off))
     if rows.report and not rows.report["finished"]:
         counts.notes.append(f"Rows may be missing. {state_of(rows.report)}")

@@ -12,7 +12,7 @@ import pyarrow as pa
 from mmbatch.jobs.export.ordered import OrderedRows
 from mmbatch.jobs.notebook.frames import with_answers
 from mmbatch.jobs.output.parts import own_columns
-from mmbatch.jobs.report.summary import state_of
+from mmbatch.jobs.report.summary import cut_off_note, state_of
 from mmbatch.jobs.run.driver import run_job
 from mmbatch.jobs.spec.job import INLINE, Job
 from mmbatch.jobs.spec.load import load_job
@@ -73,4 +73,4 @@ def _warn_of_rows(report: dict[str, Any]) -> None:
             next(iter(report["errors"])),
         )
     if report["rows_cut_off"]:
-        logger.warning("%d rows were cut off by `max_tokens`.", report["rows_cut_off"])
+        logger.warning(cut_off_note(report["rows_cut_off"]))

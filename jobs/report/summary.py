@@ -10,6 +10,10 @@ ERRORS_SHOWN = 3
 RANGES_SHOWN = 20
 
 
+def cut_off_note(count: int) -> str:
+    return f"{count:,} {'row was' if count == 1 else 'rows were'} cut off by `max_tokens`."
+
+
 def summarise(report: dict[str, Any], verb: str = "answered") -> str:
     seconds = report["seconds"]
     hardware = f" on {report['device']} in {report['precision']}" if report["device"] else ""
@@ -175,7 +179,7 @@ def _notes(report: dict[str, Any]) -> list[str]:
         )
     if report.get("rows_cut_off"):
         lines.append(
-            f"Note:    {report['rows_cut_off']:,} rows were cut off by `max_tokens`. "
+            f"Note:    {cut_off_note(report['rows_cut_off'])} "
             "Raise it and run again: only those are answered again."
         )
     if report.get("store_too_small"):

@@ -155,7 +155,8 @@ def test_no_name_leads_outside_the_folder_and_none_is_shared(output, command, tm
     assert not files_in(tmp_path / "elsewhere")
     assert code == 3 and "9 written" in printed and "3 could not be" in printed
     assert "leads outside the folder" in printed and "4 files would have shared a name" in printed
-    assert "1 rows failed in the run" in printed
+    assert "; 1 failed" in printed
+    assert "The run has failed rows" in printed
 
 
 @pytest.mark.parametrize(("to", "form"), [("b.txt", "csv"), (".", "sidecars")])
