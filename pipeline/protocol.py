@@ -99,6 +99,7 @@ class Setup:
     dataset: str = ""  # where the input lies, by which the store knows earlier runs on it
     item_count: int | None = None  # distinct items to look up, if the scan has ended
     keeps_model: bool = False  # in this process, for its next run
+    model_number: int = 0  # among the job's models. A worker holds one at a time
 
     def fallen_back(self, obstacle: str) -> "Setup":
         """The setup for a model that the engine can't run. It may refuse the job."""

@@ -14,6 +14,10 @@ RequestHash = NewType("RequestHash", bytes)
 """A row's content, together with the settings that shape its answer."""
 
 
+EXAMPLES = "(examples)"
+"""Stands as the column of the items in a task's `examples`."""
+
+
 class View(NamedTuple):
     """What is taken of a content: a page, a stretch, or a clip's frames as its message asks."""
 
@@ -142,6 +146,10 @@ class Answer(NamedTuple):
     error: str | None = None
     details: bytes | None = None  # from `packed_details`
 
+    @property
+    def is_skipped(self) -> bool:
+        return self.finish_reason == "skipped"
+
     def unpacked_details(self) -> dict[str, Any]:
         return dict(msgpack.unpackb(self.details)) if self.details else {}
 
@@ -151,8 +159,12 @@ class Answer(NamedTuple):
         return cls(None, "error", 0, 0, f"{place}: {cause}")
 
 
+SKIPPED = Answer(None, "skipped", 0, 0)
+"""Of a task whose `when` does not hold for the row."""
+
+
 def packed_details(**details: list[Any] | str | bool | None) -> bytes | None:
-    """Of `scores`, `logprobs`, `embedding`, `reasoning`, `segments` and `language`, those given.
+    """Of `scores`, `embedding` and the other columns beside an answer, those given.
 
     `holds_reasoning` says that the response has some, which its text may not show.
     """

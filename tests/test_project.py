@@ -17,6 +17,7 @@ from tests.support.media import melody, movie, wav
 ROOT = Path(__file__).parent.parent
 PACKAGES = ("jobs", "models", "pipeline")
 NATIVE = "models/kernels/native/*.[ch]"
+PAGES = "jobs/report/*.html"
 
 
 def test_the_wheel_holds_every_module(tmp_path):
@@ -27,7 +28,7 @@ def test_the_wheel_holds_every_module(tmp_path):
     )
     names = zipfile.ZipFile(next(tmp_path.glob("*.whl"))).namelist()
     modules = [path.relative_to(ROOT) for name in PACKAGES for path in (ROOT / name).rglob("*.py")]
-    modules += ["jobs/report/page.html", *(path.relative_to(ROOT) for path in ROOT.glob(NATIVE))]
+    modules += [path.relative_to(ROOT) for files in (NATIVE, PAGES) for path in ROOT.glob(files)]
     expected = {f"mmbatch/{name}" for name in [*modules, "__init__.py", "__main__.py", "py.typed"]}
     assert {name for name in names if "dist-info" not in name} == expected
 

@@ -66,6 +66,12 @@ def _job_from_flags(
         str | None, typer.Option(help="A Dask scheduler's address, or 'inline'.")
     ] = None,
     limit: Annotated[int | None, typer.Option(help="Take only this many rows.")] = None,
+    sample: Annotated[
+        int | None, typer.Option(help="Take only this many rows, from all over the input.")
+    ] = None,
+    redo: Annotated[
+        list[str] | None, typer.Option(metavar="TASK", help="Let this task change under its name.")
+    ] = None,
     shard: Annotated[
         str | None, typer.Option(metavar="I/N", help="Be run I, from 0, of N that fill one output.")
     ] = None,
@@ -89,6 +95,8 @@ def _job_from_flags(
         "precision": precision,
         "scheduler": scheduler,
         "limit": limit,
+        "sample": sample,
+        "redo": redo or None,
         "shard": shard,
         "overwrite": overwrite or None,
     }

@@ -4,7 +4,17 @@ from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any, Generic
 
-from mmbatch.jobs.cluster.workers import DECODE, Pending, Result, Role, Stage, Worker, build_stage
+from mmbatch.jobs.cluster.workers import (
+    DECODE,
+    MODEL,
+    Pending,
+    Result,
+    Role,
+    Stage,
+    Worker,
+    build_stage,
+    free_closed_stages,
+)
 from mmbatch.pipeline.protocol import Setup
 
 
@@ -20,6 +30,7 @@ class _Done(Generic[Result]):
 class InlineCluster:
     def __init__(self) -> None:
         self._stages: dict[Worker, Stage] = {}
+        self._model_number = 0
 
     def workers(self, role: Role) -> list[Worker]:
         return [Worker(role, name=role)]
@@ -39,6 +50,12 @@ class InlineCluster:
         **kwargs: Any,
     ) -> Pending[Result]:
         worker = worker or self.workers(DECODE)[0]
+        if setup.model_number != self._model_number and self._stages:
+            had_model = any(one.role == MODEL for one in self._stages)
+            self.close()
+            if had_model:
+                free_closed_stages()
+        self._model_number = setup.model_number
         if worker not in self._stages:
             self._stages[worker] = build_stage(setup, worker)
         return _Done(worker, function(self._stages[worker], *args, **kwargs))

@@ -24,6 +24,7 @@ from mmbatch.jobs.cluster.workers import (
     Stage,
     Worker,
     build_stage,
+    free_closed_stages,
     with_replicas,
 )
 from mmbatch.models.cache_folder import default_store
@@ -49,6 +50,7 @@ class Place(NamedTuple):
 
 class _Serving(NamedTuple):
     run_id: str
+    model_number: int
     stage: Stage
 
 
@@ -98,8 +100,12 @@ def call_stage(
         raise RunError(f"Another job has taken the worker {worker.name}. Give each job its own.")
     if not _serves(setup.run_id, worker.role):
         _end_stage(worker.role)  # a killed driver's model would otherwise stay in memory
+    elif _serving[worker.role].model_number != setup.model_number:
+        _close_stage(worker.role)
+    if worker.role not in _serving:
         with _starting:
-            _serving[worker.role] = _Serving(setup.run_id, _start(setup, worker, place))
+            stage = _start(setup, worker, place)
+            _serving[worker.role] = _Serving(setup.run_id, setup.model_number, stage)
     _take_cores(setup, worker, place)
     return function(_serving[worker.role].stage, *args, **kwargs)
 
@@ -132,11 +138,15 @@ def _end_stage(role: Role) -> None:
         return
     _ended_runs.add((_serving[role].run_id, role))
     drop_state(_serving[role].run_id)
-    _serving.pop(role).stage.close()
+    _close_stage(role)
     if role == MODEL and _pinned_to:  # the worker goes on to other work
         _pin(cpus_of(own_topology().cores))
+
+
+def _close_stage(role: Role) -> None:
+    _serving.pop(role).stage.close()
     gc.unfreeze()
-    gc.collect()
+    free_closed_stages()
 
 
 def _start(setup: Setup, worker: Worker, place: Place) -> Stage:

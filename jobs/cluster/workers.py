@@ -1,5 +1,7 @@
 """What the driver needs of a cluster, whether that is Dask or its own process."""
 
+import gc
+import sys
 from collections.abc import Callable
 from dataclasses import replace
 from typing import Concatenate, Final, Literal, NamedTuple, ParamSpec, Protocol, TypeVar
@@ -114,6 +116,15 @@ def host_of(address: str) -> str:
 def with_replicas(setup: Setup, replicas: int) -> Setup:
     """For a stage, `engine.replicas` is how many share its cores and memory, if it is on a CPU."""
     return replace(setup, engine=setup.engine.model_copy(update={"replicas": replicas}))
+
+
+def free_closed_stages() -> None:
+    """The next model's KV cache is sized by the memory that is free."""
+    gc.collect()
+    if "mmbatch.models.hardware" in sys.modules:  # a server's stages have no torch
+        from mmbatch.models.hardware import return_freed_memory
+
+        return_freed_memory()
 
 
 def build_stage(setup: Setup, worker: Worker) -> Stage:

@@ -21,6 +21,13 @@ class Chosen:
     def error_name(self) -> str:
         return self.task.outcome("error")
 
+    @property
+    def reason_name(self) -> str:
+        return self.task.outcome("finish_reason")
+
+    def is_answered(self, row: dict[str, Any]) -> bool:
+        return row[self.reason_name] not in ("error", "skipped")
+
     def text_in(self, row: dict[str, Any]) -> str:
         return as_text(row[self.name])
 

@@ -38,7 +38,7 @@ def export_output(
     name_column: str | None = None,
     overwrite: bool = False,
 ) -> Counts:
-    target = _target(output, to)
+    target = export_target(output, to)
     form = _format(form, target)
     if form not in ENDINGS:
         if target.is_dir():
@@ -66,7 +66,7 @@ def export_output(
     return counts
 
 
-def _target(output: str, to: str) -> Path:
+def export_target(output: str, to: str) -> Path:
     if is_url(to) or not to.strip():
         raise JobError(f"--to must be a path on this machine, not '{without_secrets(to)}'.")
     target = Path(os.path.expanduser(to))
@@ -91,6 +91,7 @@ def _count(rows: OrderedRows, task: AnswerColumns) -> Counts:
         reasons = table[task.outcome("finish_reason")]
         counts.rows += len(table)
         counts.failed += len(table) - table[task.outcome("error")].null_count
+        counts.skipped += len(reasons.filter(pc.starts_with(reasons, "skipped")))
         counts.cut_off += len(reasons.filter(pc.starts_with(reasons, "length")))
     return counts
 
@@ -98,6 +99,8 @@ def _count(rows: OrderedRows, task: AnswerColumns) -> Counts:
 def _add_notes(counts: Counts, form: str, rows: OrderedRows) -> None:
     if counts.failed:
         counts.notes.append(f"The run has failed rows. {FAILED_ROWS[form]}")
+    if counts.skipped and form in ENDINGS:
+        counts.notes.append(f"`when` skipped {counts.skipped:,} of the rows, so they have no text.")
     if counts.cut_off:
         counts.notes.append(cut_off_note(counts.cut_off))
     if rows.report and not rows.report["finished"]:

@@ -20,6 +20,11 @@ def write_openai(rows: OrderedRows, chosen: Chosen, stream: BinaryIO) -> None:
         error = row[chosen.error_name]
         if error:
             line |= {"response": None, "error": {"code": "row_failed", "message": error}}
+        elif not chosen.is_answered(row):
+            line |= {
+                "response": None,
+                "error": {"code": "row_skipped", "message": "`when` does not hold"},
+            }
         else:
             request = row[chosen.task.outcome("request_hash")]
             head = {"id": f"chatcmpl-{request[:32]}", "object": "chat.completion"}

@@ -63,7 +63,8 @@ class PerFile:
     def _files(self) -> Iterator[tuple[Source | None, Rows]]:
         """The rows of each file that is to be written. A sidecar holds one."""
         chosen = self._chosen
-        names = [*self._columns.names, self._names.column, chosen.name, chosen.error_name]
+        names = [*self._columns.names, self._names.column, chosen.name]
+        names += [chosen.error_name, chosen.reason_name]
         all_rows = self._rows.rows([*names, segments_column(chosen) or chosen.name])
         key_names = self._columns.key_names if self._form == "sidecars" else ["row_index"]
         for _, group in groupby(all_rows, lambda row: [row[name] for name in key_names]):
@@ -76,7 +77,7 @@ class PerFile:
             yield Source(name, f"row-{first['row_index']}", ending) if name else None, rows
 
     def _has_answer(self, rows: Rows) -> bool:
-        return any(row[self._chosen.error_name] is None for row in rows)
+        return any(map(self._chosen.is_answered, rows))
 
     def _write_file(self, folder: Path, name: str | None, rows: Rows) -> str | None:
         """Returns why it could not."""

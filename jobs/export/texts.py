@@ -54,7 +54,7 @@ def _cues(rows: Rows, chosen: Chosen) -> Iterator[_Cue]:
     """Whisper's segments, or else each stretch with its answer. An empty line would end a cue."""
     segments = segments_column(chosen)
     for row in rows:
-        if row[chosen.error_name]:
+        if not chosen.is_answered(row):
             continue
         if segments:
             cues = [_Cue(**segment) for segment in row[segments]]

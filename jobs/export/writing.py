@@ -15,6 +15,7 @@ from mmbatch.models.errors import JobError
 class Counts:
     rows: int = 0
     failed: int = 0
+    skipped: int = 0
     cut_off: int = 0
     files: int = 0
     unwritten: int = 0  # files, for the reasons in `notes`

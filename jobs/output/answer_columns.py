@@ -29,7 +29,11 @@ _DETAIL_TYPES = {
         pa.struct({"start": pa.float64(), "end": pa.float64(), "text": pa.string()})
     ),
     "language": pa.string(),
+    "stage": pa.string(),
+    "perceptual_hash": pa.string(),
 }
+LATER_FIELDS = ("timestamps", "stage", "perceptual_hash")
+"""Those of `AnswerColumns` that need format 5."""
 
 
 @dataclass(frozen=True)
@@ -42,6 +46,8 @@ class AnswerColumns:
     logprobs: bool = False
     reasoning: bool = False
     timestamps: bool = False
+    stage: bool = False  # of a cascade
+    perceptual_hash: bool = False
     value_type: Any = field(default=pa.string(), compare=False)
     choices: tuple[str, ...] = field(default=(), compare=False)
 
@@ -52,7 +58,7 @@ class AnswerColumns:
         if task.schema_ is not None:
             return replace(columns, form="typed", value_type=arrow_type(task.schema_))
         choices = tuple(task.choices or ())
-        return replace(columns, scores=bool(choices), choices=choices)
+        return replace(columns, scores=bool(choices), choices=choices, stage=bool(task.cascade))
 
     @property
     def value(self) -> str:
@@ -70,11 +76,8 @@ class AnswerColumns:
 
     def to_record(self) -> dict[str, Any]:
         record = {name: getattr(self, name) for name in ("task", "form", "scores", "logprobs")}
-        if self.reasoning:  # format 2 has no such field
-            record["reasoning"] = True
-        if self.timestamps:
-            record["timestamps"] = True
-        return record
+        # Format 2 has no such fields.
+        return record | {name: True for name in ("reasoning", *LATER_FIELDS) if getattr(self, name)}
 
     def arrays(self, requests: Sequence[RequestHash], answers: Sequence[Answer]) -> dict[str, Any]:
         details = []
@@ -108,7 +111,7 @@ class AnswerColumns:
             if self.form == "embedding":
                 details["embedding"] = value
                 response = None
-            elif self.form == "typed" and error is None:
+            elif self.form == "typed" and error is None and finish_reason != "skipped":
                 response = json.dumps(value)
             packed = details["details"] if self.form == "packed" else packed_details(**details)
             answer = Answer(response, finish_reason, prompt_tokens, output_tokens, error, packed)
@@ -142,6 +145,10 @@ class AnswerColumns:
         if self.timestamps:
             columns["segments"] = f"{self.value}_segments"
             columns["language"] = f"{self.value}_language"
+        if self.stage:
+            columns["stage"] = f"{self.value}_stage"
+        if self.perceptual_hash:
+            columns["perceptual_hash"] = "perceptual_hash"
         return columns
 
 

@@ -55,7 +55,7 @@ class _File:
 
 
 class AnswerIndex:
-    """`add` each file, and `seal`. Then any thread may `find`, and one may `get` and `copy`."""
+    """`add` each file, and `seal`. Then threads may share it."""
 
     def __init__(self) -> None:
         self._database = scratch_database(
@@ -67,6 +67,7 @@ class AnswerIndex:
         )
         self._answers = AnswerTable(self._database)
         self._lock = threading.Lock()
+        self._reading = threading.Lock()  # no file is replaced while another thread reads it
         self._files: list[_File] = []
         self._numbers: dict[str, int] = {}  # of the files, by name
         self._former_tasks: list[_FormerTask] = []
@@ -104,18 +105,44 @@ class AnswerIndex:
                     settings_hash = hash_fields(canonical(with_max_tokens(settings, max_tokens)))
                     self._former_tasks.append(_FormerTask(number, max_tokens, settings_hash))
 
-    def find(self, requests: Sequence[RequestHash], row_hashes: Sequence[bytes]) -> Found:
-        """Both have an entry for each row and task."""
+    def find(
+        self, requests: Sequence[RequestHash], row_hashes: Sequence[bytes], task: int | None = None
+    ) -> Found:
+        """Both have an entry for each row and task, or are all of this `task`."""
         if not self._numbers:
             return Found([NO_ANSWER] * len(requests), {})
         with self._lock:
             found = Found(self._look_up(requests), {})
-            for task in self._former_tasks:
-                self._find_formers(task, row_hashes, found)
+            for former in self._former_tasks:
+                if task is None:
+                    own = range(former.number, len(requests), self._task_count)
+                    self._find_formers(former, own, row_hashes, found)
+                elif task == former.number:
+                    self._find_formers(former, range(len(requests)), row_hashes, found)
         return found
 
+    def answers_to(self, requests: Sequence[RequestHash]) -> dict[RequestHash, Answer]:
+        """Of those that have one."""
+        with self._lock:
+            ids = dict(zip(requests, self._look_up(requests), strict=True))
+        answers = self.get(filter(None, ids.values()))
+        return {request: answers[one] for request, one in ids.items() if one}
+
     def get(self, ids: Iterable[int]) -> dict[int, Answer]:
-        wanted = set(ids)
+        with self._reading:
+            return self._get(set(ids))
+
+    def copy(self, name: str) -> None:
+        """Before this file is replaced or removed."""
+        with self._reading:
+            if name in self._numbers and not self._files[self._numbers[name]].is_copied:
+                self._read(self._numbers[name], None)
+
+    def close(self) -> None:
+        with self._lock:
+            self._database.close()
+
+    def _get(self, wanted: set[int]) -> dict[int, Answer]:
         with self._lock:
             answers = self._answers.get(wanted)
         by_file = defaultdict(list)
@@ -128,31 +155,23 @@ class AnswerIndex:
                 answers |= self._answers.get(file_ids)
         return answers
 
-    def copy(self, name: str) -> None:
-        """Before this file is replaced or removed."""
-        if name in self._numbers and not self._files[self._numbers[name]].is_copied:
-            self._read(self._numbers[name], None)
-
-    def close(self) -> None:
-        with self._lock:
-            self._database.close()
-
     def _look_up(self, requests: Sequence[bytes]) -> list[int]:
-        positions, ids = select_columns(
+        """Not by a join, which would give every row that has made the same request."""
+        found = f"(SELECT max(answer) FROM requests WHERE request = {PREFIX_AT_KEY})"
+        (ids,) = select_columns(
             self._database,
-            ["key", "answer"],
-            f"json_each(?1) CROSS JOIN requests ON request = {PREFIX_AT_KEY}",
+            [f"coalesce({found}, {NO_ANSWER})"],
+            "json_each(?1)",
             json.dumps([0] * len(requests)),
             b"".join(requests),
         )
-        answers = [NO_ANSWER] * len(requests)
-        for position, found in zip(positions, ids, strict=True):
-            answers[position] = found
-        return answers
+        return ids
 
-    def _find_formers(self, task: _FormerTask, row_hashes: Sequence[bytes], found: Found) -> None:
+    def _find_formers(
+        self, task: _FormerTask, own: range, row_hashes: Sequence[bytes], found: Found
+    ) -> None:
         positions = []
-        for position in range(task.number, len(row_hashes), self._task_count):
+        for position in own:
             if not found.answers[position] and position not in found.formers:
                 positions.append(position)
         requests = [hash_fields(task.settings_hash, row_hashes[at]) for at in positions]

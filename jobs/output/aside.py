@@ -91,15 +91,20 @@ class AsideFiles:
         self.merge()
 
     def _note_used(self) -> None:
-        """The requests set aside to which the table has an answer, or a better one."""
+        """The requests set aside to which the table has an answer, or a better one.
+
+        The hashes of a cascade's stages differ from their request's in the first byte alone.
+        """
         self._database.execute("CREATE TABLE used (request BLOB PRIMARY KEY) WITHOUT ROWID")
         succeeded = f"answer AND NOT answer & {FAILED}"
         self._database.execute(
             f"""
-            INSERT OR IGNORE INTO used SELECT request FROM (
-                SELECT request FROM slots WHERE {succeeded} UNION ALL
-                SELECT former FROM formers CROSS JOIN slots USING (slot) WHERE {succeeded}
-            ) WHERE request IN (SELECT request FROM aside)
+            INSERT OR IGNORE INTO used SELECT request FROM aside WHERE substr(request, 2) IN (
+                SELECT substr(request, 2) AS tail FROM (
+                    SELECT request FROM slots WHERE {succeeded} UNION ALL
+                    SELECT former FROM formers CROSS JOIN slots USING (slot) WHERE {succeeded}
+                ) WHERE tail IN (SELECT substr(request, 2) FROM aside)
+            )
             """
         )
 

@@ -1,6 +1,6 @@
 """Notes what earlier runs answered, and refuses answers that come from other settings."""
 
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Collection, Iterator
 from typing import Any
 
 from mmbatch.jobs.output.folder import OutputFiles
@@ -12,7 +12,9 @@ from mmbatch.models.checkpoint import BEFORE_ADAPTER
 from mmbatch.models.errors import JobError
 
 
-def load_answers(folder: OutputFiles, ledger: Ledger, settings: dict[str, Any]) -> dict[str, int]:
+def load_answers(
+    folder: OutputFiles, ledger: Ledger, settings: dict[str, Any], redone: Collection[str] = ()
+) -> dict[str, int]:
     """Reads hashes, and leaves the answers where they are. Returns each file's last row key."""
     last_rows: dict[str, int] = {}
     if folder.is_discarded():
@@ -22,7 +24,7 @@ def load_answers(folder: OutputFiles, ledger: Ledger, settings: dict[str, Any]) 
         try:
             with stored_part(folder, name) as part:
                 if part.footer.answers:
-                    refuse_changes(folder.shown, part.footer.settings, settings)
+                    refuse_changes(folder.shown, part.footer.settings, settings, redone)
                 outcomes = part.outcomes()
                 last_rows[name] = max(outcomes.row_keys, default=-1)
                 if part.footer.answers:

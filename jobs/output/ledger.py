@@ -1,7 +1,7 @@
 """Which requests each output row makes, and which of them have their answers."""
 
 import json
-from collections.abc import Iterable, Iterator, Mapping, Sequence
+from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence
 from typing import NamedTuple
 
 import numpy as np
@@ -10,6 +10,7 @@ from mmbatch.jobs.output.answer_index import AnswerIndex
 from mmbatch.jobs.output.answer_table import (
     CUT_OFF,
     FAILED,
+    NO_ANSWER,
     PREFIX_AT_KEY,
     AnswerTable,
     Unsaved,
@@ -42,7 +43,10 @@ class Ledger:
     """Scratch state of one run, rebuilt from the input and the output's parts every time.
 
     A slot is one task of one row, and its number is `row_key * tasks + task`. A position is a
-    slot's place in one call's lists, which go row by row. Only `lacking` is for other threads.
+    slot's place in one call's lists, which go row by row. Only `lacking` and `earlier` are for
+    other threads.
+
+    A *deferred* slot needs other answers of its row. Until `resolve`, its request is a stand-in.
     """
 
     def __init__(self, tasks: int = 1, row_columns: RowColumns = WHOLE_ROWS) -> None:
@@ -63,6 +67,8 @@ class Ledger:
             CREATE TABLE asked (request BLOB PRIMARY KEY, first INTEGER) WITHOUT ROWID;
             CREATE TABLE repeats (slot INTEGER PRIMARY KEY, first INTEGER);
             CREATE INDEX repeats_by_first ON repeats (first);
+            -- Rows that have got an answer, until their deferred slots have been looked at.
+            CREATE TABLE advanced (row_key INTEGER PRIMARY KEY);
             -- Rows with an answer for each task, until the output has dealt with them.
             CREATE TABLE ready (row_key INTEGER PRIMARY KEY);
             CREATE TABLE excerpts (row_key INTEGER PRIMARY KEY, page, start, stop);
@@ -75,6 +81,7 @@ class Ledger:
         self._answer_count = 0
         self._label_count = 0
         self._cut_off_count = 0
+        self._has_deferred = False
 
     def lacking(self, requests: Sequence[RequestHash], row_hashes: Sequence[bytes]) -> list[int]:
         """The positions for which no earlier run has left an answer that can be reused."""
@@ -107,14 +114,21 @@ class Ledger:
         row_keys: list[int],
         requests: Sequence[RequestHash],
         row_hashes: Sequence[bytes],
-        failures: Mapping[int, Answer],
+        unasked: Mapping[int, Answer],
+        deferred: Collection[int] = (),
     ) -> Intake:
-        """The next rows of the input. `failures` has the positions that failed in the scan."""
+        """The next rows of the input. `unasked` has the positions that failed or are skipped."""
         slots = self.slots_of(row_keys)
         ids, formers = self.earlier.find(requests, row_hashes)
-        for position, failure in zip(failures, self._store(failures.values()), strict=True):
-            ids[position] = failure
+        self._put_unasked(unasked, ids)
         lacking = [position for position, answer in enumerate(ids) if not answer]
+        if deferred:
+            lacking = [position for position in lacking if position not in deferred]
+            for position in deferred:
+                ids[position] = NO_ANSWER
+                formers.pop(position, None)
+            self._has_deferred = True
+            self._note_advanced([slots[position] for position in deferred])
         repeated = self._ask(lacking, slots, requests, ids)
         waiting = [position for position in lacking if not ids[position]]
         new = [position for position in waiting if position not in repeated]
@@ -128,9 +142,54 @@ class Ledger:
         self.last_row = max(row_keys[-1:], default=self.last_row)
 
         reused, answered, failed = self._complete(row_keys, ids)
-        answers = self._answers.get(late)
-        prompt_tokens = sum(answers[answer].prompt_tokens for answer in late)
-        return Intake(waiting, new, reused, Finished(answered, failed, prompt_tokens))
+        return Intake(waiting, new, reused, Finished(answered, failed, self._prompt_tokens(late)))
+
+    def resolve(
+        self,
+        task: int,
+        slots: list[int],
+        requests: Sequence[RequestHash],
+        row_hashes: Sequence[bytes],
+        unasked: Mapping[int, Answer],
+    ) -> Intake:
+        """Gives deferred slots of one task their requests. The rest is as for `add_rows`."""
+        statement = "UPDATE slots SET request = column2 FROM ({rows}) WHERE slot = column1"
+        execute_for_rows(self.database, statement, list(zip(slots, requests, strict=True)))
+        ids, formers = self.earlier.find(requests, row_hashes, task)
+        self._put_unasked(unasked, ids)
+        former_rows = [(slots[at], *former) for at, former in formers.items() if at not in unasked]
+        execute_for_rows(self.database, "INSERT INTO formers {rows}", former_rows)
+        lacking = [position for position, answer in enumerate(ids) if not answer]
+        repeated = self._ask(lacking, slots, requests, ids)
+        waiting = [position for position in lacking if not ids[position]]
+        new = [position for position in waiting if position not in repeated]
+        late = [ids[position] for position in repeated if ids[position]]
+        filled = [position for position, answer in enumerate(ids) if answer]
+        reused, answered, failed = self._fill(
+            [slots[position] for position in filled], [ids[position] for position in filled]
+        )
+        return Intake(waiting, new, reused, Finished(answered, failed, self._prompt_tokens(late)))
+
+    def take_advanced(self) -> list[int]:
+        """Some of the rows in which a deferred slot may now have all that it needs."""
+        source = f"(SELECT row_key FROM advanced ORDER BY row_key LIMIT {SLOTS_A_QUERY})"
+        (rows,) = select_columns(self.database, ["row_key"], source)
+        self.database.execute("DELETE FROM advanced WHERE row_key <= ?", (max(rows, default=-1),))
+        return rows
+
+    def answers_in(self, slots: Iterable[int]) -> dict[int, Answer]:
+        """Of those that have one."""
+        source = "json_each(?) CROSS JOIN slots ON slot = value WHERE answer"
+        found, ids = select_columns(
+            self.database, ["slot", "answer"], source, json.dumps(sorted(set(slots)))
+        )
+        answers = self.answers(ids)
+        return {slot: answers[answer] for slot, answer in zip(found, ids, strict=True)}
+
+    def save(self, answers: Mapping[RequestHash, Answer]) -> None:
+        """Answers of a cascade's stages. No slot has them, so the next commit sets them aside."""
+        if self.unsaved:
+            self.unsaved.add(answers)
 
     def add_answers(self, answers: Mapping[RequestHash, Answer]) -> Finished:
         """A second answer to a request is ignored."""
@@ -179,7 +238,8 @@ class Ledger:
         while rows := cursor.fetchmany(SLOTS_A_QUERY):
             answers = self.answers(answer for _, _, answer in rows)
             for slot, label, answer in rows:
-                yield slot // self.task_count, label, answers[answer].response or ""
+                if not answers[answer].is_skipped:
+                    yield slot // self.task_count, label, answers[answer].response or ""
 
     def answers(self, ids: Iterable[int]) -> dict[int, Answer]:
         wanted = set(ids)
@@ -202,6 +262,22 @@ class Ledger:
         self._answer_count += len(by_id)
         self._answers.put(by_id)
         return list(by_id)
+
+    def _put_unasked(self, unasked: Mapping[int, Answer], ids: list[int]) -> None:
+        """A slot that an earlier run skipped too counts as reused."""
+        own = {at: answer for at, answer in unasked.items() if answer.error or not ids[at]}
+        for position, answer in zip(own, self._store(own.values()), strict=True):
+            ids[position] = answer
+
+    def _prompt_tokens(self, ids: list[int]) -> int:
+        answers = self._answers.get(ids)
+        return sum(answers[answer].prompt_tokens for answer in ids)
+
+    def _note_advanced(self, slots: list[int]) -> None:
+        statement = (
+            f"INSERT OR IGNORE INTO advanced SELECT value / {self.task_count} FROM json_each(?)"
+        )
+        self.database.execute(statement, (json.dumps(slots),))
 
     def _ask(
         self, lacking: list[int], slots: list[int], requests: Sequence[RequestHash], ids: list[int]
@@ -254,6 +330,8 @@ class Ledger:
         execute_for_rows(self.database, statement, list(zip(slots, ids, strict=True)))
         if self.task_count == 1:
             return self._complete(slots, ids)
+        if self._has_deferred:
+            self._note_advanced(slots)
         rows = sorted({slot // self.task_count for slot in slots})
         source = "json_each(?) CROSS JOIN slots ON slot = value"
         (row_ids,) = select_columns(

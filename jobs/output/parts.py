@@ -13,7 +13,12 @@ import pyarrow as pa
 import pyarrow.compute as pc
 import pyarrow.parquet as pq
 
-from mmbatch.jobs.output.answer_columns import OUTCOME_TYPES, AnswerColumns, outcome_arrays
+from mmbatch.jobs.output.answer_columns import (
+    LATER_FIELDS,
+    OUTCOME_TYPES,
+    AnswerColumns,
+    outcome_arrays,
+)
 from mmbatch.jobs.output.answer_table import AnsweredRows
 from mmbatch.jobs.output.files import FOOTER_KEY
 from mmbatch.jobs.output.folder import OutputFiles
@@ -52,7 +57,8 @@ class Footer:
             version = 4
         if self.rows.excerpts:
             record["excerpts"] = self.rows.excerpts
-        if self.rows.excerpts or any(task.timestamps for task in self.tasks):
+        has_later = any(getattr(task, name) for task in self.tasks for name in LATER_FIELDS)
+        if self.rows.excerpts or has_later:
             version = 5
         return json.dumps(record | {"version": version})
 
@@ -277,6 +283,8 @@ def _row_outcome(answers: list[Answer], tasks: Sequence[AnswerColumns]) -> Answe
         finish_reason = "repetition"
     elif "length" in reasons:
         finish_reason = "length"
+    elif reasons == {"skipped"}:
+        finish_reason = "skipped"
     else:
         finish_reason = "stop"
     first_error = None

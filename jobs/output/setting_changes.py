@@ -1,5 +1,7 @@
 """Which settings may differ from those of an output's answers, and which refuse the job."""
 
+import shlex
+from collections.abc import Collection
 from typing import Any
 
 from mmbatch.jobs.spec.answer_settings import settings_by_task, shared_settings
@@ -32,21 +34,25 @@ def raised_from(earlier: dict[str, Any], now: dict[str, Any]) -> dict[str, int]:
     return raised
 
 
-def refuse_changes(output: str, earlier: dict[str, Any], now: dict[str, Any]) -> None:
-    """Tasks may come and go. One that keeps its name must keep its settings.
+def refuse_changes(
+    output: str, earlier: dict[str, Any], now: dict[str, Any], redone: Collection[str] = ()
+) -> None:
+    """Tasks may come and go. One that keeps its name must keep its settings, unless it is `redone`.
 
     Only `max_tokens` may rise.
     """
     if ("pooled" in earlier) != ("pooled" in now):
         contents = "embeddings" if "pooled" in earlier else "answers"
         raise JobError(f"{output} holds {contents}. Choose another folder.")
-    changes = _changes(shared_settings(earlier), shared_settings(now), prefix="")
+    # With `redone`, a shared key may change if no other task takes it.
+    shared = [] if redone else _changes(shared_settings(earlier), shared_settings(now))
+    changes = [f"  {change}" for change in shared]
     advice = "Choose another output, or pass --overwrite to discard them."
-    named_task_changed = False
+    changed_tasks = []
     cap_is_lower = False
     earlier_tasks = settings_by_task(earlier)
     for name, settings in settings_by_task(now).items():
-        if name not in earlier_tasks:
+        if name not in earlier_tasks or name in redone:
             continue
         prefix = f"tasks.{name}." if name else ""
         former = earlier_tasks[name]
@@ -54,11 +60,14 @@ def refuse_changes(output: str, earlier: dict[str, Any], now: dict[str, Any]) ->
             former = with_max_tokens(former, max_tokens_of(settings))
         elif max_tokens_of(former) > max_tokens_of(settings):
             cap_is_lower = True
-        task_changes = _changes(_unshared(former), _unshared(settings), prefix)
-        changes += task_changes
-        if name and task_changes:
-            named_task_changed = True
-    if named_task_changed:
+        task_changes = _changes(former, settings)
+        changes += [f"  {prefix}{change}" for change in task_changes if change not in shared]
+        if task_changes:
+            changed_tasks.append(name)
+    if changed_tasks:
+        flags = " ".join(f"--redo {shlex.quote(name or 'response')}" for name in changed_tasks)
+        advice += f" To answer again what has changed, and set the old answers aside, pass {flags}."
+    if any(changed_tasks):
         advice += " A task under a new name is simply added."
     if cap_is_lower:
         advice += " `max_tokens` may be raised, but not lowered."
@@ -67,12 +76,7 @@ def refuse_changes(output: str, earlier: dict[str, Any], now: dict[str, Any]) ->
         raise JobError(f"The answers in {output} come from other settings:\n{listed}\n{advice}")
 
 
-def _unshared(settings: dict[str, Any]) -> dict[str, Any]:
-    shared = shared_settings(settings)
-    return {key: value for key, value in settings.items() if key not in shared}
-
-
-def _changes(earlier: dict[str, Any], now: dict[str, Any], prefix: str) -> list[str]:
+def _changes(earlier: dict[str, Any], now: dict[str, Any]) -> list[str]:
     lines = []
     for key in sorted(earlier.keys() | now.keys()):
         if earlier.get(key) == now.get(key):
@@ -80,7 +84,7 @@ def _changes(earlier: dict[str, Any], now: dict[str, Any], prefix: str) -> list[
         if key == "model":
             lines += _model_changes(str(earlier.get(key)), str(now.get(key)))
         else:
-            lines.append(f"  {prefix}{key}: was {_shown(earlier, key)}, is now {_shown(now, key)}")
+            lines.append(f"{key}: was {_shown(earlier, key)}, is now {_shown(now, key)}")
     return lines
 
 
@@ -89,9 +93,9 @@ def _model_changes(earlier: str, now: str) -> list[str]:
     model, _, adapter = now.partition(BEFORE_ADAPTER)
     lines = []
     if earlier_model != model:
-        lines.append("  model: its weights, configuration or tokenizer differ")
+        lines.append("model: its weights, configuration or tokenizer differ")
     if earlier_adapter != adapter:
-        lines.append("  adapter: it was added, removed or changed")
+        lines.append("adapter: it was added, removed or changed")
     return lines
 
 

@@ -2,6 +2,7 @@
 
 import logging
 import math
+from collections.abc import Collection
 from typing import Any
 
 from mmbatch.jobs.output.answer_columns import AnswerColumns
@@ -70,8 +71,9 @@ class Output:
         rows = len(self._unsaved.answers) // self._ledger.task_count
         return self._capacity.fill(rows, self._unsaved.size) >= COMMIT_FILL
 
-    def load_answers(self) -> None:
-        self._last_rows = load_answers(self._folder, self._ledger, self._settings)
+    def load_answers(self, redone: Collection[str] = ()) -> None:
+        """The `redone` tasks may have had other settings."""
+        self._last_rows = load_answers(self._folder, self._ledger, self._settings, redone)
 
     def begin(self, overwrite: bool) -> None:
         """When the job is accepted. Nothing is written before this."""

@@ -15,9 +15,10 @@ from mmbatch.jobs.run.preflight import make_scanner, open_input
 from mmbatch.jobs.scan.scanner import Scanned
 from mmbatch.jobs.sources.rows import OPTIONS, Rows
 from mmbatch.jobs.spec.job import Job
+from mmbatch.jobs.spec.steps import Step, find_steps
 from mmbatch.models.errors import RowError
 from mmbatch.models.inputs.message import Message
-from mmbatch.pipeline.request import HashedItem, Item
+from mmbatch.pipeline.request import EXAMPLES, HashedItem, Item
 
 THUMBNAILS_A_ROW = 4
 MOST_THUMBNAILS = 96
@@ -37,12 +38,14 @@ class Gallery:
         self._job = job
         self._kinds = kinds
         self._footer = footer
+        self._steps: tuple[Step, ...] = ()
         self._thumbnails: dict[Item, str | None] = {}
 
     def read(self, answered: Mapping[RowId, dict[str, Any]]) -> dict[RowId, Asked]:
         """For these output rows. One that has changed since the run is left out."""
         rows, columns = open_input(self._job, self._job.output)
         columns = replace(columns, kinds=self._kinds or columns.kinds)
+        self._steps = find_steps(self._job.all_tasks, rows.schema)
         ids = sorted(answered)
         found = {}
         with closing(make_scanner(self._job, rows, columns, self._footer.settings)) as scanner:
@@ -64,7 +67,12 @@ class Gallery:
         has_options = OPTIONS in batch.schema.names and not batch[OPTIONS].null_count
         if is_sampled or has_options:
             return len(current) == len(stored)
-        return current == stored
+        # So do the answers that a step needs, and what another model takes of a cell.
+        own = [task.model is None for task in self._job.all_tasks.values()]
+        checks = zip(current, stored, self._steps, own, strict=False)
+        return len(current) == len(stored) and all(
+            now == before for now, before, step, is_own in checks if is_own and not step.needs
+        )
 
     def _asked(self, tasks: list[Scanned]) -> Asked:
         asked = Asked()
@@ -72,7 +80,8 @@ class Gallery:
         for scanned in tasks:
             messages = scanned.request.messages
             asked.prompts.append([(message.role, _text_of(message)) for message in messages])
-            owners.update(dict.fromkeys(scanned.request.distinct_items(), scanned))
+            own = [item for item, column in scanned.request.media() if column != EXAMPLES]
+            owners.update(dict.fromkeys(own, scanned))
         for item, scanned in islice(owners.items(), THUMBNAILS_A_ROW):
             picture = self._thumbnail(item, scanned)
             if picture:

@@ -11,9 +11,11 @@ import jinja2
 from mmbatch.jobs.output.answer_columns import AnswerColumns
 from mmbatch.jobs.output.files import OutputFiles
 from mmbatch.jobs.output.names import OWN
+from mmbatch.jobs.output.parts import Footer
 from mmbatch.jobs.output.row_columns import WHOLE_ROWS, clock
 from mmbatch.jobs.report.charts import Bar, bars_of, matrix_of
 from mmbatch.jobs.report.gallery import Asked, Gallery
+from mmbatch.jobs.report.step_lines import cascade_lines, model_names
 from mmbatch.jobs.report.stored import read_report
 from mmbatch.jobs.report.summary import backend_name, duration, scores_by_task, state_of
 from mmbatch.jobs.report.survey import Distribution, RowId, Survey, id_of
@@ -72,10 +74,14 @@ class Cards:
 
 def write_page(output: Location, target: Path | None = None, source: str | None = None) -> Path:
     """`source` is where the job's input is now, if not where it was."""
-    page = _render(output, source)
+    return save_page(_render(output, source), target, output, "report.html")
+
+
+def save_page(page: str, target: Path | None, output: Location, name: str) -> Path:
+    """Without a `target`, under `name` with the output."""
     if target is None:
         folder = Path() if is_url(output) else Path(output) / OWN
-        target = folder / "report.html"
+        target = folder / name
     try:
         target.write_text(page, encoding="utf-8", errors="replace")
     except OSError as error:
@@ -90,12 +96,14 @@ def _render(output: Location, source: str | None) -> str:
     report = read_report(folder)
     scores = scores_by_task(report)
     survey = Survey(folder, _mistaken_rows(scores))
-    asked, note = _read_input(report, survey, output, source)
+    asked, note = read_input(report, survey.footer, survey.kept_rows, output, source)
     cards = Cards(survey, asked)
     causes = sorted(survey.causes.values(), key=lambda cause: -cause.count)
-    return _template().render(
+    return template("page.html").render(
         report=report,
         state=state_of(report),
+        models=model_names(report),
+        cascades=cascade_lines(report),
         backend=backend_name(report),
         output=folder.shown,
         survey=survey,
@@ -137,15 +145,15 @@ def _charts(columns: dict[str, Distribution]) -> dict[str, list[Bar]]:
     return {name: bars_of(values) for name, values in columns.items() if values.total}
 
 
-def _read_input(
+def read_input(
     report: dict[str, Any],
-    survey: Survey,
+    footer: Footer | None,
+    rows: dict[RowId, dict[str, Any]],
     output: Location,
     source: str | None,
 ) -> tuple[dict[RowId, Asked], str | None]:
     """The rows' prompts and thumbnails, and a note on those that could not be had."""
-    rows = survey.kept_rows
-    if not (survey.footer and rows):
+    if not (footer and rows):
         return {}, None
     try:
         if not source and report["job"]["input"].startswith("<"):
@@ -153,7 +161,7 @@ def _read_input(
         job = Job.model_validate(report["job"] | {"output": output})
         if source:
             job = load_job(job, {"input": source})
-        asked = Gallery(job, report.get("columns"), survey.footer).read(rows)
+        asked = Gallery(job, report.get("columns"), footer).read(rows)
         if len(asked) == len(rows):
             return asked, None
         cause = "Some rows of the input have changed since the run, or their media has gone."
@@ -167,7 +175,9 @@ def _read_input(
 
 def _answer(task: AnswerColumns, row: dict[str, Any]) -> dict[str, Any]:
     value = row[task.value]
-    if task.form == "embedding":
+    if row[task.outcome("finish_reason")] == "skipped":
+        value = "(skipped)"
+    elif task.form == "embedding":
         value = f"an embedding of {len(value or ())} numbers"
     elif task.form == "typed":
         value = json.dumps(value, ensure_ascii=False)
@@ -191,6 +201,12 @@ def _work_saved(report: dict[str, Any]) -> list[Saving]:
         Saving("Media not encoded", max(0, items - report["media_encoded"]), items),
         Saving("Prompt tokens not computed", max(0, tokens - report["prefill_tokens"]), tokens),
     ]
+    for task, count in report.get("skipped", {}).items():
+        if count:
+            savings.append(Saving(f"Rows that skip {task}", count, report["rows"]))
+    if "cascade" in report:
+        cheap, full = report["cascade"]["cheap"], report["cascade"]["full"]
+        savings.append(Saving("Answered by the cheap stage", cheap, cheap + full))
     return [saving for saving in savings if saving.total]
 
 
@@ -212,9 +228,15 @@ def _clipped(value: object, length: int = 600) -> str:
     return f"{text[:half]} […] {text[-half:]}"
 
 
-def _template() -> jinja2.Template:
+def template(name: str) -> jinja2.Template:
     environment = jinja2.Environment(
-        autoescape=True, trim_blocks=True, lstrip_blocks=True, undefined=jinja2.StrictUndefined
+        loader=jinja2.FunctionLoader(
+            lambda file: files(__package__).joinpath(file).read_text("utf-8")
+        ),
+        autoescape=True,
+        trim_blocks=True,
+        lstrip_blocks=True,
+        undefined=jinja2.StrictUndefined,
     )
     environment.filters |= {
         "number": "{:,}".format,
@@ -223,4 +245,4 @@ def _template() -> jinja2.Template:
         "clock": clock,
         "clipped": _clipped,
     }
-    return environment.from_string(files(__package__).joinpath("page.html").read_text("utf-8"))
+    return environment.get_template(name)

@@ -3,6 +3,7 @@
 from itertools import chain, islice
 from typing import Any
 
+from mmbatch.jobs.report.step_lines import cascade_lines, model_names, skipped_lines, step_lines
 from mmbatch.jobs.spec.shard import Shard
 
 MOST_MATRIX_SIDE = 8
@@ -26,7 +27,9 @@ def summarise(report: dict[str, Any], verb: str = "answered") -> str:
         *_shard(report),
         *_columns(report),
         *_work(report, media, "computed"),
-        f"Model:   {_printable(report['job']['model'])}, on {backend_name(report)}",
+        *(f"Skipped: {printable(line)}" for line in skipped_lines(report)),
+        *(f"Cascade: {printable(line)}" for line in cascade_lines(report)),
+        f"Model:   {printable(model_names(report))}, on {backend_name(report)}",
         f"Time:    {seconds['total']:.1f} s{hardware}, {seconds['startup']:.1f} s to start",
         *_bottleneck(report),
         *_notes(report),
@@ -38,7 +41,9 @@ def summarise(report: dict[str, Any], verb: str = "answered") -> str:
 
 def summarise_plan(plan: dict[str, Any]) -> str:
     seconds = plan["estimated_seconds"]
-    if seconds is None:
+    if seconds is None and any(step["after"] or step["cascade"] for step in plan.get("steps", [])):
+        time = "unknown, since it depends on the answers; try a run with --sample 200"
+    elif seconds is None:
         time = "unknown until this model has done such work here; a run with --limit 20 is enough"
     else:
         time = f"about {duration(seconds)}, at the rates of earlier runs"
@@ -48,6 +53,7 @@ def summarise_plan(plan: dict[str, Any]) -> str:
         f"{plan['rows_reused']:,} reused from earlier runs, {plan['rows_failed']:,} would fail",
         *_sample_note(plan),
         f"Runs on: {backend_name(plan)} ({plan['backend_reason']})",
+        *(f"Step:    {printable(line)}" for line in step_lines(plan)),
         *_columns(plan),
         *_work(plan, media, "to compute"),
         f"Time:    {time}",
@@ -57,7 +63,7 @@ def summarise_plan(plan: dict[str, Any]) -> str:
     for name, prompt in plan.get("first_prompts", {"": plan["first_prompt"]}).items():
         if prompt:
             title = f"First prompt of {name}:" if name else "First prompt:"
-            lines += ["", title, _printable(prompt)]
+            lines += ["", title, printable(prompt)]
     return "\n".join(lines)
 
 
@@ -139,7 +145,7 @@ def _ranges(numbers: list[int]) -> str:
 
 def _columns(counts: dict[str, Any]) -> list[str]:
     """What each column in the prompts was taken for."""
-    taken = [f"{_printable(name)} as {kind}" for name, kind in counts.get("columns", {}).items()]
+    taken = [f"{printable(name)} as {kind}" for name, kind in counts.get("columns", {}).items()]
     return [f"Columns: {', '.join(taken)}"] if taken else []
 
 
@@ -225,15 +231,15 @@ def _matrix_lines(matrix: dict[str, dict[str, int]]) -> list[str]:
 
 
 def _matrix_line(heading: str, cells: list[str]) -> str:
-    return f"{'':9}{_printable(heading):16.16}" + "".join(f" {cell:>9.9}" for cell in cells)
+    return f"{'':9}{printable(heading):16.16}" + "".join(f" {cell:>9.9}" for cell in cells)
 
 
 def _errors(counts: dict[str, Any], title: str) -> list[str]:
     commonest = islice(counts["errors"].items(), ERRORS_SHOWN)
-    return [f"{title} {count:,} x {_printable(error)}" for error, count in commonest]
+    return [f"{title} {count:,} x {printable(error)}" for error, count in commonest]
 
 
-def _printable(text: str) -> str:
+def printable(text: str) -> str:
     """A cell's escape codes must not reach the terminal."""
     shown = []
     for character in text:

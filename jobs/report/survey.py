@@ -113,12 +113,13 @@ class Survey:
 
     def _add_answers(self, batch: pa.RecordBatch, task: AnswerColumns) -> None:
         answered = batch.filter(batch[task.outcome("error")].is_null())
+        reasons = answered[task.outcome("finish_reason")]
+        answered = answered.filter(pc.not_equal(reasons, "skipped"))
         if task.form != "embedding":
             for name, values in islice(_leaves(task.value, answered[task.value]), MOST_FIELDS):
                 self.answers[name].add(values)
         if task.form == "text" and not task.scores:
             self.lengths[task.value].add(answered[task.outcome("output_tokens")])
-            reasons = answered[task.outcome("finish_reason")]
             self.cut_off[task.value] += pc.equal(reasons, "length").true_count
 
     def _keep_rows(self, batch: pa.RecordBatch) -> None:

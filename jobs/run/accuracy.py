@@ -1,12 +1,9 @@
 """Reads the right answers from the input, and holds a run's answers against them."""
 
 import json
-import re
-import unicodedata
 from collections import Counter, defaultdict
 from collections.abc import Iterable, Mapping
 from contextlib import suppress
-from decimal import Decimal
 from itertools import chain
 from typing import Any
 
@@ -16,6 +13,7 @@ from mmbatch.jobs.output.ledger import Ledger
 from mmbatch.jobs.output.row_columns import RowColumns
 from mmbatch.jobs.scan.cells import cells_of
 from mmbatch.jobs.sources.features import features_of
+from mmbatch.jobs.spec.plain_values import plain_answer
 from mmbatch.jobs.spec.task import Task
 from mmbatch.models.errors import RowError
 
@@ -23,8 +21,6 @@ MISTAKES_KEPT = 24
 MOST_OTHER_LABELS = 100  # in a confusion matrix, beside the choices
 MOST_DENSE_CHOICES = 32  # with more, a confusion matrix leaves its zeros out
 OTHER = "(other)"
-_TRUTH = {"true": "yes", "false": "no"}
-_DECIMAL = re.compile(r"-?(0|[1-9]\d{0,30})\.\d{1,30}")
 
 
 class LabelReader:
@@ -80,26 +76,35 @@ def _figures(labelled: int, right: int) -> dict[str, Any]:
 
 def _score(task: Task, rows: Iterable[tuple[int, str, str]], columns: RowColumns) -> dict[str, Any]:
     """A task's part of the report, from each row's key, label and response."""
-    confusion = _ConfusionMatrix(task.choices or [])
+    marker = Marker(task)
     labelled = right = 0
     mistakes: list[dict[str, Any]] = []
     for row_key, label_json, response in rows:
         label = json.loads(label_json)
-        if task.choices:
-            is_right = confusion.add(label, response)
-        elif task.schema_:
-            is_right = _same_data(_parsed(label), json.loads(response))
-        else:
-            is_right = _plain(response) in map(_plain, _alternatives(label))
         labelled += 1
-        if is_right:
+        if marker.mark(label, response):
             right += 1
         elif len(mistakes) < MISTAKES_KEPT:
             mistakes.append({**columns.cells_of(row_key), "label": _shown(label)[:500]})
     figures = _figures(labelled, right)
     if task.choices:
-        figures["confusion_matrix"] = confusion.counts()
+        figures["confusion_matrix"] = marker.confusion.counts()
     return figures | {"mistakes": mistakes}
+
+
+class Marker:
+    """Says whether a task's responses are right."""
+
+    def __init__(self, task: Task) -> None:
+        self._task = task
+        self.confusion = _ConfusionMatrix(task.choices or [])
+
+    def mark(self, label: Any, response: str) -> bool:
+        if self._task.choices:
+            return self.confusion.add(label, response)
+        if self._task.schema_:
+            return _same_data(_parsed(label), json.loads(response))
+        return plain_answer(response) in map(plain_answer, _alternatives(label))
 
 
 class _ConfusionMatrix:
@@ -108,7 +113,7 @@ class _ConfusionMatrix:
     def __init__(self, choices: list[str]) -> None:
         self._choices = choices
         self._exact = set(choices)
-        self._by_plain = {_plain(choice): choice for choice in choices}
+        self._by_plain = {plain_answer(choice): choice for choice in choices}
         if self._by_plain.keys() == {"yes", "no"}:
             self._by_plain |= {"1": self._by_plain["yes"], "0": self._by_plain["no"]}
         self._other_labels: set[str] = set()
@@ -143,7 +148,7 @@ class _ConfusionMatrix:
             if isinstance(alternative, str) and alternative in self._exact:
                 choices.append(alternative)
                 continue
-            choice = self._by_plain.get(_plain(alternative))
+            choice = self._by_plain.get(plain_answer(alternative))
             if choice:
                 choices.append(choice)
         return choices
@@ -164,15 +169,6 @@ def _shown(label: Any) -> str:
     return label if isinstance(label, str) else json.dumps(label, ensure_ascii=False)
 
 
-def _plain(value: Any) -> str:
-    """Without case, and without the space and punctuation around it. 7.0 is 7, and true is yes."""
-    text = " ".join(unicodedata.normalize("NFKC", str(value)).casefold().split())
-    text = text.strip(" \"'`*").rstrip(" .,!?;:\u3002") or text
-    if _DECIMAL.fullmatch(text):
-        return str(Decimal(text)).rstrip("0").rstrip(".")
-    return _TRUTH.get(text, text)
-
-
 def _parsed(label: Any) -> Any:
     if isinstance(label, str) and label.startswith(("{", "[")):
         with suppress(ValueError, RecursionError):
@@ -188,7 +184,7 @@ def _same_data(label: Any, answer: Any) -> bool:
         return len(label) == len(answer) and all(map(_same_data, label, answer))
     if isinstance(answer, dict) and len(answer) == 1:
         return _same_data(label, *answer.values())
-    return (label is None) == (answer is None) and _plain(label) == _plain(answer)
+    return (label is None) == (answer is None) and plain_answer(label) == plain_answer(answer)
 
 
 def _is_blank(cell: Any) -> bool:

@@ -34,8 +34,8 @@ class Committer:
         self._last_commit = time.monotonic()
         self.has_begun = True
 
-    def commit_if_due(self) -> None:
-        is_due = time.monotonic() - self._last_commit >= self._job.commit_seconds
+    def commit_if_due(self, *, now: bool = False) -> None:
+        is_due = now or time.monotonic() - self._last_commit >= self._job.commit_seconds
         if self._output and (is_due or self._output.is_full):
             with self._stats.timing("commit"):
                 self._after(has_written=self._output.commit())
@@ -44,7 +44,7 @@ class Committer:
         if self._output:
             with self._stats.timing("commit"):
                 self._after(has_written=self._output.end_scan(self._stats.input_rows))
-                if self._job.limit is None:
+                if self._job.takes_all_rows:
                     self._record.tidy()
 
     def flush(self) -> None:

@@ -12,8 +12,6 @@ from typing import Any
 from mmbatch.jobs.cluster.calls import DecodeClient, ReplicaClient
 from mmbatch.jobs.cluster.launch import SupervisorProcess, start_supervisor
 from mmbatch.jobs.cluster.workers import DECODE, MODEL, Worker
-from mmbatch.jobs.output.answer_columns import AnswerColumns
-from mmbatch.jobs.output.earlier_answers import fingerprint_to_go_on_with
 from mmbatch.jobs.output.folder import open_output
 from mmbatch.jobs.output.kept import KeptColumns
 from mmbatch.jobs.output.ledger import Ledger
@@ -30,22 +28,23 @@ from mmbatch.jobs.run.feeding.dispatch import Dispatcher, Emit, Event, Routines
 from mmbatch.jobs.run.feeding.feeder import Feeder
 from mmbatch.jobs.run.feeding.parcel_sizes import GPU_PACE, SLOW_PACE, ParcelSizes
 from mmbatch.jobs.run.ingest import Ingestion, collecting_rarely
-from mmbatch.jobs.run.preflight import CheckedJob, check_job, make_setup
+from mmbatch.jobs.run.preflight import CheckedJob, check_job
 from mmbatch.jobs.run.progress import ProgressDisplay
 from mmbatch.jobs.run.rates import remember_rates
 from mmbatch.jobs.run.reporting import Reporter
 from mmbatch.jobs.run.scanning.assembly import open_scanning
 from mmbatch.jobs.run.scanning.background import BackgroundScan
 from mmbatch.jobs.run.scanning.split_in_scan import SplitInScan
-from mmbatch.jobs.run.startup import expected_work, start_cluster, start_model
+from mmbatch.jobs.run.startup import expected_work, start_cluster
 from mmbatch.jobs.run.stats import RunStats
+from mmbatch.jobs.run.steps.flow import Flow
+from mmbatch.jobs.run.turns import Turns
 from mmbatch.jobs.sources.features import kept_schema
 from mmbatch.jobs.spec.job import INLINE, Job
 from mmbatch.jobs.spec.locations import Outputs
 from mmbatch.models.errors import JobError, RunError
 from mmbatch.pipeline.protocol import Generated, Mode
 from mmbatch.pipeline.scratch import scratch_errors_explained
-from mmbatch.pipeline.stages.ordering import RequestQueue
 
 # The scan's head start. A small job is thus ordered as a whole, and refused before any change.
 HEAD_START_SECONDS = 10.0
@@ -66,7 +65,7 @@ def run_job(
         supervisor = start_supervisor(job.scheduler, served=bool(job.used_server))
         if supervisor:
             resources.callback(supervisor.close)
-        checked = check_job(job, excluded or job.output)
+        checked = check_job(job, excluded or job.output, mode)
         resources.enter_context(collecting_rarely())
         return _Driver(checked, supervisor, mode, resources, keeps_model=keeps_model).run()
 
@@ -99,12 +98,8 @@ class _Driver:
             folder = resources.enter_context(closing(open_output(job.output, job.own_shard)))
             kept_names = checked.columns.kept
         answer_columns = checked.answer_columns
-        if mode is Mode.EMBED:
-            answer_columns = (AnswerColumns(form="embedding"),)
         ledger = Ledger(len(answer_columns), RowColumns.of(job.each))
         self._ledger = resources.enter_context(closing(ledger))
-        self._queue = resources.enter_context(closing(RequestQueue()))
-        self._breaker = CircuitBreaker(job.allow_failed, self._queue.sample_next)
         self._reporter = Reporter(self._stats, self._progress, folder, job, self._details)
 
         # Started now, the workers come up while the model is hashed and old answers are found.
@@ -114,13 +109,10 @@ class _Driver:
         self._decode_pool = DecodePool(self._cluster, job.decode_workers)
         dispatcher = Dispatcher(self._cluster, job.timeout_seconds)
         self._dispatcher = resources.enter_context(closing(dispatcher))
-        setup = make_setup(job, checked.checkpoint, mode, run_id)
-        self._setup = replace(setup, keeps_model=keeps_model and job.scheduler == INLINE)
-        fingerprint = self._setup.fingerprint
-        if folder and not job.overwrite:
-            former = checked.checkpoint.former_fingerprint
-            fingerprint = fingerprint_to_go_on_with(folder, fingerprint, former)
-        settings = job.answer_settings(fingerprint, pooled=mode is Mode.EMBED)
+        keeps_model = keeps_model and job.scheduler == INLINE
+        setups = [replace(setup, keeps_model=keeps_model) for setup in checked.setups(mode, run_id)]
+        self._turns = Turns(checked, setups, self._cluster, dispatcher, self._progress)
+        settings = checked.answer_settings(folder, pooled=mode is Mode.EMBED)
 
         schema = kept_schema(checked.rows.schema, kept_names, job.media | checked.columns.kinds)
         kept = resources.enter_context(closing(KeptColumns(schema)))
@@ -134,7 +126,7 @@ class _Driver:
             folder.announce(settings, kept_names, overwrite=job.overwrite)
             output = Output(folder, self._ledger, kept, settings, answer_columns)
             if not job.overwrite:
-                output.load_answers()
+                output.load_answers(job.redone_tasks)
 
         scanning = open_scanning(
             checked,
@@ -143,17 +135,21 @@ class _Driver:
             folder,
             scan_resources,
             own_names=list(dict.fromkeys(own_names)),
+            gets_answers=mode is Mode.ANSWER,
             cluster=None if job.scheduler == INLINE else self._cluster,
             run_id=run_id,
         )
         self._committer = Committer(job, folder, output, scanning.record, self._stats)
+        self._flow = Flow(checked, scanning, self._ledger, self._stats, resources, folder)
+        self._queues = queues = self._flow.queues
+        self._breaker = CircuitBreaker(
+            job.allow_failed, lambda count: queues.current.sample_next(count)
+        )
         self._ingestion = Ingestion(
-            scanning, self._ledger, self._queue, self._stats, kept, self._labels
+            scanning, self._ledger, self._flow, self._stats, kept, self._labels
         )
-        self._delivery = Delivery(self._queue, scanning)
-        self._scan = BackgroundScan(
-            scanning, job.limit, self._queue, self._take_split, dispatcher.wake
-        )
+        self._deliveries = [Delivery(queue, scanning) for queue in queues.by_model]
+        self._scan = BackgroundScan(scanning, job.limit, queues, self._take_split, dispatcher.wake)
         resources.callback(self._stop_scan)
 
     def run(self) -> dict[str, Any]:
@@ -161,14 +157,12 @@ class _Driver:
         self._scan.start()
         try:
             self._wait_for_scan()
-            needs_model = self._queue.has_more
-            if needs_model:
-                self._start_model()
+            self._start_next_model()
             self._begin()
-            if needs_model:
-                self._answer()
+            self._answer()
             self._end_scan_once()
             self._committer.finish()
+            self._flow.end_run()
         except BaseException:
             self._stop_scan()
             if self._committer.has_begun:
@@ -189,7 +183,7 @@ class _Driver:
         """Until it has ended, or the model should begin."""
         for _ in self._dispatcher.stream(self._no_routines_yet, is_idle=lambda: True):
             with self._lock:
-                if self._scan.seconds > LONG_SCAN_SECONDS and not self._queue.added:
+                if self._scan.seconds > LONG_SCAN_SECONDS and not self._flow.has_work:
                     self._decode_pool.grow_for_scan()
                 was_accepted_before = self._stats.counts["rows_reused"] > 0
                 if self._scan.seconds > HEAD_START_SECONDS and was_accepted_before:
@@ -203,26 +197,32 @@ class _Driver:
     def _no_routines_yet(self) -> Routines | None:
         if self._scan.has_ended:
             return None
-        is_late = self._scan.seconds > HEAD_START_SECONDS or self._scan.has_filled_scratch
-        if self._queue.added >= (1 if is_late else HEAD_START_REQUESTS):
+        if self._scan.waits_for_room and self._flow.has_work:
+            return None
+        is_late = self._scan.seconds > HEAD_START_SECONDS
+        if self._queues.waiting >= (1 if is_late else HEAD_START_REQUESTS):
             return None
         return {}
 
-    def _start_model(self) -> None:
+    def _start_next_model(self) -> bool:
+        """False if none has work."""
         has_ended = self._scan.has_ended
         with self._lock:
-            modalities = set(self._ingestion.modalities)
+            model = self._flow.next_model()
+            if model is None or model == self._turns.loaded:
+                return model is not None
+            if self._committer.has_begun:
+                self._committer.commit_if_due(now=True)
+            self._queues.turn = model
+            self._stats.begin_turn(model)
+            seen = set(self._ingestion.modalities) if has_ended else None
             work = expected_work(self._stats, has_ended=has_ended)
-        if not has_ended:
-            modalities.update(self._checked.possible_modalities)
-        item_count = work.items if has_ended else None
-        setup = replace(self._setup, modalities=tuple(sorted(modalities)), item_count=item_count)
-        self._setup, hardware, replicas = start_model(
-            self._job, setup, work, self._cluster, self._dispatcher, self._progress, self._queue
-        )
-        if not self._setup.server:  # which does not say what it runs on
+        self._parcel_sizes = {}
+        hardware, replicas = self._turns.load(self._queues, work, seen)
+        if not self._turns.setup.server:  # which does not say what it runs on
             self._stats.hardware = hardware
         self._decode_pool.start(hardware.device, replicas, work.items)
+        return True
 
     def _begin(self) -> None:
         """Nothing before this has changed the output's rows or its report."""
@@ -233,7 +233,17 @@ class _Driver:
                 self._reporter.begin()
 
     def _answer(self) -> None:
-        backlog = Backlog(self._queue)
+        while True:
+            has_ended = self._scan.has_ended  # asked first, since the scan adds work
+            if self._start_next_model():
+                self._take_turn()
+            elif has_ended:
+                return
+            else:
+                self._wait_for_scan()
+
+    def _take_turn(self) -> None:
+        backlog = Backlog(self._queues.current)
         wanted = partial(self._wanted_feeders, backlog)
         last_event = time.perf_counter()
         for event in self._dispatcher.stream(wanted, is_idle=lambda: not backlog.has_more):
@@ -242,7 +252,7 @@ class _Driver:
                     self._stats.scan_waited += time.perf_counter() - last_event
                 self._end_scan_once()
                 self._record(event)
-                self._decode_pool.watch(event, self._queue.content_count)
+                self._decode_pool.watch(event, self._queues.content_count)
                 rows_left = self._stats.rows_left if self._stats.scan_has_ended else None
                 self._breaker.watch(event, len(self._cluster.workers(MODEL)), rows_left)
                 self._committer.commit_if_due()
@@ -259,22 +269,24 @@ class _Driver:
     def _wanted_feeders(self, backlog: Backlog) -> Routines | None:
         has_ended = self._scan.has_ended  # asked first, since the scan adds to the backlog
         if not backlog.has_more:
-            return None if has_ended else {}
+            others_block = self._scan.waits_for_room and self._flow.has_work
+            return None if has_ended or others_block else {}
         workers = self._cluster.workers(MODEL)
         return {worker: partial(self._feed, worker, backlog) for worker in workers}
 
     def _feed(self, worker: Worker, backlog: Backlog, emit: Emit) -> None:
-        replica = ReplicaClient(self._cluster, self._setup, worker)
-        decoders = DecodeClient(self._cluster, self._setup)
+        setup = self._turns.setup
+        replica = ReplicaClient(self._cluster, setup, worker)
+        decoders = DecodeClient(self._cluster, setup)
         hardware = self._stats.hardware
         pace = GPU_PACE if hardware and hardware.device == "cuda" else SLOW_PACE
-        sizes = self._parcel_sizes.setdefault(worker, ParcelSizes(pace, self._setup))
-        Feeder(replica, decoders, self._delivery, backlog, emit, sizes).run()
+        sizes = self._parcel_sizes.setdefault(worker, ParcelSizes(pace, setup))
+        Feeder(replica, decoders, self._deliveries[setup.model_number], backlog, emit, sizes).run()
 
     def _record(self, event: Event | None) -> None:
         self._stats.count_event(event)
         if isinstance(event, Generated) and event.answers:
-            self._ingestion.add_answers(event.answers)
+            self._flow.add_answers(event.answers)
 
     def _stop_scan(self) -> None:
         with self._lock:
@@ -292,8 +304,8 @@ class _Driver:
         scores = score_tasks(self._job.all_tasks, self._ledger) if self._labels else None
         self._count_so_far()
         report = self._reporter.last_report(finished=finished, scores=scores)
-        if finished and not self._setup.server:
-            remember_rates(self._setup, self._stats.work())
+        if finished and not self._job.used_server and len(self._queues.by_model) == 1:
+            remember_rates(self._turns.setup, self._stats.work())
         return report
 
     def _count_so_far(self) -> None:
@@ -303,7 +315,8 @@ class _Driver:
     def _details(self) -> dict[str, Any]:
         decode_workers = len(self._cluster.workers(DECODE))
         return {
-            "backend": self._setup.backend,
+            **self._flow.report(),
+            "backend": self._turns.setup.backend,
             "columns": self._checked.columns.kinds,
             "replicas": len(self._cluster.workers(MODEL)),
             "decode_workers": decode_workers,

@@ -3,36 +3,36 @@
 from collections import Counter
 from collections.abc import Iterable
 from contextlib import ExitStack, closing
-from dataclasses import replace
 from functools import partial
 from typing import Any
 
 from mmbatch.jobs.cluster.threads import keep_threads_within_quota
-from mmbatch.jobs.output.earlier_answers import fingerprint_to_go_on_with, load_answers
+from mmbatch.jobs.output.earlier_answers import load_answers
 from mmbatch.jobs.output.folder import OutputFiles
 from mmbatch.jobs.output.ledger import Ledger
 from mmbatch.jobs.output.row_columns import RowColumns
 from mmbatch.jobs.run.feeding.delivery import Delivery
 from mmbatch.jobs.run.feeding.store_fit import fit_of, size_advice
 from mmbatch.jobs.run.ingest import Ingestion, collecting_rarely
-from mmbatch.jobs.run.preflight import CheckedJob, check_job, make_setup
+from mmbatch.jobs.run.job_models import modalities_of
+from mmbatch.jobs.run.planned_model import PlannedModel
+from mmbatch.jobs.run.preflight import CheckedJob, check_job
 from mmbatch.jobs.run.progress import ProgressDisplay
 from mmbatch.jobs.run.rates import estimate_seconds
 from mmbatch.jobs.run.scanning.assembly import open_scanning
 from mmbatch.jobs.run.scanning.cutter import Cut
 from mmbatch.jobs.run.scanning.sampling import Counts, is_huge, take_sample
 from mmbatch.jobs.run.stats import RunStats
-from mmbatch.jobs.spec.job import Job
-from mmbatch.models.errors import JobError, RowError
+from mmbatch.jobs.run.steps.flow import Flow
+from mmbatch.jobs.spec.job import UNNAMED_TASK, Job
+from mmbatch.jobs.spec.steps import in_order
+from mmbatch.models.errors import RowError
 from mmbatch.pipeline.keys import Digest
 from mmbatch.pipeline.media.content import Content
 from mmbatch.pipeline.media.sniff import CELL_MODALITIES
-from mmbatch.pipeline.plain.forecast import PlainForecast
-from mmbatch.pipeline.protocol import Mode, Setup, refusal_to_load
-from mmbatch.pipeline.request import Answer, Request
+from mmbatch.pipeline.protocol import Mode
+from mmbatch.pipeline.request import Request
 from mmbatch.pipeline.scratch import scratch_errors_explained
-from mmbatch.pipeline.stages.forecast import Forecast, Measured
-from mmbatch.pipeline.stages.ordering import RequestQueue
 
 PLAN_VERSION = 1
 PARCEL_ITEMS = 64
@@ -52,39 +52,37 @@ class _DryRun:
         """What it opens is closed with `resources`."""
         self._checked = checked
         self._job = checked.job
-        self._setup = make_setup(checked.job, checked.checkpoint, Mode.ANSWER)
-        self._resources = resources
-        self._forecast = resources.enter_context(closing(_start_forecast(self._setup)))
+        self._models = [
+            PlannedModel(model, setup, resources)
+            for model, setup in zip(checked.models.used, checked.setups(Mode.ANSWER), strict=True)
+        ]
         ledger = Ledger(len(checked.answer_columns), RowColumns.of(checked.job.each))
         self._ledger = resources.enter_context(closing(ledger))
-        self._queue = resources.enter_context(closing(RequestQueue()))
         self._stats = resources.enter_context(closing(RunStats(checked.started)))
         self._progress = resources.enter_context(closing(ProgressDisplay(checked.job.progress)))
-        self._answers_by_cap: Counter[int] = Counter()  # by their `max_tokens`
-        self._backend_reason: str | None = None
 
         job = self._job
-        settings = job.answer_settings(self._setup.fingerprint)
         folder = OutputFiles(job.output, job.own_shard) if job.output else None
+        settings = checked.answer_settings(folder)
         if folder and not job.overwrite:
-            former = checked.checkpoint.former_fingerprint
-            fingerprint = fingerprint_to_go_on_with(folder, self._setup.fingerprint, former)
-            settings = job.answer_settings(fingerprint)
-            load_answers(folder, self._ledger, settings)
-        scanning = open_scanning(checked, settings, self._ledger, folder, resources, own_names=[])
+            load_answers(folder, self._ledger, settings, job.redone_tasks)
+        scanning = open_scanning(
+            checked, settings, self._ledger, folder, resources, own_names=[], gets_answers=False
+        )
         self._scanning = scanning
-        self._ingestion = Ingestion(scanning, self._ledger, self._queue, self._stats)
-        self._delivery = Delivery(self._queue, scanning)
+        self._flow = Flow(checked, scanning, self._ledger, self._stats, resources)
+        self._ingestion = Ingestion(scanning, self._ledger, self._flow, self._stats)
 
     def run(self) -> dict[str, Any]:
         if is_huge(self._checked):
-            self._settle_once(self._checked.possible_modalities)
+            self._settle(None)
             sample = take_sample(self._scanning, self._job.limit)
             plan = self._plan(sample.estimate(self._measure_cuts))
             plan["rows_sampled"] = self._stats.counts["rows"]
         else:
             plan = self._plan(self._measure_cuts(self._scanning.cutter.cuts(self._job.limit)))
-        return plan | {"backend": self._setup.backend, "backend_reason": self._backend_reason}
+        first = self._models[0]
+        return plan | {"backend": first.setup.backend, "backend_reason": first.backend_reason}
 
     def _measure_cuts(self, cuts: Iterable[Cut]) -> Counts:
         """Returns the counts of all rows so far."""
@@ -92,72 +90,49 @@ class _DryRun:
             for split in self._scanning.scan.splits(cuts, when_full=self._make_room):
                 self._ingestion.add_split(split)
                 self._progress.note(f"scanned {self._stats.input_rows:,} rows")
-        self._settle_once(self._ingestion.modalities)
-        self._measure_queue()
+        self._settle(self._ingestion.modalities)
+        self._measure_queues()
         counts: Counts = Counter({"input_rows": self._stats.input_rows})
-        for part in (self._stats.counts, self._forecast.counts, self._answers_by_cap):
-            counts.update(part)
+        counts.update(self._stats.counts)
+        for model in self._models:
+            counts.update(model.forecast.counts)
+            counts.update(model.answers_by_cap)
         return counts
 
     def _make_room(self) -> None:
-        self._settle_once(self._checked.possible_modalities)
-        self._measure_queue()
+        self._settle(None)
+        self._measure_queues()
 
-    def _settle_once(self, modalities: set[str]) -> None:
-        if self._backend_reason is None:
-            self._backend_reason = self._settle_backend(tuple(sorted(modalities)))
+    def _settle(self, seen: set[str] | None) -> None:
+        """`seen` are the modalities of all requests, if they are known."""
+        for model in self._models:
+            possible = modalities_of(model.model, self._checked.columns)
+            model.settle_once(possible if seen is None else possible & seen)
 
-    def _measure_queue(self) -> None:
-        while requests := self._queue.next_parcel(PARCEL_ITEMS):
-            content_of = partial(self._content, requests)
-            all_measured = self._forecast.measure(requests, content_of)
-            answers = {one.request.hash: self._answer_for(one) for one in all_measured}
-            self._ingestion.add_answers(answers)
-            self._progress.note(f"measured {self._stats.rows_done:,} rows")
-
-    def _content(self, requests: list[Request], digest: Digest) -> Content:
-        """Empty if it can't be read, which fails its rows."""
-        content = self._delivery.read(requests, [digest]).get(digest, b"")
-        return b"" if isinstance(content, RowError) else content
-
-    def _settle_backend(self, modalities: tuple[str, ...]) -> str:
-        """Goes over to transformers where a run would. Returns the reason for the back end."""
-        checkpoint = self._checked.checkpoint
-        if self._job.backend == "transformers":
-            return "the job asks for it"
-        if not self._setup.generic:
-            return checkpoint.engine_obstacle() or f"{checkpoint.family.name} has its own family"
-        from mmbatch.pipeline.plain.fitness import generic_outlook
-
-        setup = replace(self._setup, modalities=modalities)
-        outlook = generic_outlook(setup, self._forecast.placement)
-        if outlook.obstacle:
-            self._setup = setup.fallen_back(outlook.obstacle)
-            self._forecast.close()
-            self._forecast = self._resources.enter_context(closing(_start_forecast(self._setup)))
-            return outlook.obstacle
-        if outlook.is_certain:
-            return "the generic family has passed its check on this checkpoint"
-        return "the generic family, if it passes its check in the first run; else transformers"
-
-    def _answer_for(self, measured: Measured) -> Answer:
-        request, outcome, passes = measured
-        if isinstance(outcome, Answer):
-            return outcome
-        task = self._setup.answering[request.task]
-        cap = task.max_tokens if task.generates else 0
-        self._answers_by_cap[cap] += passes
-        return Answer("", "stop", len(outcome.token_ids) * passes, 0)
+    def _measure_queues(self) -> None:
+        queues = self._flow.queues
+        for number, model in enumerate(self._models):
+            queues.turn = number
+            delivery = Delivery(queues.current, self._scanning)
+            while requests := queues.current.next_parcel(PARCEL_ITEMS):
+                self._flow.add_answers(
+                    model.measure(requests, partial(_content, delivery, requests))
+                )
+                self._progress.note(f"measured {self._stats.rows_done:,} rows")
 
     def _plan(self, counts: Counts) -> dict[str, Any]:
-        answers_by_cap = {cap: counts[cap] for cap in self._answers_by_cap}
-        seconds = estimate_seconds(
-            self._setup, counts["encoder_units"], counts["prefill_tokens"], answers_by_cap
-        )
+        first = self._models[0]
+        answers_by_cap = {cap: counts[cap] for one in self._models for cap in one.answers_by_cap}
+        has_steps = len(self._models) > 1 or any(step.needs for step in self._checked.steps)
+        seconds = None
+        if not has_steps:
+            seconds = estimate_seconds(
+                first.setup, counts["encoder_units"], counts["prefill_tokens"], answers_by_cap
+            )
         fit = fit_of(counts["store_bytes"], self._job.store_size)
         advice = self._advice(counts["repeated_media_tokens"], counts["prefill_tokens"])
         advice += self._costly_items()
-        if fit["store_too_small"] and not self._setup.remote:
+        if fit["store_too_small"] and not first.setup.remote:
             advice.append(size_advice(fit["store_size_needed"]))
         first_prompts = self._first_prompts()
         plan = {
@@ -180,11 +155,13 @@ class _DryRun:
             "advice": advice,
             **fit,
             "first_prompt": next(iter(first_prompts.values()), None),
-            "device": self._forecast.placement.device.type,
-            "precision": self._forecast.placement.precision,
+            "device": first.forecast.placement.device.type,
+            "precision": first.forecast.placement.precision,
         }
         if self._job.tasks:
             plan["first_prompts"] = first_prompts
+        if has_steps or any(step.on_cells for step in self._checked.steps):
+            plan["steps"] = _steps_of(self._checked)
         return plan
 
     def _first_prompts(self) -> dict[str, str]:
@@ -193,10 +170,12 @@ class _DryRun:
         prompts = {}
         with closing(self._checked.scanner({})) as scanner:
             for row in scanner.scan_rows(self._checked.rows.batches(scanner.column_names, limit)):
-                for name, scanned in zip(self._job.all_tasks, row, strict=True):
+                tasks = zip(self._job.all_tasks, self._checked.models.of_task, row, strict=True)
+                for name, model, scanned in tasks:
                     if name in prompts or scanned.failure:
                         continue
-                    text = self._forecast.prompt_text(scanned.request, scanned.content)
+                    forecast = self._models[model].forecast
+                    text = forecast.prompt_text(scanned.request, scanned.content)
                     if text is not None:
                         prompts[name] = text
                 if len(prompts) == len(self._job.all_tasks):
@@ -207,7 +186,7 @@ class _DryRun:
         cures = {"image": "`image.max_pixels`", "video": "`video.max_pixels` or `video.max_frames`"}
         advice = []
         for modality, costly in COSTLY_TOKENS.items():
-            tokens = self._forecast.most_item_tokens[modality]
+            tokens = max(model.forecast.most_item_tokens[modality] for model in self._models)
             if tokens > costly:
                 advice.append(
                     f"The costliest {modality} takes {tokens:,} tokens. If the answers need less "
@@ -216,14 +195,14 @@ class _DryRun:
         return advice
 
     def _advice(self, repeated: int, prefill: int) -> list[str]:
-        if self._setup.backend != "engine":  # only the engine shares prefixes
+        if self._models[0].setup.backend != "engine":  # only the engine shares prefixes
             return []
         if repeated <= WORTH_ADVICE * prefill or not self._job.engine.prefix_cache:
             return []
         before_media: dict[str, None] = {}
         for task in self._job.all_tasks.values():
             for name in task.template_columns:
-                if self._checked.columns.kinds[name] in CELL_MODALITIES:
+                if self._checked.columns.kinds.get(name) in CELL_MODALITIES:
                     break
                 before_media[f"{{{name}}}"] = None
         what = " and ".join(before_media) or "the text that differs between prompts"
@@ -235,11 +214,27 @@ class _DryRun:
         ]
 
 
-def _start_forecast(setup: Setup) -> Forecast:
-    import transformers
+def _content(delivery: Delivery, requests: list[Request], digest: Digest) -> Content:
+    """Empty if it can't be read, which fails its rows."""
+    content = delivery.read(requests, [digest]).get(digest, b"")
+    return b"" if isinstance(content, RowError) else content
 
-    transformers.logging.set_verbosity_error()
-    try:
-        return PlainForecast(setup) if setup.backend == "transformers" else Forecast(setup)
-    except Exception as error:
-        raise JobError(refusal_to_load(error)) from error
+
+def _steps_of(checked: CheckedJob) -> list[dict[str, Any]]:
+    """In an order in which each comes after those that it needs."""
+    tasks = list(checked.job.all_tasks.items())
+    models = checked.models
+    steps = []
+    for number in in_order(checked.steps):
+        name, task = tasks[number]
+        cheap = models.of_cheap_stage.get(number)
+        steps.append(
+            {
+                "task": name or UNNAMED_TASK,
+                "model": models.used[models.of_task[number]].job.model,
+                "after": list(checked.steps[number].needs.values()),
+                "when": task.model_dump(mode="json")["when"],
+                "cascade": None if cheap is None else models.used[cheap].job.model,
+            }
+        )
+    return steps

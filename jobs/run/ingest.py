@@ -1,8 +1,8 @@
-"""Takes scanned splits into the ledger, the request queue, the kept columns and the record."""
+"""Takes scanned splits into the ledger, the request queues, the kept columns and the record."""
 
 import gc
 from collections import Counter
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass, field
 from itertools import groupby
@@ -13,8 +13,8 @@ from mmbatch.jobs.run.accuracy import LabelReader
 from mmbatch.jobs.run.scanning.assembly import Scanning
 from mmbatch.jobs.run.scanning.split_in_scan import SplitInScan
 from mmbatch.jobs.run.stats import RunStats
-from mmbatch.pipeline.request import Answer, RequestHash
-from mmbatch.pipeline.stages.ordering import RequestQueue, Unhashed
+from mmbatch.jobs.run.steps.flow import Flow
+from mmbatch.pipeline.stages.ordering import Unhashed
 
 OBJECTS_BETWEEN_COLLECTIONS = 100_000
 
@@ -23,7 +23,7 @@ OBJECTS_BETWEEN_COLLECTIONS = 100_000
 class Ingestion:
     scanning: Scanning
     ledger: Ledger
-    queue: RequestQueue
+    flow: Flow
     stats: RunStats
     kept: KeptColumns | None = None
     labels: LabelReader | None = None
@@ -43,9 +43,9 @@ class Ingestion:
         if notes.excerpts:
             rows = list(map(self.ledger.row_columns.key_of, rows, notes.part_indices()))
             self.ledger.add_excerpts(rows, notes.excerpts)
-        hashes = split.hashes
-        intake = self.ledger.add_rows(rows, hashes.requests, hashes.row_hashes, scanned.failures)
-        self._enqueue(split, intake)
+        intake = self.flow.add_split(split, rows)
+        if intake.new or split.resolution.deferred:
+            self.modalities.update(scanned.modalities)
         if notes == split.recorded:
             self.scanning.record.confirm(cut.span)
         else:
@@ -53,31 +53,11 @@ class Ingestion:
 
         stats = self.stats
         stats.count_scanned(input_rows=cut.span.row_count, rows=len(rows), reused=intake.reused)
-        stats.count_finished(intake.finished)
         stats.counts["media_bytes_read"] += scanned.bytes_read
         stats.counts["media_items"] += self._media_count(split.lacking, scanned.requests)
-        stats.counts["media_unique"] = self.queue.content_count
+        stats.counts["media_unique"] = self.flow.queues.content_count
         stats.counts["rows_unchecked"] += self._rows_unchecked(split)
         return intake
-
-    def add_answers(self, answers: Mapping[RequestHash, Answer]) -> None:
-        self.stats.count_finished(self.ledger.add_answers(answers))
-        self.scanning.splits.finish(self.queue.done(answers))
-
-    def _enqueue(self, split: SplitInScan, intake: Intake) -> None:
-        requests = split.scanned.requests
-        hashes = split.hashes
-        repeats = set(intake.waiting).difference(intake.new)
-        self.queue.add_repeats([requests[position] for position in repeats])
-        if not intake.new:
-            self.scanning.splits.finish([split.number])
-            return
-        new = [
-            (hashes.requests[position], hashes.seeds.get(position, b""), requests[position])
-            for position in intake.new
-        ]
-        self.modalities.update(split.scanned.modalities)
-        self.queue.add(split.number, new)
 
     def _media_count(self, lacking: list[int], requests: dict[int, Unhashed]) -> int:
         """A cell that several tasks use counts once."""

@@ -21,6 +21,7 @@ class ItemCounts:
     def __init__(self) -> None:
         schema = "CREATE TABLE items (item INTEGER PRIMARY KEY, marks INTEGER)"
         self._database = scratch_database(schema)
+        self.model_number = 0  # each model has its own embeddings of an item
 
     def add_decoded(self, items: Collection[Item]) -> int:
         return self._mark(items, DECODED, unless=DECODED)
@@ -39,6 +40,6 @@ class ItemCounts:
         if not items:
             return 0
         # 64 bits keep the table small, and a collision would only miscount by one.
-        numbers = [hash(item.identity + item.modality.encode()) for item in items]
+        numbers = [hash((item.identity, item.modality, self.model_number)) for item in items]
         values = {"items": json.dumps(numbers), "mark": mark, "unless": unless}
         return self._database.execute(_MARK, values).rowcount

@@ -7,21 +7,33 @@ import json
 import logging
 import re
 import time
+from contextlib import suppress
 from dataclasses import dataclass, replace
+from functools import partial
+from pathlib import Path
 from typing import Any
 
 from mmbatch.jobs.output.answer_columns import AnswerColumns
+from mmbatch.jobs.output.earlier_answers import fingerprint_to_go_on_with
+from mmbatch.jobs.output.files import OutputFiles
 from mmbatch.jobs.output.parts import own_columns
 from mmbatch.jobs.output.row_columns import RowColumns
 from mmbatch.jobs.run.backend_choice import choose_backend, uses_generic_family
 from mmbatch.jobs.run.each_check import check_library, make_excerpter
+from mmbatch.jobs.run.job_models import (
+    JobModels,
+    check_model,
+    columns_for_models,
+    find_models,
+    modalities_of,
+)
 from mmbatch.jobs.scan.columns import (
-    MESSAGES,
     Columns,
     resolve_columns,
     unused_media,
     with_named_pdfs,
 )
+from mmbatch.jobs.scan.examples import example_turns
 from mmbatch.jobs.scan.excerpts import Excerpter
 from mmbatch.jobs.scan.locator import Locator
 from mmbatch.jobs.scan.scanner import Scanner
@@ -30,15 +42,14 @@ from mmbatch.jobs.sources.open import open_rows
 from mmbatch.jobs.sources.rows import Rows
 from mmbatch.jobs.spec.job import INLINE, Job
 from mmbatch.jobs.spec.locations import Outputs
+from mmbatch.jobs.spec.model_keys import ModelKeys
 from mmbatch.jobs.spec.served import check_served
+from mmbatch.jobs.spec.steps import Step, find_steps
 from mmbatch.jobs.spec.task import Task
-from mmbatch.models.checkpoint import Checkpoint, find_checkpoint
+from mmbatch.models.checkpoint import Checkpoint, family_of
 from mmbatch.models.errors import JobError, suggest
-from mmbatch.models.families import FamilyEntry
 from mmbatch.pipeline.answers.grammar import grammar_of
-from mmbatch.pipeline.media.sniff import CELL_MODALITIES, DOCUMENT
 from mmbatch.pipeline.protocol import BackendName, Mode, Remote, Server, Setup
-from mmbatch.pipeline.server.model import served_model
 from mmbatch.pipeline.server.schemas import validator_of
 
 logger = logging.getLogger("mmbatch")
@@ -49,10 +60,16 @@ class CheckedJob:
     job: Job
     rows: Rows
     columns: Columns
-    checkpoint: Checkpoint
-    answer_columns: tuple[AnswerColumns, ...]  # for each task
+    models: JobModels
+    steps: tuple[Step, ...]  # for each task
+    answer_columns: tuple[AnswerColumns, ...]  # the same
     started: float
     excerpter: Excerpter | None = None
+
+    @property
+    def checkpoint(self) -> Checkpoint:
+        """Of the job's own model."""
+        return self.models.own.checkpoint
 
     @property
     def row_count(self) -> int | None:
@@ -61,52 +78,80 @@ class CheckedJob:
             return self.rows.count
         return min(self.rows.count, self.job.limit)
 
-    @property
-    def possible_modalities(self) -> set[str]:
-        kinds = set(self.columns.kinds.values())
-        if DOCUMENT in kinds:
-            kinds.add("image")
-        modalities = set(self.columns.modalities) - {DOCUMENT}
-        return modalities if MESSAGES in kinds else modalities & kinds
+    def answer_settings(
+        self, folder: OutputFiles | None, *, pooled: bool = False
+    ) -> dict[str, Any]:
+        """They hold the fingerprint that the answers in `folder` go on with."""
+        fingerprint = self.checkpoint.fingerprint()
+        if folder and not self.job.overwrite:
+            former = self.checkpoint.former_fingerprint
+            fingerprint = fingerprint_to_go_on_with(folder, fingerprint, former)
+        return self.models.answer_settings(fingerprint, pooled=pooled)
+
+    def setups(self, mode: Mode, run_id: str = "") -> list[Setup]:
+        """One for each model."""
+        setups = []
+        for number, model in enumerate(self.models.used):
+            setup = make_setup(model.job, model.checkpoint, mode, run_id)
+            # Tasks keep their numbers, but a model must not be asked to serve another's settings.
+            answering = tuple(
+                setup.answering[task if task in model.tasks else model.tasks[0]]
+                for task in range(len(setup.answering))
+            )
+            setups.append(replace(setup, answering=answering, model_number=number))
+        return setups
 
     def scan_settings(self, answer_settings: dict[str, Any]) -> ScanSettings:
-        return _scan_settings(self.job, self.rows, self.columns, self.excerpter, answer_settings)
+        settings = _scan_settings(
+            self.job, self.rows, self.columns, self.excerpter, answer_settings, self.steps
+        )
+        families = self.models.families
+        return replace(
+            settings,
+            families=tuple(families) if len(set(families)) > 1 else (),
+            embeds_text=settings.pooled and families[0].embeds,
+        )
 
     def scanner(self, answer_settings: dict[str, Any]) -> Scanner:
         return Scanner(self.scan_settings(answer_settings), answer_settings)
 
 
-def check_job(job: Job, excluded: Outputs) -> CheckedJob:
+def check_job(job: Job, excluded: Outputs, mode: Mode = Mode.ANSWER) -> CheckedJob:
     """`excluded` is a folder that is no part of the input."""
     started = time.perf_counter()
-    server = job.used_server
-    if server:
+    if mode is not Mode.ANSWER:
+        job = _for_encoding(job, mode)
+    _answer_columns(job, [job.with_model_of(task) for task in job.all_tasks.values()])
+    if job.used_server:
         check_served(job)
-    answer_columns = tuple(_answer_columns(name, task, job) for name, task in job.all_tasks.items())
-    own_columns(answer_columns, RowColumns.of(job.each))
     check_library(job.each)
-    rows, columns = open_input(job, excluded)
-    checkpoint: Checkpoint
-    if server:
-        checkpoint = served_model(job.model, server)
-    else:
-        checkpoint = find_checkpoint(job.model, job.revision, job.adapter)
-    if job.each or "image" in checkpoint.family.modalities:
+    rows = _open_rows(job, excluded)
+    job = _with_default_prompt(job, rows)
+    columns, steps = _columns_and_steps(job, rows)
+    models = find_models(job)
+    families = models.families
+    if job.each or any("image" in family.modalities for family in families):
         columns = with_named_pdfs(rows, columns, job.each)
-    columns = _columns_for_model(columns, job, checkpoint.family)
-    _check_settings_for_model(job, columns, checkpoint.family)
-    _check_media_is_used(job, rows, columns)
-    excerpter = make_excerpter(job, columns, transcribes=checkpoint.family.transcribes)
-    return CheckedJob(job, rows, columns, checkpoint, answer_columns, started, excerpter)
+    columns = columns_for_models(columns, models)
+    for model in models.used:
+        is_another = not model.is_like(job)
+        check_model(model, columns, answers=mode is Mode.ANSWER, is_another=is_another)
+    if not (mode is Mode.EMBED and families[0].embeds and columns.kinds):
+        _check_media_is_used(job, rows, columns)
+    answer_columns = _answer_columns(job, [models.used[number].job for number in models.of_task])
+    if mode is Mode.EMBED:
+        has_hash = families[0].embeds and bool(modalities_of(models.used[0], columns))
+        answer_columns = (AnswerColumns(form="embedding", perceptual_hash=has_hash),)
+    transcribes = any(family.transcribes for family in families)
+    excerpter = make_excerpter(job, columns, transcribes=transcribes)
+    checked = CheckedJob(job, rows, columns, models, steps, answer_columns, started, excerpter)
+    checked.scan_settings({})  # which refuses wrong examples
+    return checked
 
 
 def open_input(job: Job, excluded: Outputs) -> tuple[Rows, Columns]:
-    wanted = []
-    for names in job.named_columns().values():
-        wanted += names
-    rows = open_rows(job.input, excluded, list(dict.fromkeys(wanted)), job.csv, job.dataset)
-    _check_column_names(job, rows.schema.names)
-    return rows, resolve_columns(rows, job.all_tasks.values(), job.media, job.keep)
+    rows = _open_rows(job, excluded)
+    return rows, _columns_and_steps(job, rows)[0]
 
 
 def make_scanner(
@@ -114,7 +159,56 @@ def make_scanner(
 ) -> Scanner:
     """For excerpts that are known, so it needs no model."""
     excerpter = make_excerpter(job, columns, transcribes=False)
-    return Scanner(_scan_settings(job, rows, columns, excerpter, answer_settings), answer_settings)
+    steps = find_steps(job.all_tasks, rows.schema)
+    settings = _scan_settings(job, rows, columns, excerpter, answer_settings, steps)
+    return Scanner(replace(settings, embeds_text=True), answer_settings)
+
+
+def _for_encoding(job: Job, mode: Mode) -> Job:
+    """No row is asked, so there is no cascade. Vectors are all of the job's own model."""
+    cleared: dict[str, Any] = {"cascade": None}
+    if mode is Mode.EMBED:
+        cleared |= dict.fromkeys(ModelKeys.model_fields)
+    tasks = {name: task.model_copy(update=cleared) for name, task in job.tasks.items()}
+    return job.model_copy(update={"tasks": tasks, "cascade": None})
+
+
+def _with_default_prompt(job: Job, rows: Rows) -> Job:
+    """A model that reads no prompt needs none for a folder of photos."""
+    has_prompt = job.prompt or job.messages or job.tasks or job.messages_column in rows.schema.names
+    if has_prompt:
+        return job
+    if "image" in rows.schema.names and not job.used_server:
+        with suppress(JobError):
+            if family_of(job.model, job.revision).embeds:
+                return job.model_copy(update={"prompt": "{image}"})
+    raise JobError("The job has no `prompt`. Set it in the job file, or pass --prompt.")
+
+
+def _open_rows(job: Job, excluded: Outputs) -> Rows:
+    """A source may choose its form by the columns that a job names, and a task's is none."""
+    named = [name for names in job.named_columns().values() for name in names]
+    tested = [name for task in job.all_tasks.values() for name in task.when]
+    named += [*tested, *(name.partition(".")[0] for name in tested)]
+    wanted = list(dict.fromkeys(named))
+    unsure = {name for name in wanted if name.startswith(tuple(job.tasks))}
+    unsure.update(name for name in tested if "." in name)
+    sure = [name for name in wanted if name not in unsure]
+    open_for = partial(open_rows, job.input, excluded, csv=job.csv, dataset=job.dataset)
+    if unsure:
+        with suppress(JobError):
+            rows = open_for(wanted)
+            if set(sure) <= set(rows.schema.names):
+                return rows
+    return open_for(sure)
+
+
+def _columns_and_steps(job: Job, rows: Rows) -> tuple[Columns, tuple[Step, ...]]:
+    steps = find_steps(job.all_tasks, rows.schema)
+    _check_column_names(job, rows.schema.names, {name for step in steps for name in step.fills})
+    columns = resolve_columns(rows, job.all_tasks.values(), job.media, job.keep)
+    tested = tuple(cell.column for step in steps for cell in step.on_cells)
+    return replace(columns, tested=tested), steps
 
 
 def _scan_settings(
@@ -123,11 +217,14 @@ def _scan_settings(
     columns: Columns,
     excerpter: Excerpter | None,
     answer_settings: dict[str, Any],
+    steps: tuple[Step, ...],
 ) -> ScanSettings:
     root = job.media_root or rows.folder
     locator = Locator(root, confined=job.confine_media, or_here=not job.media_root)
+    examples_root = job.examples_root or Path.cwd()
+    tasks = job.all_tasks
     return ScanSettings(
-        job.all_tasks,
+        tasks,
         columns,
         locator,
         job.fetch,
@@ -136,6 +233,9 @@ def _scan_settings(
         job.recheck,
         pooled="pooled" in answer_settings,
         excerpter=excerpter,
+        steps=steps,
+        examples=tuple(example_turns(task, columns, examples_root) for task in tasks.values()),
+        is_sampled=job.sample is not None,
     )
 
 
@@ -180,7 +280,15 @@ def _remote(job: Job, checkpoint: Checkpoint) -> Remote | None:
     return remote
 
 
-def _answer_columns(name: str, task: Task, job: Job) -> AnswerColumns:
+def _answer_columns(job: Job, task_jobs: list[Job]) -> tuple[AnswerColumns, ...]:
+    """`task_jobs` has the job with each task's model keys."""
+    tasks = zip(job.all_tasks.items(), task_jobs, strict=True)
+    columns = tuple(_columns_of(name, task, own_job) for (name, task), own_job in tasks)
+    own_columns(columns, RowColumns.of(job.each))
+    return columns
+
+
+def _columns_of(name: str, task: Task, job: Job) -> AnswerColumns:
     try:
         columns = AnswerColumns.of_task(name, task, timestamps=job.audio.timestamps)
         if task.schema_ and job.used_server:  # what can be enforced is for the server to say
@@ -193,16 +301,16 @@ def _answer_columns(name: str, task: Task, job: Job) -> AnswerColumns:
     return columns
 
 
-def _check_column_names(job: Job, known: list[str]) -> None:
-    if not (job.prompt or job.messages or job.tasks or job.messages_column in known):
-        raise JobError("The job has no `prompt`. Set it in the job file, or pass --prompt.")
+def _check_column_names(job: Job, known: list[str], answers: set[str]) -> None:
+    """`answers` are the names in prompts that stand for those of tasks."""
     for where, names in job.named_columns().items():
         for name in names:
-            if name not in known:
-                braces = " Write {{ and }} for literal braces." if where == "The prompt" else ""
+            is_prompt = where == "The prompt"
+            if name not in known and not (is_prompt and name in answers):
+                braces = " Write {{ and }} for literal braces." if is_prompt else ""
                 raise JobError(
                     f"{where} names the column '{name}', which the input lacks. "
-                    f"{suggest(name, known)}{braces}"
+                    f"{suggest(name, [*known, *job.tasks] if is_prompt else known)}{braces}"
                 )
 
 
@@ -239,49 +347,3 @@ def _check_media_is_used(job: Job, rows: Rows, columns: Columns) -> None:
     if tagged or not columns.kinds:
         raise JobError(message)
     logger.warning("%s", message)
-
-
-def _columns_for_model(columns: Columns, job: Job, family: FamilyEntry) -> Columns:
-    """Refuses media that the model can't take. A speech model hears a video's sound track."""
-    kinds = {}
-    for name, kind in columns.kinds.items():
-        if family.transcribes and kind == "video" and name not in job.media:
-            kind = "audio"
-        if kind in CELL_MODALITIES:
-            family.require("image" if kind == DOCUMENT else kind, name)
-        kinds[name] = kind
-    modalities = family.modalities
-    if "image" in modalities:
-        modalities += (DOCUMENT,)
-    return replace(columns, kinds=kinds, modalities=modalities)
-
-
-def _check_settings_for_model(job: Job, columns: Columns, family: FamilyEntry) -> None:
-    if family.transcribes:
-        for task in job.all_tasks.values():
-            _check_transcription(task, columns, family)
-            if task.stop and job.audio.timestamps:
-                raise JobError(
-                    "`stop` would cut the text, and not its segments. Remove one of them."
-                )
-    elif job.audio.for_speech_models:
-        raise JobError(
-            f"`audio` is for speech models, but for its `track`. Tell {family.name} in the prompt."
-        )
-    if job.precision == "int8" and not family.modalities:
-        raise JobError(
-            f"int8 is for encoders, and {family.name} has none. Use precision int8-full or auto."
-        )
-
-
-def _check_transcription(task: Task, columns: Columns, family: FamilyEntry) -> None:
-    prompts = [f"{{{name}}}" for name, kind in columns.kinds.items() if kind == "audio"]
-    if task.system or task.prompt not in prompts:
-        raise JobError(
-            f"{family.name} takes a recording and no text. Give no `system`, and a prompt "
-            'of only the audio column, such as "{audio}".'
-        )
-    if task.choices or task.schema_:
-        raise JobError(f"{family.name} only transcribes. Remove `choices` and `schema`.")
-    if task.reasoning == "separate":
-        raise JobError(f"{family.name} only transcribes. Remove `reasoning`.")

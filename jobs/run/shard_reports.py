@@ -8,6 +8,7 @@ from typing import Any
 from mmbatch.jobs.output.folder import OutputFiles, OutputFolder
 from mmbatch.jobs.run.accuracy import MISTAKES_KEPT
 from mmbatch.jobs.run.stats import COUNTS, ERRORS_KEPT, REPORT_VERSION
+from mmbatch.jobs.run.steps.summing import sum_of_shards
 from mmbatch.models.errors import RunError
 
 Report = dict[str, Any]
@@ -71,6 +72,7 @@ def add_up(by_number: dict[int, Report], shard_count: int) -> Report:
     total["store_size_needed"] = max(report["store_size_needed"] for report in reports)
     total["store_too_small"] = any(report["store_too_small"] for report in reports)
     total |= _of_the_slowest(reports)
+    total |= sum_of_shards(reports)
     total |= _scores([report for report in reports if "accuracy" in report])
 
     shards = _shards(by_number, shard_count, newest)

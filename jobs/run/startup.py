@@ -11,11 +11,10 @@ from mmbatch.jobs.cluster.launch import SupervisorProcess
 from mmbatch.jobs.cluster.workers import DECODE, MODEL, Cluster, WorkerLost
 from mmbatch.jobs.run.backend_choice import note_fallback, uses_generic_family
 from mmbatch.jobs.run.feeding.dispatch import Dispatcher, Emit, Routines
-from mmbatch.jobs.run.feeding.replicas import replicas_on, with_cpu_replicas
 from mmbatch.jobs.run.preflight import CheckedJob
 from mmbatch.jobs.run.progress import ProgressDisplay
 from mmbatch.jobs.run.stats import RunStats
-from mmbatch.jobs.spec.job import INLINE, Job
+from mmbatch.jobs.spec.job import INLINE
 from mmbatch.models.errors import RunError
 from mmbatch.models.families.memo import has_memo
 from mmbatch.pipeline.protocol import Hardware, Setup
@@ -74,23 +73,21 @@ def _all_need_transformers(checked: CheckedJob) -> bool:
 
 
 def start_model(
-    job: Job,
     setup: Setup,
-    work: ExpectedWork,
     cluster: Cluster,
     dispatcher: Dispatcher,
     progress: ProgressDisplay,
     queue: RequestQueue,
-) -> tuple[Setup, Hardware, int]:
-    """Returns the setup as the first replica has settled it, and the number of replicas."""
+) -> tuple[Setup, Hardware]:
+    """Returns the setup as the first replica has settled it."""
     pa.array([])  # Arrow's first array imports pandas, and now the driver has time for that
-    setup = with_cpu_replicas(setup, job, work.rows, work.items)
+    had_fallen_back = bool(setup.obstacle)
     hardware = load_model(cluster, setup, dispatcher, progress)
     setup = settled(setup, hardware)
-    if hardware.obstacle:
+    if hardware.obstacle and not had_fallen_back:
         note_fallback(hardware.obstacle)
     load_processor_if_needed(cluster, setup, dispatcher, queue.next_items)
-    return setup, hardware, replicas_on(hardware, setup, job, work.rows)
+    return setup, hardware
 
 
 def load_model(
@@ -150,6 +147,6 @@ def load_processor_if_needed(
 
 def settled(setup: Setup, first: Hardware) -> Setup:
     """The first replica's choice of back end binds all the others."""
-    if first.obstacle:
+    if first.obstacle and not setup.obstacle:
         return setup.fallen_back(first.obstacle)
     return replace(setup, may_fall_back=False)

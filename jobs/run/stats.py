@@ -132,6 +132,9 @@ class RunStats:
         self.counts["rows"] += rows
         self.counts["rows_reused"] += reused
 
+    def begin_turn(self, model_number: int) -> None:
+        self._items.model_number = model_number
+
     def end_scan(self) -> None:
         self.scan_has_ended = True
 

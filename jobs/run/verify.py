@@ -15,11 +15,13 @@ from mmbatch.jobs.cluster.threads import keep_threads_within_quota
 from mmbatch.jobs.output.row_columns import RowColumns
 from mmbatch.jobs.run.driver import run_job
 from mmbatch.jobs.run.preflight import check_job, make_setup
+from mmbatch.jobs.scan.excerpts import Excerpter
 from mmbatch.jobs.scan.scanner import Scanned
 from mmbatch.jobs.spec.job import Job
 from mmbatch.jobs.spec.locations import Location
+from mmbatch.jobs.spec.steps import Step
 from mmbatch.jobs.spec.task import Task
-from mmbatch.models.errors import cause_of
+from mmbatch.models.errors import JobError, cause_of
 from mmbatch.pipeline.protocol import Mode
 from mmbatch.pipeline.request import Item
 from mmbatch.pipeline.settings import Decoding
@@ -40,17 +42,35 @@ def verify_job(job: Job, rows: int) -> Verdict:
     """Both sides answer greedily, in free text. The job's output is left alone."""
     lines = []
     passed = True
-    for name, task in job.all_tasks.items():
-        verdict = _verify_task(job, task, rows)
+    checked = check_job(job, job.output)
+    for number, (name, task) in enumerate(checked.job.all_tasks.items()):
+        model = checked.models.used[checked.models.of_task[number]]
+        if model.checkpoint.family.embeds:
+            raise JobError(
+                f"`verify` compares text, and {model.checkpoint.family.name} writes none."
+            )
+        alone = _standing_alone(task, checked.steps[number])
+        unused = checked.columns.kinds.keys() - task.template_columns if task.prompt else ()
+        own_job = model.job.model_copy(update={"media": job.media | dict.fromkeys(unused, "text")})
+        verdict = _verify_task(own_job, alone, rows, checked.excerpter)
         prefix = f"{name}: " if name else ""
         lines += [prefix + line for line in verdict.lines]
         passed = passed and verdict.passed
     return Verdict(lines, passed)
 
 
-def _verify_task(job: Job, task: Task, rows: int) -> Verdict:
+def _standing_alone(task: Task, step: Step) -> Task:
+    """Another task's name stands in the place of its answer."""
+    texts = {"prompt": task.prompt, "system": task.system}
+    for name in step.fills:
+        texts = {key: text and text.replace(f"{{{name}}}", name) for key, text in texts.items()}
+    examples = [{key: one[key] for key in one.keys() - step.fills.keys()} for one in task.examples]
+    return task.model_copy(update=texts | {"examples": examples})
+
+
+def _verify_task(job: Job, task: Task, rows: int, excerpter: Excerpter | None) -> Verdict:
     with tempfile.TemporaryDirectory(prefix="mmbatch-") as folder:
-        trial = _greedy_trial(job, task, rows, Path(folder))
+        trial = _greedy_trial(job, task, rows, Path(folder), excerpter)
         report = run_job(trial, excluded=job.output)
         columns = RowColumns.of(trial.each)
         ours = columns.in_order(pq.read_table(folder)).to_pylist()
@@ -82,7 +102,9 @@ def _verify_task(job: Job, task: Task, rows: int) -> Verdict:
     return Verdict(lines, same_length == len(ours) and (same_text == len(ours) or not is_exact))
 
 
-def _greedy_trial(job: Job, task: Task, rows: int, output: Path) -> Job:
+def _greedy_trial(
+    job: Job, task: Task, rows: int, output: Path, excerpter: Excerpter | None
+) -> Job:
     """The job with this task alone, on its first rows, in free text."""
     changes = {
         "output": output,
@@ -98,6 +120,11 @@ def _greedy_trial(job: Job, task: Task, rows: int, output: Path) -> Job:
         "stop": [],
         "temperature": 0.0,
         "label": None,
+        "when": {},
+        "examples": task.examples,
+        "cascade": None,
+        "sample": None,
+        "redo": [],
         "chat_template_kwargs": task.chat_template_kwargs,
         "repetition_penalty": task.repetition_penalty,
         # What `generate` lacks. They are set, so that they win over a batch line's.
@@ -107,7 +134,6 @@ def _greedy_trial(job: Job, task: Task, rows: int, output: Path) -> Job:
         "reasoning": "inline",
         "audio": job.audio.model_copy(update={"timestamps": False}),
     }
-    excerpter = check_job(job, job.output).excerpter if job.each else None
     if excerpter and not task.messages_column and excerpter.column not in task.template_columns:
         changes["each"] = None
     if task.repetition_penalty is None:  # a line's own then holds

@@ -77,12 +77,13 @@ class Columns:
     schema: pa.Schema
     stated: Mapping[str, str]  # the job's `media`
     beside_messages: dict[str, str]  # by modality, the column that fills the messages' tags
-    modalities: tuple[str, ...] = CELL_MODALITIES  # that the model takes
+    modalities: tuple[str, ...] = CELL_MODALITIES  # that a model of the job takes
+    tested: tuple[str, ...] = ()  # by `when`
 
     @property
     def names(self) -> list[str]:
         """Of all that the scan reads."""
-        return list(dict.fromkeys([*self.kinds, *self.beside_messages.values()]))
+        return list(dict.fromkeys([*self.kinds, *self.beside_messages.values(), *self.tested]))
 
     def cells(self, name: str, column: pa.Array) -> list[Any]:
         """One that can't be of its column's kind is a `RowError`."""
@@ -103,7 +104,7 @@ def resolve_columns(
     kinds: dict[str, str] = {}
     for task in tasks:
         for name in task.template_columns:
-            if name not in kinds:
+            if name not in kinds and name in rows.schema.names:  # else it is a task's answer
                 kinds[name] = media.get(name) or _detected_kind(name, rows)
     for task in tasks:
         if task.messages_column:

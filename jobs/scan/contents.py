@@ -93,7 +93,7 @@ class ContentReader:
         filler = PromptFiller(self._settings, warn=lambda message: None)
         cell_items: dict[int, CellItem] = {}  # by identity, since tasks share them
         for batch in self._reader.read(file, rows):
-            for row in filler.fill(batch).rows:
+            for row in filler.fill(batch):
                 for messages in row.tasks:
                     if not isinstance(messages, Answer):
                         cell_items |= {id(item): item for item in items_of(messages)}

@@ -26,7 +26,8 @@ class NoteTaker:
         if row.excerpt:
             self._excerpts.append(list(row.excerpt))
         for slot in row.slots:
-            self._add_slot(slot.row_hash, slot.seed, has_failed=slot.failure is not None)
+            has_failed = bool(slot.failure and slot.failure.error)
+            self._add_slot(slot.row_hash, slot.seed, has_failed=has_failed)
         return first
 
     def copy_row(self, offset: int) -> None:

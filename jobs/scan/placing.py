@@ -9,13 +9,14 @@ from mmbatch.jobs.scan.clips import Clip
 from mmbatch.jobs.scan.digests import ItemDigests, source_key
 from mmbatch.jobs.scan.notes import Notes
 from mmbatch.jobs.scan.places import Kind, Place, packed_places
+from mmbatch.jobs.scan.prompts import Blank
 from mmbatch.jobs.scan.slots import Slot
 from mmbatch.jobs.scan.splits import FileSplit
 from mmbatch.jobs.scan.spool import Spool
 from mmbatch.jobs.scan.tasks import ScannedSplit, ScanTask
-from mmbatch.models.inputs.message import items_of
+from mmbatch.models.inputs.message import Message, items_of
 from mmbatch.pipeline.keys import Digest
-from mmbatch.pipeline.request import Answer, HashedItem, packed_body
+from mmbatch.pipeline.request import EXAMPLES, Answer, HashedItem, packed_body
 from mmbatch.pipeline.stages.item_order import marks_of
 from mmbatch.pipeline.stages.ordering import Unhashed, sort_key
 
@@ -42,7 +43,8 @@ class Placer:
 
     def add(self, slot: Slot, task: int, offset: int, position: int) -> None:
         if slot.failure:
-            self._failures[position] = slot.failure
+            if slot.failure.error:  # a skipped slot is known by its row hash
+                self._failures[position] = slot.failure
             return
         self._keys = []
         self._offset = offset
@@ -57,15 +59,21 @@ class Placer:
             return
         media = items_of(slot.messages)
         self._modalities.update(part.item.modality for part in media)
+        own_media = [part for part in media if part.column != EXAMPLES]
+        own_digests, own_places = list(slot.origins), places
+        if len(own_media) < len(media):  # every row has the examples, so they say nothing of it
+            own_digests = list(dict.fromkeys(part.item.digest for part in own_media))
+            own_places = [place for place in places if place.digest in own_digests]
         self._requests[position] = Unhashed(
             *sort_key(slot.messages),
             body=packed_body(slot.messages, task, slot.options),
             places=packed_places(places),
-            size=sum(place.size for place in places),
-            marks=marks_of(slot.origins),
-            is_streamed=any(place.kind != Kind.FILE for place in places),
-            cells=tuple(map(hash, media)),
-            excerpts=marks_of(_excerpt_digests(media)),
+            size=sum(place.size for place in own_places),
+            marks=marks_of(own_digests),
+            is_streamed=any(place.kind != Kind.FILE for place in own_places),
+            cells=tuple(map(hash, own_media)),
+            excerpts=marks_of(_excerpt_digests(own_media)),
+            blanks=_blanks_in(slot.messages),
         )
 
     def scanned(self, notes: Notes) -> ScannedSplit:
@@ -112,6 +120,15 @@ class Placer:
         if self._last_streamed != (self._offset, digest):
             self._last_streamed = (self._offset, digest)
             self._streamed_bytes += size
+
+
+def _blanks_in(messages: list[Message[HashedItem]]) -> tuple[tuple[int, int, str], ...]:
+    blanks = []
+    for number, message in enumerate(messages):
+        for index, part in enumerate(message.parts):
+            if isinstance(part, Blank):
+                blanks.append((number, index, part.name))
+    return tuple(blanks)
 
 
 def _excerpt_digests(media: list[HashedItem]) -> list[Digest]:

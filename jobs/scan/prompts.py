@@ -1,27 +1,37 @@
 """Fills each task's prompt with a row's cells. Media is located, and not yet read."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Sequence
+from pathlib import Path
 from typing import Any, NamedTuple
 
 import pyarrow as pa
 
 from mmbatch.jobs.scan import tags
-from mmbatch.jobs.scan.cells import CellItem, media_cells_of, media_values, text_of
-from mmbatch.jobs.scan.clips import Clip, cell_items
+from mmbatch.jobs.scan.cells import CellItem, cells_of, media_cells_of, media_values, text_of
+from mmbatch.jobs.scan.clips import Clip, cell_items, values_of
 from mmbatch.jobs.scan.columns import MESSAGES, TEXT, holds_anything
 from mmbatch.jobs.scan.openai_messages import MessageReader
 from mmbatch.jobs.scan.settings import ScanSettings
 from mmbatch.jobs.sources.rows import OPTIONS, PROBLEM
+from mmbatch.jobs.spec.steps import Step, field_of
 from mmbatch.jobs.spec.template import Column, Template
 from mmbatch.models.errors import RowError
 from mmbatch.models.inputs.message import Message, items_of
-from mmbatch.pipeline.request import Answer
+from mmbatch.pipeline.request import EXAMPLES, SKIPPED, Answer
 
 MOST_WARNINGS = 10
 
 Parts = list[str | CellItem]
 Filled = list[Message[CellItem]] | Answer
-"""A task's messages for one row, or the failure that says why it has none."""
+"""A task's messages for one row, or the answer that says why it has none."""
+
+
+class Blank(str):
+    """The place of another task's answer. It is a part of its own, and reads as `{name}`."""
+
+    @property
+    def name(self) -> str:
+        return self[1:-1]
 
 
 class FilledRow(NamedTuple):
@@ -29,26 +39,24 @@ class FilledRow(NamedTuple):
     options: str | None  # a batch line's own answer keys
 
 
-class FilledBatch(NamedTuple):
-    rows: list[FilledRow]
-    urls: list[str]  # that the rows need
-
-
 class PromptFiller:
     def __init__(self, settings: ScanSettings, warn: Callable[[str], None]) -> None:
         self._columns = settings.columns
         self._tasks = [(task.templates, task.messages_column) for task in settings.tasks.values()]
+        self._steps = settings.steps
+        self._examples = settings.examples
         self._locate = settings.locator
         self._warn = warn
-        self._urls: dict[str, None] = {}
         self._warnings: set[str] = set()
 
-    def fill(self, batch: pa.RecordBatch) -> FilledBatch:
-        self._urls = {}
+    def fill(self, batch: pa.RecordBatch) -> list[FilledRow]:
         columns = {name: self._read_column(name, batch) for name in self._columns.kinds}
+        for step in self._steps:
+            columns |= {name: [[Blank(f"{{{name}}}")]] * len(batch) for name in step.fills}
         options = _optional_column(batch, OPTIONS)
+        problems = _optional_column(batch, PROBLEM)
         rows = []
-        for index, problem in enumerate(_optional_column(batch, PROBLEM)):
+        for index, problem in enumerate(problems):
             tasks: list[Filled] = []
             for templates, messages_column in self._tasks:
                 if problem:
@@ -56,7 +64,14 @@ class PromptFiller:
                 else:
                     tasks.append(_fill_task(templates, messages_column, columns, index))
             rows.append(FilledRow(tasks, options[index]))
-        return FilledBatch(rows, list(self._urls))
+        for task, step in enumerate(self._steps):
+            for index, unasked in _unasked_rows(step, batch).items():
+                if not problems[index]:
+                    rows[index].tasks[task] = unasked
+        for task, turns in enumerate(self._examples):
+            for row in rows if turns else ():
+                row.tasks[task] = _with_turns(row.tasks[task], turns)
+        return rows
 
     def _read_column(self, name: str, batch: pa.RecordBatch) -> list[Any]:
         kind = self._columns.kinds[name]
@@ -135,23 +150,62 @@ class PromptFiller:
     def _place_of(self, value: Any) -> Any:
         if isinstance(value, Clip):
             return Clip(list(map(self._place_of, value.values)), value.view)
-        place = self._locate(value)
-        if isinstance(place, str):
-            self._urls[place] = None
-        return place
+        return self._locate(value)
 
 
-def media_alone(tasks: list[Filled]) -> Filled:
-    """One message with the media of all of a row's tasks, for its embedding."""
-    items: dict[int, str | CellItem] = {}  # by identity, since tasks share a cell's items
+def to_embed(tasks: list[Filled], *, or_text: bool) -> Filled:
+    """One message with the media of all of a row's tasks, or else with its first task's text."""
+    asked = []
     for messages in tasks:
-        if isinstance(messages, Answer):
+        if not isinstance(messages, Answer):
+            asked.append(messages)
+        elif messages.error:
             return messages
-        for item in items_of(messages):
-            items[id(item)] = item
-    if not items:
-        return Answer.failed("scan", "the row has no media, so it has no embedding")
-    return [Message("user", list(items.values()))]
+    if not asked:
+        return SKIPPED
+    # By identity, since tasks share a cell's items.
+    items = {id(item): item for messages in asked for item in own_items(messages)}
+    if items:
+        return [Message("user", list(items.values()))]
+    if or_text:
+        return asked[0][-1:]
+    return Answer.failed("scan", "the row has no media, so it has no embedding")
+
+
+def own_items(messages: list[Message[CellItem]]) -> list[CellItem]:
+    """Without those of the examples."""
+    return [item for item in items_of(messages) if item.column != EXAMPLES]
+
+
+def sources_in(rows: Iterable[FilledRow]) -> list[Path | str]:
+    """The files and URLs that they need."""
+    sources = []
+    for row in rows:
+        for messages in row.tasks:
+            if isinstance(messages, Answer):
+                continue
+            for item in items_of(messages):
+                sources += [value for value in values_of(item) if not isinstance(value, bytes)]
+    return sources
+
+
+def _unasked_rows(step: Step, batch: pa.RecordBatch) -> dict[int, Answer]:
+    """Those in which a cell does not meet `when`, or can't be held against it."""
+    unasked: dict[int, Answer] = {}
+    for column, path, condition in step.on_cells:
+        for index, cell in enumerate(cells_of(batch[column])):
+            try:
+                if not condition.holds(field_of(_readable(cell), path)):
+                    unasked[index] = SKIPPED
+            except RowError as error:
+                unasked.setdefault(index, Answer.failed("scan", str(error), column))
+    return unasked
+
+
+def _with_turns(messages: Filled, turns: list[Message[CellItem]]) -> Filled:
+    if isinstance(messages, Answer):
+        return messages
+    return [*messages[:-1], *turns, messages[-1]]
 
 
 def _readable(cell: Any) -> Any:
@@ -178,7 +232,7 @@ def _fill_task(
 ) -> Filled:
     messages: list[Message[CellItem]] = []
     for role, template in templates.items():
-        parts = _fill_template(template, columns, index)
+        parts = fill_template(template, columns, index)
         if isinstance(parts, Answer):
             return parts
         if parts:
@@ -193,15 +247,15 @@ def _fill_task(
     return messages
 
 
-def _fill_template(template: Template, columns: dict[str, list[Any]], index: int) -> Parts | Answer:
-    """Texts that meet become one part."""
+def fill_template(template: Template, columns: dict[str, list[Any]], index: int) -> Parts | Answer:
+    """Texts that meet become one part, but for a `Blank`."""
     parts: Parts = []
     for piece in template:
         cell = columns[piece.name][index] if isinstance(piece, Column) else [piece]
         if isinstance(cell, Answer):
             return cell
         for part in cell:
-            if isinstance(part, str) and parts and isinstance(parts[-1], str):
+            if type(part) is str and parts and type(parts[-1]) is str:
                 parts[-1] += part
             elif part:
                 parts.append(part)

@@ -2,14 +2,18 @@
 
 import json
 import threading
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable, Mapping, Sequence
 from typing import Any, NamedTuple
 
 from mmbatch.jobs.spec.answer_settings import settings_by_task
+from mmbatch.jobs.spec.steps import Step, ancestors
 from mmbatch.models.inputs.message import Message
 from mmbatch.pipeline.keys import canonical, hash_fields
 from mmbatch.pipeline.request import Answer, HashedItem, RequestHash, View
 from mmbatch.pipeline.scratch import execute_for_rows, scratch_database
+
+SKIPPED_ROW = hash_fields("skipped", "")
+"""The row hash of every skipped slot."""
 
 
 class Hashes(NamedTuple):
@@ -31,7 +35,7 @@ def row_hash_of(messages: list[Message[HashedItem]], options: dict[str, Any]) ->
 
 def row_hash_of_failure(failure: Answer) -> bytes:
     """A row that can't be read still needs a hash, for its place in the output."""
-    return hash_fields(str(failure.error))
+    return SKIPPED_ROW if failure.is_skipped else hash_fields(str(failure.error))
 
 
 def options_as_text(options: dict[str, Any]) -> str:
@@ -45,13 +49,19 @@ class RequestHasher:
     whichever other rows and tasks come and go. Threads may share it.
     """
 
-    def __init__(self, task_names: Iterable[str], answer_settings: dict[str, Any]) -> None:
+    def __init__(
+        self, task_names: Iterable[str], answer_settings: dict[str, Any], steps: Sequence[Step] = ()
+    ) -> None:
         by_task = settings_by_task(answer_settings)
         self._settings_hashes = [
             hash_fields(canonical(by_task.get(name, answer_settings))) for name in task_names
         ]
         if "pooled" in answer_settings:  # a row then makes one request
             del self._settings_hashes[1:]
+        # A prompt with blanks may be the same in all rows, so the tasks before it tell them apart.
+        self._told_by = {
+            task: before for task, before in enumerate(ancestors(steps)) if steps[task].fills
+        }
         self._lock = threading.Lock()
         self._repeats = scratch_database(
             "CREATE TABLE seen (row BLOB PRIMARY KEY, repeats INTEGER) WITHOUT ROWID"
@@ -64,7 +74,11 @@ class RequestHasher:
         own_seeds = {}
         repeats: dict[bytes, int] = {}
         for position in sorted(seeds):
-            key = row_hashes[position] + (position % tasks).to_bytes(4)
+            task = position % tasks
+            key = row_hashes[position] + task.to_bytes(4)
+            if task in self._told_by:
+                first = position - task
+                key = hash_fields(key, *(row_hashes[first + one] for one in self._told_by[task]))
             repeat = repeats[key] if key in repeats else self._repeats_of(key)
             repeats[key] = repeat + 1
             numbered[position] = hash_fields(row_hashes[position], str(repeat))
@@ -74,6 +88,12 @@ class RequestHasher:
             for position, row_hash in enumerate(numbered)
         ]
         return Hashes(requests, numbered, own_seeds, repeats)
+
+    def request_of(self, task: int, row_hash: bytes) -> RequestHash:
+        return RequestHash(hash_fields(self._settings_hashes[task], row_hash))
+
+    def settings_hash(self, task: int) -> bytes:
+        return self._settings_hashes[task]
 
     def count(self, hashes: Hashes) -> None:
         """Notes that those slots did come next."""

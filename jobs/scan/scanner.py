@@ -7,7 +7,7 @@ from typing import Any, NamedTuple
 import pyarrow as pa
 
 from mmbatch.jobs.scan.digests import LazyContent, MediaReader, loaded
-from mmbatch.jobs.scan.prompts import PromptFiller
+from mmbatch.jobs.scan.prompts import PromptFiller, sources_in
 from mmbatch.jobs.scan.request_hashes import RequestHasher
 from mmbatch.jobs.scan.settings import ScanSettings
 from mmbatch.jobs.scan.slots import Slot, SlotMaker
@@ -36,7 +36,7 @@ class Scanner:
         self._settings = settings
         self._filler = PromptFiller(settings, warn=lambda message: logger.warning("%s", message))
         self._media = MediaReader(settings.fetch, settings.limits)
-        self._hasher = RequestHasher(settings.tasks, answer_settings)
+        self._hasher = RequestHasher(settings.tasks, answer_settings, settings.steps)
 
     def scan_rows(
         self, batches: Iterable[pa.RecordBatch], only: Excerpt | None = None
@@ -45,9 +45,9 @@ class Scanner:
         for batch in batches:
             filled = self._filler.fill(batch)
             digests = self._media.for_split()
-            digests.prefetch(filled.urls)
+            digests.prefetch({one: None for one in sources_in(filled) if isinstance(one, str)})
             maker = SlotMaker(self._settings, digests)
-            for row in filled.rows:
+            for row in filled:
                 for output_row in maker.rows_of(row, only):
                     yield self._requests_of(output_row.slots)
 

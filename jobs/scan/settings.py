@@ -4,12 +4,16 @@ from dataclasses import dataclass
 from functools import cached_property
 from importlib.metadata import version
 
+from mmbatch.jobs.scan.cells import CellItem
 from mmbatch.jobs.scan.columns import TEXT, Columns
 from mmbatch.jobs.scan.excerpts import Excerpter
 from mmbatch.jobs.scan.locator import Locator
 from mmbatch.jobs.spec.input_settings import FetchSettings
 from mmbatch.jobs.spec.shard import Shard
+from mmbatch.jobs.spec.steps import Step
 from mmbatch.jobs.spec.task import Task
+from mmbatch.models.families import FamilyEntry
+from mmbatch.models.inputs.message import Message
 from mmbatch.pipeline.keys import canonical, hash_fields
 from mmbatch.pipeline.settings import Limits
 
@@ -25,6 +29,11 @@ class ScanSettings:
     recheck: str = "changed"
     pooled: bool = False  # a row makes one request, of its media alone
     excerpter: Excerpter | None = None  # with `each`
+    steps: tuple[Step, ...] = ()  # for each task
+    examples: tuple[list[Message[CellItem]], ...] = ()  # the same
+    families: tuple[FamilyEntry, ...] = ()  # the same, if they differ
+    embeds_text: bool = False  # of a pooled row that has no media
+    is_sampled: bool = False  # only some of a split's rows are scanned
 
     @property
     def slots_a_row(self) -> int:
@@ -54,5 +63,6 @@ class ScanSettings:
                 self.limits.bytes,
             ],
             [self.shard, self.pooled, self.excerpter, version("mmbatch")],
+            [self.examples, self.families, self.embeds_text, self.is_sampled],
         ]
         return hash_fields(canonical(described)).hex()

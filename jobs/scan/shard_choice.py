@@ -7,8 +7,7 @@ from blake3 import blake3
 
 from mmbatch.jobs.scan.clips import values_of
 from mmbatch.jobs.scan.locator import Locator
-from mmbatch.jobs.scan.prompts import FilledRow
-from mmbatch.models.inputs.message import items_of
+from mmbatch.jobs.scan.prompts import FilledRow, own_items
 from mmbatch.pipeline.keys import hash_fields
 from mmbatch.pipeline.request import Answer
 
@@ -24,7 +23,7 @@ def _mark_of(row: FilledRow, locator: Locator) -> bytes:
     for messages in row.tasks:
         if isinstance(messages, Answer):
             continue
-        for item in items_of(messages):
+        for item in own_items(messages):
             value = values_of(item)[0]
             if isinstance(value, Path):  # hosts may mount the media in different places
                 return os.fsencode(locator.from_root(value))

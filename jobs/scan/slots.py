@@ -5,13 +5,14 @@ from typing import Any, NamedTuple
 from mmbatch.jobs.scan.cells import CellItem
 from mmbatch.jobs.scan.digests import ItemDigests, LazyContent
 from mmbatch.jobs.scan.items import hash_items
-from mmbatch.jobs.scan.prompts import Filled, FilledRow, media_alone
+from mmbatch.jobs.scan.prompts import Filled, FilledRow, own_items, to_embed
 from mmbatch.jobs.scan.request_hashes import options_as_text, row_hash_of, row_hash_of_failure
 from mmbatch.jobs.scan.settings import ScanSettings
 from mmbatch.jobs.sources.openai_batch import own_answer_keys
 from mmbatch.jobs.spec.each import Excerpt
 from mmbatch.models.errors import RowError
-from mmbatch.models.inputs.message import Message, items_of
+from mmbatch.models.families import FamilyEntry
+from mmbatch.models.inputs.message import Message
 from mmbatch.pipeline.keys import Digest
 from mmbatch.pipeline.request import Answer, HashedItem
 
@@ -32,7 +33,7 @@ class Slot(NamedTuple):
     origins: dict[Digest, Origin]
     options: str = ""  # answer keys of this row alone, as JSON
     seed: str | None = None  # the setting, if the answer is sampled
-    failure: Answer | None = None
+    failure: Answer | None = None  # or `SKIPPED`
 
 
 class OutputRow(NamedTuple):
@@ -44,12 +45,14 @@ class SlotMaker:
     def __init__(self, settings: ScanSettings, digests: ItemDigests) -> None:
         self._tasks = list(settings.tasks.values())
         self._pooled = settings.pooled
+        self._embeds_text = settings.embeds_text
+        self._families = settings.families
         self._excerpter = settings.excerpter
         self._digests = digests
 
     def rows_of(self, row: FilledRow, only: Excerpt | None = None) -> list[OutputRow]:
         """At least one. `only` is an excerpt that is known, which spares the search for all."""
-        tasks = [media_alone(row.tasks)] if self._pooled else row.tasks
+        tasks = [to_embed(row.tasks, or_text=self._embeds_text)] if self._pooled else row.tasks
         hashed: _HashedCells = {}
         excerpter = self._excerpter
         if not excerpter:
@@ -60,7 +63,8 @@ class SlotMaker:
             if isinstance(filled, Answer):
                 failures.append(filled)
             else:
-                cells += items_of(filled)
+                cells += own_items(filled)
+        failures.sort(key=lambda failure: failure.is_skipped)
         try:
             cell = excerpter.cell_in(cells)
             failures = []  # they are not why the file can't be cut
@@ -92,11 +96,11 @@ class SlotMaker:
                     if isinstance(part, str):
                         parts.append(part)
                         continue
+                    column = part.column
                     if id(part) not in hashed:
-                        column = part.column
                         hashed[id(part)] = hash_items(part, self._digests)
                     items, content = hashed[id(part)]
-                    parts += items
+                    parts += _for_family(items, self._families[number]) if self._families else items
                     origins[items[0].item.digest] = Origin(part.value, content)
                 messages.append(Message(message.role, parts))
         except RowError as error:
@@ -108,6 +112,16 @@ class SlotMaker:
             seed = str(answer_keys.get("seed", task.seed))
         row_hash = row_hash_of(messages, answer_keys)
         return Slot(row_hash, messages, origins, options_as_text(answer_keys), seed)
+
+
+def _for_family(items: list[HashedItem], family: FamilyEntry) -> list[HashedItem]:
+    """A speech model hears the sound track of a clip that another task's model sees."""
+    modality = items[0].item.modality
+    if family.transcribes and modality == "video":
+        return [HashedItem(item._replace(modality="audio"), column) for item, column in items]
+    if modality not in family.modalities:
+        raise RowError(f"the model takes no {modality}")
+    return items
 
 
 def _failed(failure: Answer) -> Slot:

@@ -4,22 +4,19 @@ import time
 from collections.abc import Iterable
 from pathlib import Path
 
-from mmbatch.jobs.scan.clips import values_of
 from mmbatch.jobs.scan.digests import ItemDigests, MediaReader, source_key
 from mmbatch.jobs.scan.note_taking import NoteTaker
 from mmbatch.jobs.scan.notes import Notes, is_url_key, packed_seen, unpacked_seen
 from mmbatch.jobs.scan.placing import Placer
-from mmbatch.jobs.scan.prompts import FilledRow, PromptFiller
+from mmbatch.jobs.scan.prompts import FilledRow, PromptFiller, sources_in
 from mmbatch.jobs.scan.reach import sample_stamps
 from mmbatch.jobs.scan.settings import ScanSettings
 from mmbatch.jobs.scan.shard_choice import shard_of
 from mmbatch.jobs.scan.slots import SlotMaker
-from mmbatch.jobs.scan.splits import Split, SplitReader
+from mmbatch.jobs.scan.splits import SplitReader
 from mmbatch.jobs.scan.spool import Spool
 from mmbatch.jobs.scan.stamps import Seen
 from mmbatch.jobs.scan.tasks import ScannedSplit, ScanTask, Unknown
-from mmbatch.models.inputs.message import items_of
-from mmbatch.pipeline.request import Answer
 
 KEPT_BYTES = 48 << 20  # of Parquet batches, for the splits that this process scans at once
 
@@ -42,8 +39,8 @@ class SplitScanner:
             keys = list(earlier.seen()) if task.is_remote else []
         else:
             warnings: list[str] = []
-            rows = self._own_rows(task.split, task.wanted if earlier else None, warnings)
-            sources = {source_key(source): source for source in _sources_in(rows.values())}
+            rows = self._own_rows(task, task.wanted if earlier else None, warnings)
+            sources = {source_key(source): source for source in sources_in(rows.values())}
             known = self._known(task)
             unknown = sources.keys() - known.keys() if task.asks else None
             if unknown:
@@ -65,16 +62,20 @@ class SplitScanner:
         return known | unpacked_seen(task.fetched)
 
     def _own_rows(
-        self, split: Split, offsets: list[int] | None, warnings: list[str]
+        self, task: ScanTask, wanted: list[int] | None, warnings: list[str]
     ) -> dict[int, FilledRow]:
         """By their offsets."""
+        split = task.split
+        offsets = wanted or task.sampled
+        if offsets == []:
+            return {}
         filler = PromptFiller(self._settings, warnings.append)
         filled = []
         for batch in self._reader.read(split, offsets):
-            filled += filler.fill(batch).rows
+            filled += filler.fill(batch)
         rows = dict(zip(offsets or range(split.row_count), filled, strict=True))
         shard = self._settings.shard
-        if shard.total == 1 or offsets:
+        if shard.total == 1 or wanted:
             return rows
         return {
             offset: row
@@ -151,14 +152,3 @@ def still_hold(notes: Notes, settings: ScanSettings) -> bool:
 
 def _schemes_of(urls: Iterable[str]) -> set[str]:
     return {url.partition(":")[0] for url in urls}
-
-
-def _sources_in(rows: Iterable[FilledRow]) -> list[Path | str]:
-    sources = []
-    for row in rows:
-        for messages in row.tasks:
-            if isinstance(messages, Answer):
-                continue
-            for item in items_of(messages):
-                sources += [value for value in values_of(item) if not isinstance(value, bytes)]
-    return sources

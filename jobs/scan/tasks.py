@@ -24,6 +24,7 @@ class ScanTask:
     known: bytes = b""  # files and URLs from other splits' notes, packed
     fetched: bytes = b""  # URLs that this run has seen already, packed
     asks: bool = False  # whether to ask for files and URLs that none of these have
+    sampled: list[int] | None = None  # with `sample`, the offsets of the only rows to scan
 
 
 class Unknown(NamedTuple):

@@ -1,6 +1,5 @@
 """A job: every key, with its type and its default."""
 
-import os
 from collections.abc import Mapping
 from pathlib import Path
 from typing import Any, Literal, Self
@@ -20,6 +19,7 @@ from mmbatch.jobs.spec.answer_settings import SHARED_KEYS
 from mmbatch.jobs.spec.each import Each
 from mmbatch.jobs.spec.input_settings import CsvSettings, DatasetSettings, FetchSettings, Recheck
 from mmbatch.jobs.spec.locations import Location, is_url, without_secrets
+from mmbatch.jobs.spec.model_keys import ModelKeys
 from mmbatch.jobs.spec.shard import WHOLE, Shard
 from mmbatch.jobs.spec.task import Task
 from mmbatch.models.cache_folder import default_store
@@ -33,6 +33,7 @@ from mmbatch.pipeline.settings import (
 )
 
 INLINE = "inline"
+UNNAMED_TASK = "response"  # the column of a job without `tasks`
 SERVER_BACKENDS = ("auto", "server")  # these use a `server` that is named
 
 
@@ -46,8 +47,6 @@ class Job(Task):
     dataset: DatasetSettings = DatasetSettings()
     output: Location | None = None
     model: str = Field(min_length=1)
-    revision: str | None = None
-    adapter: str | None = Field(default=None, min_length=1)
     backend: Literal["auto", "engine", "transformers", "server"] = "auto"
     server: ServerSettings | None = None
     tasks: dict[str, Task] = Field(default_factory=dict)
@@ -56,6 +55,7 @@ class Job(Task):
         default_factory=dict
     )
     media_root: Location | None = None
+    examples_root: Path | None = None
     confine_media: bool = False
     fetch: FetchSettings = FetchSettings()
     recheck: Recheck = "changed"
@@ -77,14 +77,20 @@ class Job(Task):
     allow_failed: float = Field(default=0.0, ge=0, le=1)
     limits: Limits = Limits()
     limit: NonNegativeInt | None = None
+    sample: PositiveInt | None = None
     shard: str | None = None
     overwrite: bool = False
+    redo: list[str] = Field(default_factory=list)
     progress: bool = True
 
-    @field_validator("model", "adapter", mode="before")
+    @model_validator(mode="before")
     @classmethod
-    def _folder_as_text(cls, model: Any) -> Any:
-        return os.fspath(model) if isinstance(model, os.PathLike) else model
+    def _needs_no_model_if_each_task_has_one(cls, keys: Any) -> Any:
+        tasks = keys.get("tasks") if isinstance(keys, Mapping) else None
+        if not (tasks and isinstance(tasks, Mapping)) or "model" in keys:
+            return keys
+        models = [isinstance(task, Mapping) and task.get("model") for task in tasks.values()]
+        return {**keys, "model": models[0]} if all(models) else keys
 
     @field_validator("output", "media_root")
     @classmethod
@@ -105,10 +111,10 @@ class Job(Task):
     def _way_as_each(cls, each: Any) -> Any:
         return {"by": each} if isinstance(each, str | int | float) else each
 
-    @field_validator("keep", mode="before")
+    @field_validator("keep", "redo", mode="before")
     @classmethod
-    def _one_column_as_list(cls, keep: Any) -> Any:
-        return [keep] if isinstance(keep, str) else keep
+    def _one_name_as_list(cls, names: Any) -> Any:
+        return [names] if isinstance(names, str) else names
 
     @field_validator("tasks", mode="before")
     @classmethod
@@ -128,6 +134,14 @@ class Job(Task):
         for name, task in self.tasks.items():
             if not (name and (task.prompt or task.messages)):
                 raise ValueError(f"the task '{name}' needs a name, and a `prompt` or `messages`")
+        return self
+
+    @model_validator(mode="after")
+    def _redoes_own_tasks(self) -> Self:
+        names = list(self.tasks) or [UNNAMED_TASK]
+        for name in self.redo:
+            if name not in names:
+                raise ValueError(f"`redo` names '{name}', and the tasks are {', '.join(names)}")
         return self
 
     @model_validator(mode="after")
@@ -153,8 +167,21 @@ class Job(Task):
 
     questions = all_tasks  # its name in the first release
 
+    @property
+    def redone_tasks(self) -> frozenset[str]:
+        """As `all_tasks` names them."""
+        return frozenset(name if self.tasks else "" for name in self.redo)
+
+    @property
+    def takes_all_rows(self) -> bool:
+        return self.limit is None and self.sample is None
+
+    def with_model_of(self, keys: ModelKeys) -> "Job":
+        """The job as it would be with a task's or a cascade's own model keys."""
+        return self.model_copy(update=keys.laid_over(self))
+
     def named_columns(self) -> dict[str, list[str]]:
-        """The input's columns, by where the job names them."""
+        """The input's columns, by where the job names them. A prompt may name a task instead."""
         tasks = self.all_tasks.values()
         return {
             "The prompt": [name for task in tasks for name in task.template_columns],
@@ -193,4 +220,14 @@ class Job(Task):
             described["tasks"] = {
                 name: task.model_dump(mode="json") for name, task in self.all_tasks.items()
             }
+        for task in [described, *described["tasks"].values()]:
+            task["examples"] = _without_secrets_in(task["examples"])
         return described
+
+
+def _without_secrets_in(value: Any) -> Any:
+    if isinstance(value, dict):
+        return {key: _without_secrets_in(inner) for key, inner in value.items()}
+    if isinstance(value, list):
+        return list(map(_without_secrets_in, value))
+    return without_secrets(value) if isinstance(value, str) and is_url(value) else value

@@ -4,12 +4,11 @@ import os
 import re
 from collections.abc import Iterable, Mapping
 from pathlib import Path
-from typing import Any
+from typing import Any, get_args
 
 from pydantic import BaseModel, ValidationError
 from pydantic_core import ErrorDetails
 
-from mmbatch.jobs.spec.each import Each
 from mmbatch.jobs.spec.hub_names import is_hub_name
 from mmbatch.jobs.spec.job import SERVER_BACKENDS, Job
 from mmbatch.jobs.spec.locations import LONGEST_PATH, is_url
@@ -17,10 +16,9 @@ from mmbatch.jobs.spec.task import Task
 from mmbatch.jobs.spec.yaml_reader import parse_yaml
 from mmbatch.models.errors import JobError, suggest
 from mmbatch.pipeline.nesting import TooNested, check_nesting
-from mmbatch.pipeline.server_settings import ServerSettings
 
 URL_KEYS = ("input", "output", "media_root")
-PATH_KEYS = (*URL_KEYS, "store")
+PATH_KEYS = (*URL_KEYS, "store", "examples_root")
 HUB_KEYS = ("model", "adapter")  # a folder, or a name on the hub
 TEXT_KEYS = (
     *PATH_KEYS,
@@ -88,7 +86,9 @@ def _refuse_nested(keys: Mapping[str, Any]) -> None:
 
 
 def _takes_text(key: str) -> bool:
-    return key in TEXT_KEYS or bool(re.fullmatch(r"tasks\.[^.]+\.(prompt|system)", key))
+    return key in TEXT_KEYS or bool(
+        re.fullmatch(r"tasks\.[^.]+\.(prompt|system|model|adapter)", key)
+    )
 
 
 def _read_file(path: Path) -> dict[str, Any]:
@@ -143,16 +143,19 @@ def _with_full_paths(keys: Mapping[str, Any], base: Path, *, served: bool) -> di
         resolved["engine"] = {**engine, "events": base / os.path.expanduser(engine["events"])}
     tasks = keys.get("tasks")
     if isinstance(tasks, Mapping):
-        resolved["tasks"] = {name: _with_schema_path(task, base) for name, task in tasks.items()}
-    for key in (*PATH_KEYS, *HUB_KEYS):
-        if served and key == "model":
-            continue
+        resolved["tasks"] = {
+            name: _with_task_paths(one, base, served) for name, one in tasks.items()
+        }
+    for task in [keys, *tasks.values()] if isinstance(tasks, Mapping) else [keys]:
+        if isinstance(task, Mapping) and task.get("examples"):
+            resolved.setdefault("examples_root", base)
+    for key in PATH_KEYS:
         if isinstance(keys.get(key), str | os.PathLike):
             resolved[key] = _full_path(key, keys[key], base)
     source = keys.get("input")
     if isinstance(source, str) and is_hub_name(source, base, has_settings="dataset" in keys):
         resolved["input"] = source
-    return dict(_with_schema_path(resolved, base))
+    return dict(_with_task_paths(resolved, base, served))
 
 
 def _full_path(key: str, given: str | os.PathLike[str], base: Path) -> str:
@@ -170,13 +173,20 @@ def _full_path(key: str, given: str | os.PathLike[str], base: Path) -> str:
     return str(path)
 
 
-def _with_schema_path(task: Any, base: Path) -> Any:
+def _with_task_paths(task: Any, base: Path, served: bool) -> Any:
+    """Also for a job, and for a cascade."""
     if not isinstance(task, Mapping):
         return task
+    resolved = dict(task)
     schema = task.get("schema")
     if isinstance(schema, str | os.PathLike) and not os.fspath(schema).lstrip().startswith("{"):
-        return {**task, "schema": str(base / os.path.expanduser(schema))}
-    return task
+        resolved["schema"] = str(base / os.path.expanduser(schema))
+    for key in HUB_KEYS:
+        if isinstance(task.get(key), str | os.PathLike) and not (served and key == "model"):
+            resolved[key] = _full_path(key, task[key], base)
+    if "cascade" in task:
+        resolved["cascade"] = _with_task_paths(task["cascade"], base, served)
+    return resolved
 
 
 def _explain(error: ErrorDetails) -> str:
@@ -204,12 +214,8 @@ def _keys_under(parents: list[str]) -> list[str]:
     """The keys that a job may have at this place, such as under ["engine"]."""
     model: Any = Job
     if parents[:1] == ["tasks"]:
-        model = Task
-    elif parents == ["server"]:
-        model = ServerSettings
-    elif parents == ["each"]:
-        model = Each
-    else:
-        for name in parents:
-            model = model.model_fields[name].annotation
+        model, parents = Task, parents[2:]
+    for name in parents:
+        annotation = model.model_fields[name].annotation
+        model = (*get_args(annotation), annotation)[0]  # without `| None`
     return [field.alias or name for name, field in model.model_fields.items()]

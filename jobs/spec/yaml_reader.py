@@ -15,7 +15,7 @@ _TIMESTAMP = "tag:yaml.org,2002:timestamp"
 _MERGE_KEY = "<<"
 WORD_KEYS = (
     *("choices", "stop", "label", "messages", "keep", "revision", "split", "config"),
-    *("column", "pages", "track"),
+    *("column", "pages", "track", "redo"),
 )
 """Their values are text as it was typed, also where it looks like 007, 1.10 or true."""
 
@@ -69,6 +69,8 @@ def _refuse_repeated_keys(mapping: yaml.MappingNode) -> None:
 
 def _is_word(node: yaml.Node, path: tuple[str, ...]) -> bool:
     key = path[-1]
+    if path[-2:-1] in (("when",), ("examples",)) and path[-3:-2] != ("tasks",):
+        return node.tag != _NULL
     if "schema" not in path:
         return key in WORD_KEYS and "processor" not in path and node.tag != _NULL
     if key in ("enum", "const", "required"):

@@ -128,6 +128,11 @@ def find_checkpoint(
     return replace(checkpoint, folder=folder, adapter=lora)
 
 
+def family_of(model: str, revision: str | None) -> FamilyEntry:
+    """It downloads no weights."""
+    return _read_family(_find_model(model, revision))
+
+
 def _find_model(model: str, revision: str | None) -> Source:
     """The configuration comes first, so that an unsupported model costs no large download."""
     return find_source("model", model, revision, ["config.json", ADAPTER_CONFIG, INDEX])

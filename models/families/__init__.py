@@ -18,6 +18,7 @@ class FamilyEntry:
     modalities: tuple[str, ...]
     subfolders: tuple[str, ...] = ()  # that hold more of the model
     transcribes: bool = False  # takes one recording, and no text
+    embeds: bool = False  # gives a vector for an image or a text, and writes nothing
 
     @property
     def is_generic(self) -> bool:
@@ -45,6 +46,8 @@ VISUAL = ("image", "video")
 ENGINE_ONLY = {  # what transformers' `generate` would do wrong
     "Whisper": "lacks the engine's windows for long recordings, and its check for silence",
     "Phi-4-multimodal": "would not switch between its LoRAs for vision and speech",
+    "SigLIP": "gives no vectors",
+    "CLIP": "gives no vectors",
 }
 FAMILIES = {
     "smolvlm": FamilyEntry("SmolVLM2", "smolvlm.SmolVLM", VISUAL),
@@ -60,6 +63,8 @@ FAMILIES = {
     ),
     "phi4mm": FamilyEntry("Phi-4-multimodal", "phi4.family.OfficialPhi4", ("image", "audio")),
     "whisper": FamilyEntry("Whisper", "whisper.family.Whisper", ("audio",), transcribes=True),
+    "siglip": FamilyEntry("SigLIP", "dual_encoders.SiglipFamily", VISUAL, embeds=True),
+    "clip": FamilyEntry("CLIP", "dual_encoders.ClipFamily", VISUAL, embeds=True),
     "llama": FamilyEntry("Llama", "text.TextModel", ()),
     "qwen2": FamilyEntry("Qwen2 and Qwen2.5", "text.TextModel", ()),
     "qwen3": FamilyEntry("Qwen3", "text.TextModel", ()),

@@ -86,6 +86,9 @@ class Family(ABC):
         _ = self.chat
         self.check_adapter()
 
+    def check_template_variables(self, variables: dict[str, Any]) -> None:
+        self.chat.check_variables(variables)
+
     def check_processor_once(self) -> None:
         """Settings that have passed need no processor. Wrong ones are refused each time."""
         self.recall(f"check {self._processor_settings!r} {self.max_pixels}", self.check_processor)

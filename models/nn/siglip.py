@@ -13,11 +13,14 @@ from mmbatch.models.nn.weights import Weights
 
 
 class Siglip:
-    def __init__(self, config: Any, weights: Weights) -> None:
+    def __init__(self, config: Any, weights: Weights, *, in_buckets: bool = True) -> None:
+        """Idefics3 and SmolVLM find their patches' positions `in_buckets`."""
         self._patch_size = config.patch_size
         self._patches = weights.linear("embeddings.patch_embedding", many_rows=True)
         table = weights["embeddings.position_embedding.weight"]
-        self._positions = table[_position_ids(math.isqrt(len(table))).to(table.device)]
+        self._positions = table
+        if in_buckets:
+            self._positions = table[_position_ids(math.isqrt(len(table))).to(table.device)]
         head_size = config.hidden_size // config.num_attention_heads
         self._attention = make_encoder_attention(weights.placement, head_size)
         self._layers = siglip_layers(config, weights, config.num_hidden_layers)

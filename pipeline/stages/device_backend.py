@@ -26,6 +26,7 @@ from mmbatch.pipeline.stages.encode import EncodeStage
 from mmbatch.pipeline.stages.generate import GenerateStage
 from mmbatch.pipeline.stages.loading import Loader
 from mmbatch.pipeline.stages.pool import PoolStage
+from mmbatch.pipeline.stages.vectors import VectorStage
 from mmbatch.pipeline.store.periods import StoreRun
 from mmbatch.pipeline.store.store import Store
 
@@ -34,7 +35,7 @@ class DeviceBackend:
     """A subclass builds its two stages inside `_opening_store`."""
 
     _encode_stage: EncodeStage
-    _last_stage: GenerateStage | PoolStage | None = None
+    _last_stage: GenerateStage | PoolStage | VectorStage | None = None
 
     def __init__(self, setup: Setup, gpu: int) -> None:
         """`gpu` counts the GPUs that this process sees."""

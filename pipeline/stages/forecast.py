@@ -76,7 +76,8 @@ class Forecast:
         self.counts: Counter[str] = Counter()
         self.most_item_tokens = self._prepare_stage.most_tokens
         self._settings = setup.engine
-        self._answerers = Answerers(self._family, setup.answering)
+        self._answering = setup.answering
+        self._check_tasks()
         self._keys = setup.item_keys(self.placement.arithmetic)
         self._recent: dict[Item, Processed] = {}
         self._arrived: list[Sequence] = []
@@ -120,6 +121,13 @@ class Forecast:
 
     def close(self) -> None:
         self._files.close()
+
+    def _check_tasks(self) -> None:
+        _ = self._answerers
+
+    @cached_property
+    def _answerers(self) -> Answerers:
+        return Answerers(self._family, self._answering)
 
     @cached_property
     def _scheduler(self) -> Scheduler:

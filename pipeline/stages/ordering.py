@@ -11,13 +11,14 @@ from blake3 import blake3
 
 from mmbatch.models.inputs.message import Message
 from mmbatch.pipeline.keys import HASH_BYTES, Digest
-from mmbatch.pipeline.request import HashedItem, Item, Request, RequestHash
+from mmbatch.pipeline.request import EXAMPLES, HashedItem, Item, Request, RequestHash
 from mmbatch.pipeline.scratch import execute_for_rows, scratch_database
 from mmbatch.pipeline.stages.item_order import WINDOW_DIGITS, ItemOrder
 
 PARCEL_REQUESTS = 256
 PARCEL_BYTES = 64 << 20
 READ_BYTES = 16 << 20
+MOST_NEXT = 8192  # requests in memory
 
 
 class Unhashed(NamedTuple):
@@ -32,6 +33,7 @@ class Unhashed(NamedTuple):
     is_streamed: bool  # whether they are best read in the input's order
     cells: tuple[int, ...]  # tells which of its items the row's other tasks have too
     excerpts: bytes = b""  # for each item that is one, its content's mark and its own
+    blanks: tuple[tuple[int, int, str], ...] = ()  # message, part and name, for other answers
 
 
 class Whereabouts(NamedTuple):
@@ -52,7 +54,8 @@ class RequestQueue:
     starts again, so that neighbours stay together although more keep coming.
     """
 
-    def __init__(self) -> None:
+    def __init__(self, open_splits: Counter[int] | None = None) -> None:
+        """`open_splits` counts each split's requests that are not done. Queues may share it."""
         self._lock = threading.Lock()
         self._database = scratch_database(
             "CREATE TABLE requests (key BLOB PRIMARY KEY, record BLOB) WITHOUT ROWID"
@@ -63,8 +66,7 @@ class RequestQueue:
         self._last_key = b""
         self._next: deque[_Queued] = deque()
         self._unanswered: dict[RequestHash, Whereabouts] = {}  # of those that have left the disk
-        self._open_splits: Counter[int] = Counter()
-        self.added = 0
+        self._open_splits = Counter() if open_splits is None else open_splits
 
     @property
     def has_more(self) -> bool:
@@ -100,7 +102,19 @@ class RequestQueue:
             execute_for_rows(self._database, "INSERT INTO requests {rows}", rows)
             self._on_disk += len(rows)
             self._open_splits[split] += len(rows)
-            self.added += len(rows)
+
+    def add_next(self, split: int, requests: Sequence[tuple[RequestHash, bytes, Unhashed]]) -> None:
+        """Like `add`, for requests whose prefixes the engine has just computed."""
+        if len(self._next) > MOST_NEXT:
+            self.add(split, requests)
+            return
+        with self._lock:
+            self._order.spots_of([unhashed for _, _, unhashed in requests])  # which counts them
+            for request_hash, seed, one in reversed(requests):
+                request = Request.from_body(request_hash, seed, one.body)
+                self._next.appendleft(_Queued(request, request.distinct_items(), one.size))
+                self._unanswered[request_hash] = Whereabouts(split, one.places)
+            self._open_splits[split] += len(requests)
 
     def add_repeats(self, requests: Sequence[Unhashed]) -> None:
         """Requests that were added before. Their files may be other copies of the contents."""
@@ -220,7 +234,7 @@ def sort_key(messages: list[Message[HashedItem]]) -> tuple[bytes, bytes]:
                     key += blake3(text[:length]).digest(2)
                     length *= 2
                 key += blake3(text).digest(4)
-            elif key is before:
+            elif key is before and part.column != EXAMPLES:
                 key = after
                 view = part.item.view
                 if view and view.is_excerpt:  # a file's excerpts come in their order

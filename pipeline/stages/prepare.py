@@ -47,7 +47,7 @@ class PrepareStage:
         self.family.check()
         for task in setup.answering:
             if task.chat_template_kwargs:
-                self.family.chat.check_variables(task.chat_template_kwargs)
+                self.family.check_template_variables(task.chat_template_kwargs)
         self._setup = setup
         self._context_tokens = self.family.context_tokens
         self._is_local = setup.remote is None

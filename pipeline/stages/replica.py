@@ -4,6 +4,7 @@ from contextlib import closing
 from functools import partial
 
 from mmbatch.models.families.base import Encoder, Family
+from mmbatch.models.families.dual_encoders import DualEncoder
 from mmbatch.models.hardware import Placement, is_out_of_memory, return_freed_memory, trim_heap
 from mmbatch.models.kernels.selection import forget_kernels_in_use, kernels_in_use
 from mmbatch.models.nn.packed import PackedDecoder
@@ -18,6 +19,7 @@ from mmbatch.pipeline.stages.encode import EncodeStage
 from mmbatch.pipeline.stages.generate import EngineFactory, GenerateStage
 from mmbatch.pipeline.stages.loading import Loader
 from mmbatch.pipeline.stages.stored_windows import StoredWindows
+from mmbatch.pipeline.stages.vectors import VectorStage
 
 
 class Replica(DeviceBackend):
@@ -28,7 +30,13 @@ class Replica(DeviceBackend):
         family = self._loader.load("family", setup.family)
         keys = setup.item_keys(self._placement.arithmetic)
         with self._opening_store(setup, keys) as files:
-            if setup.mode is Mode.ANSWER:
+            if isinstance(family, DualEncoder) and setup.mode is not Mode.ENCODE:
+                tasks = setup.answering if setup.mode is Mode.ANSWER else ()
+                choices = [task.choices or [] for task in tasks]
+                self._last_stage = VectorStage(
+                    family, self._placement, self._cache.embeddings, choices
+                )
+            elif setup.mode is Mode.ANSWER:
                 events = None
                 if setup.engine.events:
                     events = files.enter_context(closing(EventLog(setup.engine.events, number)))

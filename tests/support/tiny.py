@@ -5,7 +5,7 @@ import json
 import safetensors.torch
 import torch
 import transformers
-from tokenizers import Tokenizer, decoders, models, pre_tokenizers, trainers
+from tokenizers import Tokenizer, decoders, models, pre_tokenizers, processors, trainers
 
 CORPUS = [
     "User: Assistant: System: You check photos. Describe this image in detail.\n\n",
@@ -404,3 +404,33 @@ def whisper(folder, timestamps=False):
         max_length=64,
     )
     return save_sensitive(model, folder, gain=2)
+
+
+def _dual_encoder(folder, name, image_processor, **settings):
+    tokenizer = make_tokenizer(["<pad>", "</s>"], pad_token="<pad>", eos_token="</s>")
+    end = tokenizer.eos_token_id
+    tokenizer.backend_tokenizer.post_processor = processors.TemplateProcessing(
+        "$A </s>", special_tokens=[("</s>", end)]
+    )
+    tokenizer.save_pretrained(folder)
+    image_processor.save_pretrained(folder)
+    layers = {"hidden_size": 32, "intermediate_size": 64, "num_hidden_layers": 2}
+    layers["num_attention_heads"] = 2
+    text = {"vocab_size": len(tokenizer), "max_position_embeddings": 24, "eos_token_id": end}
+    config = getattr(transformers, f"{name}Config")(
+        text_config=layers | text | {"bos_token_id": None, "pad_token_id": tokenizer.pad_token_id},
+        vision_config=layers | {"image_size": 48, "patch_size": 8},
+        **settings,
+    )
+    model = getattr(transformers, f"{name}Model")(config)
+    return save_sensitive(model, folder)
+
+
+def siglip(folder):
+    size = {"height": 48, "width": 48}
+    return _dual_encoder(folder, "Siglip", transformers.SiglipImageProcessor(size=size))
+
+
+def clip(folder):
+    processor = transformers.CLIPImageProcessor(size={"shortest_edge": 48}, crop_size=48)
+    return _dual_encoder(folder, "CLIP", processor, projection_dim=16)

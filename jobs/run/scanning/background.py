@@ -7,7 +7,7 @@ from contextlib import closing
 
 from mmbatch.jobs.run.scanning.assembly import Scanning
 from mmbatch.jobs.run.scanning.split_in_scan import SplitInScan
-from mmbatch.pipeline.stages.ordering import RequestQueue
+from mmbatch.jobs.run.steps.queues import Queues
 
 WAIT_SECONDS = 0.2
 FAR_AHEAD_REQUESTS = 32_768
@@ -20,14 +20,14 @@ class BackgroundScan:
         self,
         scanning: Scanning,
         limit: int | None,
-        queue: RequestQueue,
+        queues: Queues,
         take: Callable[[SplitInScan], None],
         wake: Callable[[], None],
     ) -> None:
         """`take` gets each split. `wake` is called whenever the driver may have more to do."""
         self._scanning = scanning
         self._limit = limit
-        self._queue = queue
+        self._queues = queues
         self._take = take
         self._wake = wake
         self._thread = threading.Thread(target=self._run, name="mmbatch-scan", daemon=True)
@@ -36,7 +36,7 @@ class BackgroundScan:
         self._started = time.perf_counter()
         self._ended: float | None = None
         self._seconds_paused = 0.0
-        self.has_filled_scratch = False
+        self.waits_for_room = False  # in the scratch folder
 
     @property
     def has_ended(self) -> bool:
@@ -66,6 +66,7 @@ class BackgroundScan:
         try:
             with closing(self._scanning.scan.splits(cuts, self._wait_for_room)) as splits:
                 for split in splits:
+                    self.waits_for_room = False
                     self._take(split)
                     self._wake()
                     self._yield_to_decoding(split.scanned.seconds)
@@ -79,14 +80,14 @@ class BackgroundScan:
         started = time.perf_counter()
         workers = len(self._scanning.scanners.workers) or 1
         end = started + PAUSE_TIMES_SCAN * scan_seconds / workers
-        while self._queue.waiting >= FAR_AHEAD_REQUESTS and time.perf_counter() < end:
+        while self._queues.current.waiting >= FAR_AHEAD_REQUESTS and time.perf_counter() < end:
             if self._stopped.wait(min(WAIT_SECONDS, end - time.perf_counter())):
                 break
         self._seconds_paused += time.perf_counter() - started
 
     def _wait_for_room(self) -> None:
         started = time.perf_counter()
-        self.has_filled_scratch = True
+        self.waits_for_room = True
         self._wake()
         self._scanning.splits.wait_for_finished(WAIT_SECONDS)
         self._seconds_paused += time.perf_counter() - started

@@ -4,10 +4,12 @@ import os
 import sys
 from bisect import bisect_right
 from collections.abc import Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
+import numpy as np
 import pyarrow as pa
 from blake3 import blake3
+from numpy.typing import NDArray
 
 from mmbatch.jobs.run.scanning.record import Record, Span
 from mmbatch.jobs.run.scanning.sizes import MOST_BYTES, SplitSizes
@@ -26,6 +28,7 @@ class Cut:
     span: Span
     batches: list[pa.RecordBatch]  # with the columns that the driver needs itself
     follows: bool = False  # it goes on in a large row group, so the same reader should go on
+    sampled: list[int] | None = None  # with `sample`, the offsets of the rows that were drawn
 
 
 class Cutter:
@@ -38,8 +41,10 @@ class Cutter:
         own_names: list[str],
         record: Record,
         sizes: SplitSizes,
+        drawn: NDArray[np.int64] | None = None,
     ) -> None:
-        """`own_names` are the columns that the driver needs itself."""
+        """`own_names` are the columns that the driver needs itself. `drawn` is for `sample`."""
+        self._drawn = drawn
         self._rows = rows
         self._scan_names = settings.column_names
         self._own_names = own_names
@@ -53,6 +58,18 @@ class Cutter:
         self._has_bytes = settings.may_have_media and any("binary" in name for name in types)
 
     def cuts(self, limit: int | None) -> Iterator[Cut]:
+        for cut in self._all_cuts(limit):
+            if self._drawn is None:
+                yield cut
+                continue
+            start, stop = self._drawn.searchsorted(
+                [cut.first_row, cut.first_row + cut.span.row_count]
+            )
+            offsets = (self._drawn[start:stop] - cut.first_row).tolist()
+            # Without a version, its notes never stand for the whole split.
+            yield replace(cut, span=cut.span._replace(version=None), sampled=offsets)
+
+    def _all_cuts(self, limit: int | None) -> Iterator[Cut]:
         self._next_row = 0
         self._end = sys.maxsize if limit is None else limit
         if not self._rows.files:

@@ -28,6 +28,8 @@ Measure = Callable[[Iterable[Cut]], Counts]
 
 
 def is_huge(checked: CheckedJob) -> bool:
+    if checked.job.sample:
+        return False
     count = checked.row_count
     if count is None:
         limit = HUGE_ROWS + 1

@@ -8,7 +8,6 @@ from collections.abc import Callable, Generator, Iterable
 from concurrent.futures import CancelledError, Future, ThreadPoolExecutor
 from dataclasses import replace
 
-from mmbatch.jobs.output.ledger import Ledger
 from mmbatch.jobs.run.scanning.cutter import Cut
 from mmbatch.jobs.run.scanning.open_splits import OpenSplit, OpenSplits
 from mmbatch.jobs.run.scanning.readers import Readers
@@ -16,6 +15,7 @@ from mmbatch.jobs.run.scanning.record import Record
 from mmbatch.jobs.run.scanning.scanners import Scanners
 from mmbatch.jobs.run.scanning.sizes import SplitSizes
 from mmbatch.jobs.run.scanning.split_in_scan import SplitInScan
+from mmbatch.jobs.run.steps.resolving import Resolver
 from mmbatch.jobs.scan.prompts import MOST_WARNINGS
 from mmbatch.jobs.scan.request_hashes import RequestHasher
 from mmbatch.jobs.scan.splits import BatchSplit, FileSplit
@@ -33,7 +33,7 @@ class Scan:
         scanners: Scanners,
         record: Record,
         hasher: RequestHasher,
-        ledger: Ledger,
+        resolver: Resolver,
         sizes: SplitSizes,
         splits: OpenSplits,
     ) -> None:
@@ -42,7 +42,7 @@ class Scan:
         self._scanners = scanners
         self._record = record
         self._hasher = hasher
-        self._ledger = ledger
+        self._resolver = resolver
         self._sizes = sizes
         self._splits = splits
         self._numbers = itertools.count()
@@ -154,6 +154,7 @@ class Scan:
             notes=split.notes,
             wanted=split.wanted,
             checks_notes=checks_notes,
+            sampled=split.cut.sampled,
         )
         scanned, split.worker = self._scanners.scan(task, split.worker)
         split.passes += 1
@@ -169,4 +170,4 @@ class Scan:
     def _find_lacking(self, split: SplitInScan) -> None:
         notes = split.scanned.notes
         split.hashes = self._hasher.hashes(notes.row_hashes, notes.seeds)
-        split.lacking = self._ledger.lacking(split.hashes.requests, split.hashes.row_hashes)
+        split.resolution = self._resolver.resolve(split.hashes, notes.failed)

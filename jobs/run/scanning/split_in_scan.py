@@ -4,6 +4,7 @@ from dataclasses import dataclass, field
 
 from mmbatch.jobs.cluster.workers import Worker
 from mmbatch.jobs.run.scanning.cutter import Cut
+from mmbatch.jobs.run.steps.resolving import Resolution
 from mmbatch.jobs.scan.notes import Notes
 from mmbatch.jobs.scan.request_hashes import Hashes
 from mmbatch.jobs.scan.tasks import ScannedSplit
@@ -25,7 +26,11 @@ class SplitInScan:
     passes: int = 0
     scanned: ScannedSplit = field(default_factory=lambda: ScannedSplit(NO_NOTES))
     hashes: Hashes = field(default_factory=lambda: Hashes([], [], {}, {}))
-    lacking: list[int] = field(default_factory=list)  # slots that earlier runs have not answered
+    resolution: Resolution = field(default_factory=Resolution)
+
+    @property
+    def lacking(self) -> list[int]:
+        return self.resolution.lacking
 
     @property
     def notes(self) -> Notes | None:
