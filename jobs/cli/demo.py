@@ -21,5 +21,5 @@ def demo(folder: Annotated[Path, typer.Argument(metavar="[DIR]")] = Path("mmbatc
     counts = run_job(job)
     assert job.output
     typer.echo(f"{format_answers(Path(job.output))}\n\n{summarise(counts)}\nJob:     {job_file}")
-    report(str(job.output))
+    report([str(job.output)])
     exit_if_rows_failed(counts, job.allow_failed)

@@ -1,0 +1,1 @@
+"""`mmbatch report A B`: where outputs differ, and what each has cost."""
