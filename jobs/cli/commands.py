@@ -2,7 +2,7 @@
 
 import typer
 
-from mmbatch.jobs.cli import demo, encode, export, plan, report, run, store, verify
+from mmbatch.jobs.cli import demo, encode, export, plan, report, run, store, vectors, verify
 from mmbatch.jobs.cli.job_flags import with_job_flags
 
 app = typer.Typer(
@@ -17,5 +17,7 @@ app.command()(with_job_flags(encode.encode))
 app.command()(with_job_flags(verify.verify))
 app.command()(report.report)
 app.command()(export.export)
+app.command()(vectors.search)
+app.command()(vectors.duplicates)
 app.command()(demo.demo)
 app.add_typer(store.app, name="store")

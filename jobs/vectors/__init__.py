@@ -1,0 +1,1 @@
+"""What is done with the output of `mmbatch encode --embeddings`: search, and duplicates."""
