@@ -25,13 +25,13 @@ def cook(tmp_path, monkeypatch, command, checkpoint):
     """Returns the output's rows."""
     monkeypatch.chdir(tmp_path)
 
-    def run(name, files, model="smolvlm"):
+    def run(name, files, model="smolvlm", more_flags=()):
         for path, content in files.items():
             Path(path).parent.mkdir(exist_ok=True)
             Path(path).write_bytes(content)
         job = shutil.copy(RECIPES / f"{name}.yaml", ".")
         flags = ["--model", checkpoint(model), "--scheduler", "inline", "--max-tokens", 8]
-        code, printed = command("run", job, *flags)
+        code, printed = command("run", job, *flags, *more_flags)
         assert code == 0, printed
         (export,) = re.findall(r"mmbatch (export .*)", Path(job).read_text())
         assert f"mmbatch run {name}.yaml\nmmbatch {export}\n" in PAGE
@@ -85,3 +85,28 @@ def test_a_data_frame(smolvlm, monkeypatch):
     frame = pd.DataFrame({"image": [picture(0), picture(1)]}, index=["b", "a"])
     frame = mmbatch.map(frame, RECIPES / "frame.yaml", model=smolvlm)
     assert list(frame.index) == ["b", "a"] and set(frame["response"]) <= {"yes", "no"}
+
+
+def test_filter_then_caption(cook):
+    flags = ["--set", "tasks.caption.max_tokens=4", "--set", "tasks.caption.when.person=[yes, no]"]
+    (row,) = cook("filter", {"photos/a.png": photo(0)}, more_flags=flags)
+    assert text_of("photos/a.txt") == row["caption"]
+
+
+def test_transcribe_then_summarise(cook, checkpoint):
+    flags = ["--set", f"tasks.summary.model={checkpoint('llama')}"]
+    (row,) = cook("summaries", {"recordings/a.wav": wav(melody(0))}, "whisper", flags)
+    assert row["summary_output_tokens"] > 0
+    assert "transcript" in text_of("summaries.csv").splitlines()[0]
+
+
+def test_search_a_folder(tmp_path, monkeypatch, command, checkpoint):
+    monkeypatch.chdir(tmp_path)
+    shutil.copy(RECIPES / "search.yaml", ".")
+    Path("photos").mkdir()
+    Path("photos/a.png").write_bytes(photo(0))
+    encode, search, duplicates = re.findall(r"^mmbatch (.*vectors/.*)", PAGE, re.MULTILINE)
+    flags = ["--model", checkpoint("siglip"), "--scheduler", "inline"]
+    assert command(*shlex.split(encode), *flags)[0] == 0
+    assert "a.png" in command(*shlex.split(search))[1]
+    assert "1 to keep" in command(*shlex.split(duplicates))[1]
