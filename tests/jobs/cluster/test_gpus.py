@@ -71,6 +71,7 @@ def test_as_many_as_can_get_one_of_their_own(seen, taken, expected):
 
 def test_every_call_makes_its_gpu_the_current_one(monkeypatch):
     current = with_gpus(monkeypatch, "abc")
+    monkeypatch.setattr("mmbatch.pipeline.stages.device_backend.Loader", lambda *_: None)
     backend = DeviceBackend(SimpleNamespace(device="auto", precision="auto", obstacle=None), gpu=2)
     backend.generate({}, pin=None, drain=True)
     assert current == [torch.device("cuda", 2)] * 2

@@ -144,7 +144,7 @@ def test_no_tensor_is_left_behind_and_no_step_waits(checkpoint, monkeypatch):
     with FakeTensorMode(allow_non_fake_inputs=True), torch.inference_mode():
         decoder = family.load_decoder(placement)
         # A batch's first step waits, for the belief that there is no speech.
-        decoder.begin = lambda windows, start_tokens: decoder.opening_logits(windows)
+        decoder.begin = lambda windows, *tokens: decoder.opening_logits(windows)
         steps = SpeechGraphs(decoder, 8)
         steps.begin(torch.empty(6, 150, 32, dtype=torch.bfloat16), [])
         for kept in ([0, 1, 2, 3, 4, 5], [0, 1, 2, 3, 4, 5], [2, 3, 4, 5], [0, 1]):

@@ -175,7 +175,7 @@ def test_modalities(config, modalities):
     [
         ({"model_type": "internvl_chat", "auto_map": {"AutoModel": "a.B"}}, "need remote code"),
         ({"model_type": "unheard_of"}, "does not know them"),
-        ({"model_type": "siglip"}, "generate no text"),
+        ({"model_type": "vit"}, "generate no text"),
         ({"model_type": "bert", "architectures": ["BertForMaskedLM"]}, "as BertForMaskedLM"),
     ],
 )

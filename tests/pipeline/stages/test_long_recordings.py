@@ -61,9 +61,9 @@ def test_one_language_whatever_the_batch(run, monkeypatch):
         guessed.update(logits[:, self._languages].argmax(-1).tolist())
         return logits
 
-    def watched(self, windows, start_tokens):
+    def watched(self, windows, start_tokens, glossary):
         given.update(tokens[1] - self._languages[0] for tokens in start_tokens)
-        return begin(self, windows, start_tokens)
+        return begin(self, windows, start_tokens, glossary)
 
     monkeypatch.setattr(SpeechDecoder, "opening_logits", fickle)
     monkeypatch.setattr(SpeechDecoder, "begin", watched)
