@@ -21,7 +21,7 @@ class LastFile(Generic[Fact]):
         """`settings` are all that the fact depends on, beside the content."""
         key = (content if isinstance(content, bytes) else state_of(content), settings)
         if key != self._key:
-            self._key = self._fact = None
+            self.clear()
             try:
                 self._fact = work_out()
             except RowError as error:
@@ -30,3 +30,6 @@ class LastFile(Generic[Fact]):
         if self._fact is None:
             raise RowError(self._cause)
         return self._fact
+
+    def clear(self) -> None:
+        self._key = self._fact = None

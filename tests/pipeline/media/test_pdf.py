@@ -1,11 +1,14 @@
+from dataclasses import replace
+
 import numpy as np
 import pytest
 
 from mmbatch.models.errors import RowError
 from mmbatch.pipeline.media.decode import decode
+from mmbatch.pipeline.media.pictures import pdf as pdf_module
 from mmbatch.pipeline.media.pictures.pdf import MOST_PAGE_PIXELS, count_pages
 from mmbatch.pipeline.settings import Decoding, ImageSettings, Limits, VideoSettings
-from tests.support.documents import form, locked_pdf, pdf
+from tests.support.documents import form, locked_pdf, numbered_pdf, pdf
 
 
 def rendered(content, page=0, dpi=144, **limits):
@@ -51,3 +54,18 @@ def test_a_huge_page_is_rendered_smaller():
 def test_a_pdf_that_cannot_be_shown_says_why(content, cause):
     with pytest.raises(RowError, match=cause):
         count_pages(content)
+
+
+@pytest.mark.parametrize(("most_bytes", "openings"), [(1 << 20, 1), (3000, 4)])
+def test_a_document_stays_open_for_its_pages_within_a_cap(monkeypatch, most_bytes, openings):
+    opened = []
+    open_content = pdf_module.open_content
+    monkeypatch.setattr(
+        pdf_module, "open_content", lambda one: opened.append(1) or open_content(one)
+    )
+    monkeypatch.setattr(pdf_module, "MOST_PARSED_BYTES", most_bytes)
+    content = numbered_pdf(40, str(openings))
+    decoding = Decoding(ImageSettings(), VideoSettings(), Limits(), dpi=72)
+    pages = [pdf_module.render_page(content, replace(decoding, frame=page)) for page in range(40)]
+    assert len({page.tobytes() for page in pages}) == 40
+    assert len(opened) == openings
