@@ -183,7 +183,8 @@ class _Driver:
         """Until it has ended, or the model should begin."""
         for _ in self._dispatcher.stream(self._no_routines_yet, is_idle=lambda: True):
             with self._lock:
-                if self._scan.seconds > LONG_SCAN_SECONDS and not self._flow.has_work:
+                is_long = self._scan.seconds > LONG_SCAN_SECONDS
+                if is_long and self._scan.lacks_workers and not self._flow.has_work:
                     self._decode_pool.grow_for_scan()
                 was_accepted_before = self._stats.counts["rows_reused"] > 0
                 if self._scan.seconds > HEAD_START_SECONDS and was_accepted_before:

@@ -81,6 +81,7 @@ def _vector_of(query: str, job: dict[str, Any], footer: Footer, shown: str) -> V
             f"Words can't search the embeddings of {job['model']}. Give a file as the query, or "
             "write them with a SigLIP or CLIP model, such as google/siglip-base-patch16-224."
         )
+    os.environ.setdefault("TRANSFORMERS_VERBOSITY", "error")  # as on a worker
     keys = {key: job[key] for key in (*ModelKeys.model_fields, "precision") if key in job}
     with tempfile.TemporaryDirectory(prefix="mmbatch-") as temporary:
         keys |= {

@@ -51,6 +51,10 @@ class BackgroundScan:
         waited = self._seconds_paused + self._scanning.scanners.seconds_without_workers
         return max(0.0, (self._ended or time.perf_counter()) - self._started - waited)
 
+    @property
+    def lacks_workers(self) -> bool:
+        return self._scanning.scan.lacks_workers
+
     def start(self) -> None:
         self._started = time.perf_counter()
         self._thread.start()

@@ -48,6 +48,12 @@ class Scan:
         self._numbers = itertools.count()
         self._warnings: set[str] = set()
         self._stopped = threading.Event()
+        self._pending: deque[Future[SplitInScan]] = deque()
+
+    @property
+    def lacks_workers(self) -> bool:
+        """More would not speed up one long file."""
+        return len(self._pending) > max(1, len(self._scanners.workers))
 
     def splits(
         self, cuts: Iterable[Cut], when_full: Callable[[], None]
@@ -56,7 +62,7 @@ class Scan:
 
         Each split that is given out must be finished in `OpenSplits`, sooner or later.
         """
-        pending: deque[Future[SplitInScan]] = deque()
+        pending = self._pending = deque()
         pool = ThreadPoolExecutor(MOST_AT_ONCE, "mmbatch-scan")
         try:
             self._sizes.fit_into(self._download_room)

@@ -4,6 +4,7 @@ import os
 import random
 import shutil
 import tempfile
+import time
 from pathlib import Path
 
 import pyarrow as pa
@@ -13,8 +14,10 @@ import pytest
 import mmbatch
 from mmbatch.jobs.run import driver
 from mmbatch.jobs.run.dry_run import plan_job
+from mmbatch.jobs.run.feeding.decode_pool import DecodePool
 from mmbatch.jobs.run.ingest import Ingestion
 from mmbatch.jobs.run.scanning import background, record, sampling, sizes
+from mmbatch.jobs.run.scanning.readers import Readers
 from mmbatch.jobs.scan.splits import FileSplit, OutOfReach, SplitReader, stamp_of_input
 from mmbatch.jobs.sources.open import open_rows
 from mmbatch.jobs.spec.job import Job
@@ -147,7 +150,7 @@ def test_a_scan_that_is_far_ahead_waits_for_the_model(jobs, monkeypatch, split_r
     add_split = Ingestion.add_split
 
     def watched(self, split):
-        waiting.append(self.queue.waiting)
+        waiting.append(self.flow.queues.waiting)
         return add_split(self, split)
 
     monkeypatch.setattr(Ingestion, "add_split", watched)
@@ -213,3 +216,17 @@ def test_a_plan_samples_a_huge_input_and_its_new_rows_apart(jobs, tmp_path, monk
     assert sampled["rows_sampled"] < 3000
     for key in ("rows", "rows_reused", "rows_to_answer", "media_unique", "prompt_tokens"):
         assert sampled[key] == pytest.approx(exact[key], rel=0.02), key
+
+
+@pytest.mark.parametrize(("rows", "grows"), [(1, False), (12, True)])
+def test_only_a_scan_with_splits_to_spare_asks_for_workers(
+    jobs, monkeypatch, split_rows, rows, grows
+):
+    split_rows(1)
+    grown = []
+    scan = Readers.scan
+    monkeypatch.setattr(driver, "LONG_SCAN_SECONDS", 0)
+    monkeypatch.setattr(Readers, "scan", lambda *given: time.sleep(0.3) or scan(*given))
+    monkeypatch.setattr(DecodePool, "grow_for_scan", lambda pool: grown.append(pool))
+    jobs.run(cells(range(rows)), max_tokens=1)
+    assert bool(grown) == grows
