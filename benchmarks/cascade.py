@@ -40,7 +40,7 @@ def questions(folder: Path, count: int) -> pa.Table:
         image.save(buffer := io.BytesIO(), "JPEG", quality=90)
         absent = [kind for kind in kinds if kind not in labels[name]]
         kind = chance.choice(chance.choice([labels[name], absent]))
-        question = f"Is there a {kind} in the image? Answer yes or no."
+        question = f"Does this image contain a {kind}?"
         rows.append({"image": {"bytes": buffer.getvalue(), "path": name}, "question": question})
     return pa.Table.from_pylist(rows)
 

@@ -7,7 +7,7 @@ processor:
   do_image_splitting: false
 tasks:
   person:
-    prompt: "{image}Is there a person in this photo? Answer yes or no."
+    prompt: "{image}Does this image contain a person?"
     choices: [yes, no]
   caption:
     prompt: "{image}Describe this image in one sentence."
