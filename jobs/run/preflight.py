@@ -139,6 +139,8 @@ def check_job(job: Job, excluded: Outputs, mode: Mode = Mode.ANSWER) -> CheckedJ
     if not (mode is Mode.EMBED and families[0].embeds and columns.kinds):
         _check_media_is_used(job, rows, columns)
     answer_columns = _answer_columns(job, [models.used[number].job for number in models.of_task])
+    if mode is Mode.ANSWER:
+        _check_languages(steps, answer_columns)
     if mode is Mode.EMBED:
         has_hash = families[0].embeds and bool(modalities_of(models.used[0], columns))
         answer_columns = (AnswerColumns(form="embedding", perceptual_hash=has_hash),)
@@ -299,6 +301,14 @@ def _columns_of(name: str, task: Task, job: Job) -> AnswerColumns:
         key = f"tasks.{name}.schema" if name else "schema"
         raise JobError(f"`{key}` can't be served: {str(error).rstrip('.')}.") from error
     return columns
+
+
+def _check_languages(steps: tuple[Step, ...], tasks: tuple[AnswerColumns, ...]) -> None:
+    for step in steps:
+        for reference in step.references:
+            task = tasks[reference.task]
+            if reference.source == "language" and not task.timestamps:
+                raise JobError(f"'{task.task}_language' needs `audio.timestamps: true`.")
 
 
 def _check_column_names(job: Job, known: list[str], answers: set[str]) -> None:

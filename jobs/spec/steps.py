@@ -55,6 +55,10 @@ class Step:
     on_cells: tuple[CellCondition, ...]
     needs: dict[int, str]  # with their names
 
+    @property
+    def references(self) -> list[Reference]:
+        return [*self.fills.values(), *(reference for reference, _ in self.on_answers)]
+
     def decide(self, answers: Mapping[int, Answer]) -> dict[str, str] | Answer:
         """The texts for its prompt, or why it is not asked. `answers` are those that it needs."""
         if any(answer.is_skipped for answer in answers.values()):
@@ -153,7 +157,7 @@ def _reference(name: str, tasks: Mapping[str, Task]) -> Reference | None:
                 raise JobError(f"'{name}' names no choice. {suggest(choice, task.choices)}")
             return Reference(number, "scores", (task.choices.index(choice),))
         has_reasoning = ending == "_reasoning" and task.reasoning == "separate"
-        if ending[0] == "_" and (ending[1:] in _OUTCOMES or has_reasoning):
+        if ending[0] == "_" and (ending[1:] in (*_OUTCOMES, "language") or has_reasoning):
             return Reference(number, ending[1:])
     return None
 

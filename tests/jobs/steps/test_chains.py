@@ -84,6 +84,16 @@ def test_whisper_then_a_text_model(jobs, checkpoint):
     assert result.column("gist") == gists.column("response")
 
 
+def test_a_step_may_ask_for_a_transcripts_language(jobs, checkpoint):
+    gist = {"prompt": "Sum up: {said}", "model": checkpoint("llama")}
+    tasks = {code: gist | {"when": {"said_language": code}} for code in ("en", "xx")}
+    keys = {"model": checkpoint("timed_whisper"), "audio": {"language": "en", "timestamps": True}}
+    result = jobs.run(
+        [{"audio": wav(melody(3, 2))}], prompt=None, tasks=tasks | {"said": "{audio}"}, **keys
+    )
+    assert result.report["skipped"] == {"en": 0, "xx": 1, "said": 0}
+
+
 def test_one_model_hears_a_clip_and_another_sees_it(jobs, checkpoint):
     rows = [{"video": clip([picture(0), picture(1)], [0, 1], audio=melody(0, 2))}]
     tasks = {

@@ -203,6 +203,7 @@ def test_sampled_steps_keep_their_answers_when_rows_come_before(run, script):
         ({"keep": KEEP, "b": {"prompt": "{n}", "when": {"keep": "yse"}}}, "Did you mean 'yes'"),
         ({"keep": KEEP, "b": {"prompt": "{n}", "when": {"kepe": 1}}}, "Did you mean 'keep'"),
         ({"keep": KEEP, "b": "{keep_scores.maybe}"}, "names no choice"),
+        ({"a": "{n}", "b": "{a_language}"}, "needs `audio.timestamps"),
         ({"a": "{n}", "b": "{a.x}"}, "has no `schema`"),
         ({"caption": "{n}", "b": "{captoin}"}, "Did you mean 'caption'"),
         ({"a": {"prompt": "{n}", "when": {"n": {"over": 1}}}}, "`above`, `below` or both"),
