@@ -75,11 +75,12 @@ def main() -> None:
     add("--rows", type=int, default=300, help="after the sample")
     add("--peer-rows", type=int, default=32)
     add("--agreement", type=float, default=0.95)
+    add("--precision", choices=["int8", "int8-full"], help="of the cheap stage")
     add("--keep", type=Path, metavar="FOLDER", help="to work in, in place of a temporary one")
     args = parser.parse_args()
     first = Calibration(args.agreement).rows_lacking
     rows = questions(args.photos, first + args.rows)
-    keys = CHOICES | {"cascade": CHEAP | {"agreement": args.agreement}}
+    keys = CHOICES | {"cascade": CHEAP | {"agreement": args.agreement, "precision": args.precision}}
     with tempfile.TemporaryDirectory() as temporary:
         scratch = args.keep or Path(temporary)
         scratch.mkdir(exist_ok=True)

@@ -122,6 +122,14 @@ def test_a_cascade_that_does_not_pay_asks_in_full(run, script):
     assert "does not pay" in summarise(result.report)
 
 
+def test_a_cheap_stage_in_int8_counts_half(run, script, jobs):
+    in_floats = run(200).report["cascade"]
+    with pytest.raises(JobError, match="--redo response"):
+        run(200, cascade=CASCADE | {"precision": "int8"})
+    in_int8 = run(200, cascade=CASCADE | {"precision": "int8"}, output=jobs.folder / "int8")
+    assert in_floats["cost"] - in_int8.report["cascade"]["cost"] == pytest.approx(0.05, abs=0.02)
+
+
 def test_small_runs_add_up_to_a_sample(run, jobs):
     first = run(100)
     assert (first.report["cascade"]["threshold"], agreement(first.rows)) == (None, 1)
@@ -164,15 +172,20 @@ def test_a_cascade_as_a_filter_and_in_shards(run, jobs):
     assert total["skipped"]["say"] == result.column("say").count(None)
 
 
-@pytest.mark.parametrize("cheap", ["processor", "model"])
+@pytest.mark.parametrize("cheap", ["processor", "model", "precision"])
 def test_each_stage_answers_as_a_job_of_its_own(jobs, checkpoint, cheap):
-    keys = {"processor": {"do_image_splitting": False}, "model": checkpoint("siglip")}
+    keys = {
+        "processor": {"do_image_splitting": False},
+        "model": checkpoint("siglip"),
+        "precision": "int8-full",
+    }
     cheaply = {cheap: keys[cheap]}
     rows = [{"image": photo(seed, (64, 64))} for seed in range(40)]
     job = {"prompt": "{image}", "choices": ["a", "a cat in detail"]}
     alone = {"full": jobs.run(rows, **job), "cheap": jobs.run(rows, **job, **cheaply)}
     result = jobs.run(rows, **job, cascade=cheaply | {"agreement": 0.5})
     assert set(result.column("response_stage")) == {"cheap", "full"}
+    assert result.report["precision"] == "float32"
     for number, row in enumerate(result.rows):
         expected = alone[row["response_stage"]].rows[number]
         assert row["response_scores"] == pytest.approx(expected["response_scores"], abs=1e-4)
