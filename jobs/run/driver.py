@@ -220,7 +220,8 @@ class _Driver:
             work = expected_work(self._stats, has_ended=has_ended)
         self._parcel_sizes = {}
         hardware, replicas = self._turns.load(self._queues, work, seen)
-        if not self._turns.setup.server:  # which does not say what it runs on
+        is_shown = model in self._checked.models.of_task or not self._stats.hardware
+        if is_shown and not self._turns.setup.server:  # which does not say what it runs on
             self._stats.hardware = hardware
         self._decode_pool.start(hardware.device, replicas, work.items)
         return True

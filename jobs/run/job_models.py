@@ -31,7 +31,8 @@ class JobModel:
     tasks: list[int] = field(default_factory=list)  # that it answers, also as a cheap stage
 
     def is_like(self, job: Job) -> bool:
-        return all(getattr(job, key) == getattr(self.job, key) for key in ModelKeys.model_fields)
+        keys = (*ModelKeys.model_fields, "precision")
+        return all(getattr(job, key) == getattr(self.job, key) for key in keys)
 
 
 @dataclass(frozen=True)
@@ -101,7 +102,7 @@ def find_models(job: Job) -> JobModels:
             if of_cheap_stage[number] == of_task[number]:
                 raise JobError(
                     "`cascade` asks just as its task does. Give it a cheaper `processor`, `image`, "
-                    "`video` or `model`."
+                    "`video`, `precision` or `model`."
                 )
     if job.cascade and not of_cheap_stage:
         raise JobError(NO_CHOICES)
@@ -175,8 +176,9 @@ def _drop_keys_for_other_models(job: Job, used: list[JobModel]) -> None:
         changes: dict[str, Any] = {}
         if any(one.transcribes for one in families) and not family.transcribes:
             changes["audio"] = AudioSettings(track=model.job.audio.track)
-        if any(one.modalities for one in families) and not family.modalities:
-            changes["precision"] = "auto" if job.precision == "int8" else job.precision
+        is_jobs_int8 = job.precision == model.job.precision == "int8"
+        if is_jobs_int8 and any(one.modalities for one in families) and not family.modalities:
+            changes["precision"] = "auto"
         model.job = model.job.model_copy(update=changes)
 
 

@@ -1,7 +1,7 @@
 """The keys that choose a model, and how it sees media. A task or a cascade may have its own."""
 
 import os
-from typing import Any
+from typing import Any, Literal
 
 from pydantic import Field, field_validator
 
@@ -44,4 +44,8 @@ class ModelKeys(Settings):
 class Cascade(ModelKeys):
     """A cheaper way to ask first."""
 
+    precision: Literal["int8", "int8-full"] | None = None
     agreement: float = Field(default=0.95, ge=0.5, le=0.9999)
+
+    def laid_over(self, base: ModelKeys) -> dict[str, Any]:
+        return super().laid_over(base) | ({"precision": self.precision} if self.precision else {})

@@ -21,6 +21,7 @@ from mmbatch.models.nn.files.layout import weight_files
 from mmbatch.pipeline.request import SKIPPED, Answer, RequestHash
 
 SERVED_CHEAP_COST = 0.25  # of another model's token, since a server does not tell their sizes
+INT8_COST = 0.5  # of a token in floats
 
 
 class Flow:
@@ -188,7 +189,13 @@ class Flow:
             cost = SERVED_CHEAP_COST
         else:
             cost = _size_of(cheap_model) / _size_of(full_model)
+        if _is_int8(cheap_model) and not _is_int8(full_model):
+            cost *= INT8_COST
         return {CHEAP: Stage(cheap, cost), FULL: Stage(full, 1.0)}
+
+
+def _is_int8(model: JobModel) -> bool:
+    return model.job.precision in ("int8", "int8-full")
 
 
 def _size_of(model: JobModel) -> int:
